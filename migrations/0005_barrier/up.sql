@@ -1,0 +1,274 @@
+-- Handling a claimed row, behind the barrier that makes a saga's step take effect at most once,
+-- and never after its undo.
+--
+-- A call is `saga:<saga id>:<step>:<direction>:<generation>`, or starts with `request:` for a
+-- command from outside any saga. The direction is `do`, `undo`, or `undo-again`, which the barrier
+-- itself sends when a step succeeds after its undo.
+
+CREATE FUNCTION outbox.is_saga_call(call text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN call ~ '^saga:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}:[^:]+:(do|undo|undo-again):[0-9]{1,9}$';
+
+-- The step's `do` row is the lock for all of its directions.
+CREATE TABLE outbox.barrier (
+    touched_at   timestamptz NOT NULL DEFAULT now(),
+    -- The inbox row of the last external attempt. The attempt is live while that row is claimed.
+    attempt      bigint,
+    generation   integer NOT NULL DEFAULT 0,
+    -- On the `do` row: an undo has begun.
+    undone       boolean NOT NULL DEFAULT false,
+    step         text COLLATE "C",
+    direction    text COLLATE "C",
+    -- open: an external attempt began. deferred: the answer comes later. unknown: the record was pruned.
+    state        text NOT NULL CHECK (state IN ('none', 'open', 'deferred', 'ok', 'refused', 'unknown')),
+    content_type text,
+    reply        bytea,
+    -- Kept while an answer is owed, or an undo may have to run again.
+    command      outbox.inbox,
+    PRIMARY KEY (step, direction)
+);
+CREATE INDEX barrier_age ON outbox.barrier (touched_at) WHERE direction = 'do';
+
+CREATE FUNCTION outbox.step_of(call text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN split_part(call, ':', 2) || ':' || split_part(call, ':', 3);
+
+CREATE FUNCTION outbox.direction_of(call text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN split_part(call, ':', 4);
+
+CREATE FUNCTION outbox.generation_of(call text) RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN split_part(call, ':', 5)::integer;
+
+-- A header's time, or NULL if it is absent or is not one.
+CREATE FUNCTION outbox.time_in(headers jsonb, name text) RETURNS timestamptz LANGUAGE sql STABLE
+RETURN (jsonb_path_query_first(to_jsonb(replace(headers ->> name, 'Z', '+00')), '$.datetime("YYYY-MM-DD\"T\"HH24:MI:SS.USTZH")',
+    silent => true) #>> '{}')::timestamptz;
+
+CREATE FUNCTION outbox.send_reply(m outbox.inbox, outcome text, content_type text, body bytea)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    headers jsonb := jsonb_build_object('outbox-outcome', outcome);
+    by_saga boolean := m.call LIKE 'saga:%' AND m.sender <> '';
+BEGIN
+    IF outbox.direction_of(m.call) = 'undo-again' THEN
+        RETURN;
+    END IF;
+    body := coalesce(body, '');
+    IF by_saga AND m.sender = (SELECT name FROM outbox.service) THEN
+        PERFORM outbox.tell_saga(m.call, outcome, content_type, body, headers);
+    ELSE
+        -- A plain client's reply queue may be gone by now, and that is no fault of ours.
+        INSERT INTO outbox.message (mandatory, name, exchange, routing_key, content_type, headers, properties, payload)
+        VALUES (by_saga, 'outbox.reply', CASE WHEN by_saga THEN 'outbox.commands' ELSE '' END,
+            CASE WHEN by_saga THEN m.sender ELSE m.properties ->> 'reply_to' END, content_type, headers,
+            jsonb_strip_nulls(jsonb_build_object('correlation_id', m.properties -> 'correlation_id')), body);
+    END IF;
+END $$;
+
+-- Locks the record of a call's step, and returns the step's row and the call's own. Both are made
+-- if they are missing.
+CREATE FUNCTION outbox.lock_barrier(m outbox.inbox) RETURNS outbox.barrier[] LANGUAGE plpgsql AS $$
+DECLARE
+    first outbox.barrier;
+    own outbox.barrier;
+BEGIN
+    INSERT INTO outbox.barrier (step, direction, state)
+    VALUES (outbox.step_of(m.call), 'do', CASE
+        WHEN outbox.time_in(m.headers, 'outbox-first-sent') < (SELECT barrier_horizon FROM outbox.service)
+        THEN 'unknown' ELSE 'none' END)
+    ON CONFLICT (step, direction) DO UPDATE SET touched_at = now() RETURNING * INTO first;
+    IF outbox.direction_of(m.call) = 'do' THEN
+        RETURN ARRAY[first, first];
+    END IF;
+    INSERT INTO outbox.barrier (step, direction, state) VALUES (first.step, outbox.direction_of(m.call), 'none')
+    ON CONFLICT (step, direction) DO UPDATE SET touched_at = now() RETURNING * INTO own;
+    RETURN ARRAY[first, own];
+END $$;
+
+-- The barrier's rules, as a pure function: what to do with a call, given its step's row and its own.
+CREATE FUNCTION outbox.verdict(
+    first outbox.barrier, own outbox.barrier, generation integer, attempt_is_live boolean, expired boolean
+) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN (own).state = 'ok' THEN 'repeat'
+    WHEN generation < (own).generation THEN 'ignore'
+    WHEN (own).state = 'refused' AND generation = (own).generation THEN 'repeat'
+    WHEN (own).direction = 'do' AND (first).undone THEN 'undone'
+    WHEN (first).state = 'unknown' THEN 'pruned'
+    WHEN (own).state = 'deferred' THEN 'ignore'
+    WHEN attempt_is_live THEN 'wait'
+    WHEN (own).direction <> 'do' AND (first).state IN ('none', 'refused') THEN 'nothing to undo'
+    WHEN expired THEN 'expired'
+    ELSE 'run'
+END;
+
+-- The first call in a handler's transaction. If it returns false, the row has been dealt with:
+-- skip the handler and commit. With `external`, commit at once, and run the handler after that.
+CREATE FUNCTION outbox.begin(id bigint, claim uuid, external boolean DEFAULT false)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    m outbox.inbox;
+    pair outbox.barrier[];
+    first outbox.barrier;
+    own outbox.barrier;
+    verdict text;
+BEGIN
+    SELECT * INTO m FROM outbox.inbox i WHERE i.id = begin.id;
+    IF m.claim IS DISTINCT FROM claim THEN
+        RETURN false;
+    ELSIF m.call IS NULL THEN
+        RETURN true;
+    END IF;
+    pair := outbox.lock_barrier(m);
+    first := pair[1];
+    own := pair[2];
+    verdict := outbox.verdict(first, own, outbox.generation_of(m.call),
+        (first.attempt IS NOT NULL OR own.attempt IS NOT NULL) AND EXISTS (
+            SELECT FROM outbox.barrier b WHERE b.step = first.step AND b.attempt <> m.id AND b.state = 'open'
+            AND (SELECT i.claim IS NOT NULL AND i.run_at > clock_timestamp() FROM outbox.inbox i WHERE i.id = b.attempt)),
+        outbox.time_in(m.headers, 'outbox-expires') < clock_timestamp());
+
+    IF verdict IN ('run', 'nothing to undo') AND own.direction <> 'do' THEN
+        UPDATE outbox.barrier SET undone = true WHERE step = first.step AND direction = 'do';
+    END IF;
+    CASE verdict
+    WHEN 'run' THEN
+        IF external OR own.state = 'refused' OR own.direction <> 'do' THEN
+            UPDATE outbox.barrier
+            SET generation = outbox.generation_of(m.call), attempt = CASE WHEN external THEN m.id END,
+                state = CASE WHEN external OR state = 'open' THEN 'open' ELSE 'none' END,
+                command = CASE WHEN external OR first.state <> 'ok' THEN m END
+            WHERE step = own.step AND direction = own.direction;
+        END IF;
+        RETURN true;
+    WHEN 'wait' THEN
+        PERFORM outbox.postpone(id, claim, '250 milliseconds');
+        RETURN false;
+    WHEN 'repeat' THEN
+        PERFORM outbox.send_reply(m, own.state, own.content_type, own.reply);
+    WHEN 'nothing to undo' THEN
+        PERFORM outbox.send_reply(m, 'ok', 'application/json', 'null');
+    WHEN 'ignore' THEN
+        NULL;
+    ELSE
+        PERFORM outbox.send_reply(m, 'failed', 'text/plain', convert_to(CASE verdict
+            WHEN 'undone' THEN 'the step came after its undo'
+            WHEN 'pruned' THEN 'the step is older than this service''s records, so its outcome is unknown'
+            ELSE 'the command expired before it could start' END, 'UTF8'));
+    END CASE;
+    PERFORM outbox.remove_from_inbox((outbox.own(id, claim)).id);
+    RETURN false;
+END $$;
+
+-- Records a call's outcome and sends its reply, unless it has one already. Returns whether it did.
+CREATE FUNCTION outbox.answer(m outbox.inbox, outcome text, content_type text, body bytea)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    pair outbox.barrier[] := outbox.lock_barrier(m);
+    first outbox.barrier := pair[1];
+    own outbox.barrier := pair[2];
+    undo outbox.inbox;
+BEGIN
+    -- A success is a fact, so it is recorded even over a refusal or an undo.
+    IF own.state = 'ok' OR outcome = 'refused' AND (own.state = 'unknown'
+        OR outbox.generation_of(m.call) < own.generation
+        OR own.state = 'refused' AND outbox.generation_of(m.call) = own.generation)
+    THEN
+        IF own.state IN ('ok', 'refused') AND outbox.generation_of(m.call) >= own.generation THEN
+            PERFORM outbox.send_reply(m, own.state, own.content_type, own.reply);
+        END IF;
+        RETURN false;
+    END IF;
+    IF octet_length(body) > 1024 THEN
+        PERFORM outbox.check_payload(body);
+    END IF;
+    UPDATE outbox.barrier b
+    SET state = outcome, generation = greatest(generation, outbox.generation_of(m.call)), reply = body,
+        content_type = answer.content_type, command = CASE WHEN direction <> 'do' OR outcome <> 'ok' THEN command END
+    WHERE step = own.step AND direction = own.direction;
+    PERFORM outbox.send_reply(m, outcome, content_type, body);
+
+    IF outcome = 'ok' AND own.direction = 'do' AND (own.undone OR own.state = 'refused' AND own.generation >= outbox.generation_of(m.call)) THEN
+        INSERT INTO outbox.alert (reason, name) VALUES ('late_success', m.name || ' (' || m.call || ')');
+        SELECT (command).* INTO undo FROM outbox.barrier WHERE step = own.step AND direction = 'undo';
+        IF undo.call IS NOT NULL THEN
+            INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type,
+                headers, properties, payload)
+            VALUES (clock_timestamp(), format('saga:%s:undo-again:0', own.step), undo.sender, gen_random_uuid(), undo.name,
+                undo.exchange, undo.routing_key, undo.content_type, undo.headers - 'outbox-expires', undo.properties,
+                undo.payload);
+        END IF;
+    END IF;
+    RETURN true;
+END $$;
+
+-- The last call in a handler's transaction: marks the row done, and sends the reply if one is wanted.
+CREATE FUNCTION outbox.complete(id bigint, claim uuid, reply bytea DEFAULT 'null', content_type text DEFAULT 'application/json')
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    m outbox.inbox := outbox.own(id, claim);
+BEGIN
+    IF m.call IS NOT NULL THEN
+        -- Only outbox.begin can have written the record in this transaction, or opened an attempt.
+        IF NOT EXISTS (
+            SELECT FROM outbox.barrier WHERE step = outbox.step_of(m.call) AND direction = outbox.direction_of(m.call)
+            AND (touched_at = now() OR attempt IS NOT NULL))
+        THEN
+            RAISE 'outbox: call outbox.begin first, in the same transaction, so that a command takes effect only once';
+        END IF;
+        PERFORM outbox.check_name('content_type', content_type), outbox.answer(m, 'ok', content_type, reply);
+    END IF;
+    PERFORM outbox.remove_from_inbox(id);
+END $$;
+
+-- A business no. Call it after rolling the handler's transaction back.
+CREATE FUNCTION outbox.refuse(id bigint, claim uuid, reason text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    m outbox.inbox := outbox.own(id, claim);
+BEGIN
+    IF m.call IS NULL OR outbox.direction_of(m.call) = 'undo-again' THEN
+        PERFORM outbox.fail(id, claim, 'refused, with no sender waiting to hear it: ' || reason, max_attempts => 1);
+    ELSE
+        -- Since the rollback, another copy may have run and deferred its answer.
+        IF (outbox.lock_barrier(m))[2].state <> 'deferred' THEN
+            PERFORM outbox.answer(m, 'refused', 'text/plain', convert_to(left(reason, 2000), 'UTF8'));
+        END IF;
+        PERFORM outbox.remove_from_inbox(id);
+    END IF;
+END $$;
+
+-- In place of outbox.complete: the handler's writes commit, and outbox.reply answers later.
+CREATE FUNCTION outbox.defer(id bigint, claim uuid) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    m outbox.inbox := outbox.own(id, claim);
+BEGIN
+    m.payload := '';
+    UPDATE outbox.barrier SET state = 'deferred', command.call = m.call, command.sender = m.sender, command.name = m.name,
+        command.properties = m.properties, generation = outbox.generation_of(m.call)
+    WHERE step = outbox.step_of(m.call) AND direction = outbox.direction_of(m.call) AND state IN ('none', 'open');
+    PERFORM outbox.remove_from_inbox(id);
+END $$;
+
+-- Answers a deferred or external command. Returns false if it had its answer already.
+CREATE FUNCTION outbox.reply(token text, outcome text DEFAULT 'ok', reply bytea DEFAULT 'null', content_type text DEFAULT 'application/json')
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    own outbox.barrier;
+    m outbox.inbox;
+BEGIN
+    IF (outcome IN ('ok', 'refused')) IS NOT TRUE THEN
+        PERFORM outbox.reject('outcome', 'must be ok or refused');
+    END IF;
+    PERFORM outbox.check_name('content_type', content_type);
+    -- Waits for a handler that has yet to commit its deferral.
+    INSERT INTO outbox.barrier (step, direction, state) VALUES (left(outbox.step_of(token), 255), 'do', 'none')
+    ON CONFLICT (step, direction) DO UPDATE SET touched_at = now();
+    SELECT * INTO own FROM outbox.barrier WHERE step = outbox.step_of(token) AND direction = outbox.direction_of(token);
+    IF own.state = 'ok' THEN
+        RETURN false;
+    END IF;
+    m := own.command;
+    IF m.call IS NULL OR own.state = 'none' OR token !~ ':[0-9]{1,9}$' OR outbox.generation_of(token) > own.generation THEN
+        PERFORM outbox.reject('token', 'names no command that waits for an answer: pass the reply token that its handler got');
+    END IF;
+    m.call := token;
+    RETURN outbox.answer(m, outcome, content_type, reply);
+END $$;

@@ -1,0 +1,59 @@
+-- Keeps the tables small and their plans sound.
+
+CREATE INDEX saga_finished ON outbox.saga (updated_at) WHERE state IN ('completed', 'compensated');
+
+-- Deletes one small batch of each kind of old record. Returns whether more may be left.
+CREATE FUNCTION outbox.prune(keep_ids interval, keep_steps interval, keep_sagas interval, batch integer)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    ids integer;
+    steps text[];
+    sagas integer;
+BEGIN
+    DELETE FROM outbox.seen WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM outbox.seen WHERE seen_at < now() - keep_ids ORDER BY seen_at LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS ids = ROW_COUNT;
+
+    steps := ARRAY(
+        SELECT step FROM outbox.barrier b WHERE direction = 'do' AND touched_at < now() - keep_steps
+        AND NOT EXISTS (SELECT FROM outbox.barrier owed WHERE owed.step = b.step AND owed.state = 'deferred' AND NOT b.undone OFFSET 0)
+        ORDER BY touched_at LIMIT batch FOR UPDATE SKIP LOCKED);
+    IF cardinality(steps) > 0 THEN
+        -- The first send was timed by another database's clock, so leave a margin.
+        UPDATE outbox.service SET barrier_horizon = greatest(barrier_horizon, now() - keep_steps * 0.9);
+        DELETE FROM outbox.barrier WHERE step = ANY (steps);
+    END IF;
+
+    SELECT count(outbox.forget_saga(id)) INTO sagas FROM (
+        SELECT id FROM outbox.saga WHERE state IN ('completed', 'compensated') AND updated_at < now() - keep_sagas
+        ORDER BY updated_at LIMIT batch FOR UPDATE SKIP LOCKED) old;
+
+    DELETE FROM outbox.handler WHERE seen_at < now() - interval '30 days';
+    RETURN greatest(ids, cardinality(steps), sagas) = batch;
+END $$;
+
+DO $$
+DECLARE
+    target text;
+BEGIN
+    -- A queue's dead rows are counted, not taken as a share of the table. Truncating would lock writers out.
+    FOREACH target IN ARRAY '{message,parked,blocked_key,inbox,saga_call,alert}'::text[] LOOP
+        EXECUTE format('ALTER TABLE outbox.%I SET (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000,
+            autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)', target);
+    END LOOP;
+    FOREACH target IN ARRAY '{seen,barrier,saga,saga_history,dead_letter}'::text[] LOOP
+        EXECUTE format('ALTER TABLE outbox.%I SET (autovacuum_vacuum_scale_factor = 0.02)', target);
+    END LOOP;
+
+    -- These tables swing between empty and huge faster than statistics follow, and a plan cached
+    -- while one was empty would scan all of it. So our functions may plan only with indexes. The
+    -- way to enqueue is left out: it reads no such table, and writers would pay for the settings.
+    FOR target IN
+        SELECT p.oid::regprocedure FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+        WHERE pronamespace = 'outbox'::regnamespace AND lanname = 'plpgsql'
+          AND proname NOT IN ('put', 'reject', 'send_reply') AND proname NOT LIKE 'check\_%'
+    LOOP
+        EXECUTE format('ALTER FUNCTION %s SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+            SET plan_cache_mode = force_generic_plan', target);
+    END LOOP;
+END $$;

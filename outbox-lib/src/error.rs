@@ -1,0 +1,135 @@
+use diesel::result::{DatabaseErrorKind, Error as DieselError};
+
+/// Any error.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What can go wrong in this library.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A versioned update found that someone else had changed the row.
+    #[error("the row is at version {actual}, not {expected}: read it again, and retry")]
+    Conflict {
+        /// The version that the caller had read.
+        expected: i64,
+        /// The version that the row has now.
+        actual: i64,
+    },
+    /// The row, saga or dead letter does not exist.
+    #[error("not found")]
+    NotFound,
+    /// A saga with this key was started before, with other data.
+    #[error("the saga {saga} has the key {key:?} already, with other data: use a new key")]
+    KeyTaken {
+        /// The saga's name.
+        saga: String,
+        /// The key.
+        key: String,
+    },
+    /// An argument or a definition breaks a rule. The text names the rule and the remedy.
+    #[error("{0}")]
+    Invalid(String),
+    /// The database's `outbox` schema is missing, or is not the version that this program needs.
+    #[error("{0}")]
+    Schema(String),
+    /// A value could not be turned into a payload.
+    #[error("cannot encode {what}: {cause}")]
+    Encode {
+        /// The message's name, or the role of the value.
+        what: String,
+        /// What the encoder said.
+        cause: BoxError,
+    },
+    /// A payload, or a saga's stored data, is not of the expected type.
+    #[error("cannot decode {what}: {cause}")]
+    Decode {
+        /// The message's name, or the role of the value.
+        what: String,
+        /// What the decoder said.
+        cause: BoxError,
+    },
+    /// A saga's `on_completed` or `on_compensated` returned this.
+    #[error("the saga's last closure failed")]
+    Hook(#[source] BoxError),
+    /// The pool had no connection to give.
+    #[error(transparent)]
+    Pool(#[from] diesel::r2d2::PoolError),
+    /// Any other error of the database.
+    #[error(transparent)]
+    Database(DieselError),
+}
+
+impl From<DieselError> for Error {
+    fn from(error: DieselError) -> Self {
+        let DieselError::DatabaseError(_, info) = &error else {
+            return match error {
+                DieselError::NotFound => Self::NotFound,
+                other => Self::Database(other),
+            };
+        };
+        let message = info.message();
+        match sqlstate(&error).as_deref() {
+            Some("22023") if message.starts_with("outbox: ") => Self::Invalid(message.into()),
+            Some("3F000") if message.contains("outbox") => Self::no_schema(),
+            _ => Self::Database(error),
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn no_schema() -> Self {
+        Self::Schema("this database has no outbox schema: start the relay, or run `outbox-relay migrate`".into())
+    }
+
+    pub(crate) fn encode<E: Into<BoxError>>(what: &str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::Encode { what: what.into(), cause: cause.into() }
+    }
+
+    pub(crate) fn decode<E: Into<BoxError>>(what: &str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::Decode { what: what.into(), cause: cause.into() }
+    }
+}
+
+fn sqlstate(error: &DieselError) -> Option<String> {
+    match error {
+        DieselError::DatabaseError(_, info) => Some(info.sqlstate()?.as_str().to_owned()),
+        _ => None,
+    }
+}
+
+/// The kinds of error that call for something other than an ordinary retry.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trouble {
+    /// Another transaction was in the way, so trying again at once is likely to work.
+    Contention,
+    /// The database is down, full or read-only.
+    Outage,
+    /// Another worker has taken the message.
+    ClaimLost,
+    /// Another relay holds the lease.
+    Fenced,
+}
+
+impl Trouble {
+    /// Looks through an error and its sources.
+    pub fn of(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
+        std::iter::successors(Some(error), |error| error.source()).find_map(|error| match error.downcast_ref() {
+            Some(Error::Conflict { .. }) => Some(Self::Contention),
+            Some(Error::Database(error)) => Self::of_database(error),
+            _ => Self::of_database(error.downcast_ref()?),
+        })
+    }
+
+    fn of_database(error: &DieselError) -> Option<Self> {
+        if let DieselError::DatabaseError(DatabaseErrorKind::ClosedConnection, _) = error {
+            return Some(Self::Outage);
+        }
+        match sqlstate(error)?.as_str() {
+            "40001" | "40P01" | "55P03" => Some(Self::Contention),
+            "25006" | "53100" | "53300" | "57P01" | "57P02" | "57P03" | "58030" => Some(Self::Outage),
+            "OB001" => Some(Self::Fenced),
+            "OB002" => Some(Self::ClaimLost),
+            _ => None,
+        }
+    }
+}

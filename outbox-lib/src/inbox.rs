@@ -1,0 +1,192 @@
+//! The inbox's SQL functions, as a worker calls them.
+
+use std::time::Duration;
+
+use diesel::PgConnection;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{Error, row, sql};
+
+/// How long a claim lasts unless it is renewed.
+const HOLD: f64 = 10.0;
+
+row! {
+    /// What a handler can know of its message, besides the payload.
+    pub struct Context {
+        pub(crate) id: i64,
+        pub(crate) claim: String,
+        pub(crate) name: String,
+        pub(crate) payload: Vec<u8>,
+        content_type: Option<String>,
+        pub(crate) headers: Option<Value>,
+        properties: Option<Value>,
+        sender: String,
+        message_id: String,
+        ordering_key: Option<String>,
+        attempt: i32,
+        idempotency_key: String,
+        pub(crate) call: Option<String>,
+        pub(crate) saga_id: Option<String>,
+        pub(crate) suspect: bool,
+    }
+}
+
+impl Context {
+    /// The message's id.
+    pub fn message_id(&self) -> &str {
+        &self.message_id
+    }
+
+    /// The sending service (the AMQP `app_id`). Empty if the sender gave none.
+    pub fn sender(&self) -> &str {
+        &self.sender
+    }
+
+    /// The message's ordering key.
+    pub fn ordering_key(&self) -> Option<&str> {
+        self.ordering_key.as_deref()
+    }
+
+    /// The message's AMQP `content_type`.
+    pub fn content_type(&self) -> Option<&str> {
+        self.content_type.as_deref()
+    }
+
+    /// One of the message's headers. Binary values are in base64.
+    pub fn header(&self, name: &str) -> Option<&Value> {
+        self.headers.as_ref()?.get(name)
+    }
+
+    /// One of the message's other AMQP properties, such as `correlation_id`.
+    pub fn property(&self, name: &str) -> Option<&Value> {
+        self.properties.as_ref()?.get(name)
+    }
+
+    /// Which try this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.attempt.unsigned_abs()
+    }
+
+    /// The same on every try and every resend. Give it to whatever you call outside the database.
+    ///
+    /// For a command, it is also the token that [`reply`] and [`refuse`] take.
+    pub fn idempotency_key(&self) -> &str {
+        &self.idempotency_key
+    }
+
+    /// In an undo: the idempotency key that the step being undone had.
+    pub fn undone_key(&self) -> Option<String> {
+        let (step, _) = self.call.as_ref()?.rsplit_once(":undo")?;
+        Some(format!("{step}:do:0"))
+    }
+}
+
+/// Gives a deferred command its `ok` reply, if the transaction commits. `token` is the
+/// [`Context::idempotency_key`] that its handler got.
+///
+/// Returns `false` if the command had its answer already, so a webhook may come twice.
+pub fn reply(conn: &mut PgConnection, token: &str, reply: &impl Serialize) -> Result<bool, Error> {
+    reply_encoded(conn, token, &encode_reply(reply)?)
+}
+
+/// Refuses a deferred command, if the transaction commits. Otherwise like [`reply`].
+pub fn refuse(conn: &mut PgConnection, token: &str, reason: &str) -> Result<bool, Error> {
+    sql::one(conn, "SELECT outbox.reply($1, 'refused', $2, 'text/plain')", &[&token, &reason.as_bytes()])
+}
+
+pub(crate) fn encode_reply(reply: &impl Serialize) -> Result<Vec<u8>, Error> {
+    serde_json::to_vec(reply).map_err(Error::encode("the reply"))
+}
+
+pub(crate) fn reply_encoded(conn: &mut PgConnection, token: &str, reply: &[u8]) -> Result<bool, Error> {
+    sql::one(conn, "SELECT outbox.reply($1, 'ok', $2)", &[&token, &reply])
+}
+
+pub(crate) fn subscribe(conn: &mut PgConnection, exchange: &str, pattern: &str) -> Result<(), Error> {
+    sql::run(conn, "SELECT outbox.subscribe($1, $2)", &[&exchange, &pattern]).map(drop)
+}
+
+/// Returns whether suspects wait.
+pub(crate) fn attend(conn: &mut PgConnection, names: &Vec<String>) -> Result<bool, Error> {
+    sql::one(conn, "SELECT outbox.attend($1)", &[names])
+}
+
+pub(crate) fn claim(
+    conn: &mut PgConnection,
+    names: &Vec<String>,
+    most: usize,
+    alone: bool,
+) -> Result<Vec<Context>, Error> {
+    // A claim that a crash loses no longer stands, so its commit need not wait for the disk.
+    sql::all(
+        conn,
+        "SELECT id, claim::text, name, payload, content_type, headers, properties, sender, message_id, ordering_key,
+             attempt, idempotency_key, reply_token, saga_id::text, suspect
+         FROM set_config('synchronous_commit', 'off', true), outbox.claim($1, $2, make_interval(secs => $3), $4)
+         ORDER BY id",
+        &[names, &i32::try_from(most).unwrap_or(i32::MAX), &HOLD, &alone],
+    )
+}
+
+pub(crate) fn renew(conn: &mut PgConnection, ids: &Vec<i64>, claims: &Vec<String>) -> Result<(), Error> {
+    let renew = "SELECT outbox.renew($1, $2::uuid[], make_interval(secs => $3))";
+    sql::run(conn, renew, &[ids, claims, &HOLD]).map(drop)
+}
+
+pub(crate) fn postpone(conn: &mut PgConnection, id: i64, claim: &str, delay: Duration) -> Result<(), Error> {
+    let postpone = "SELECT outbox.postpone($1, $2::uuid, make_interval(secs => $3))";
+    sql::run(conn, postpone, &[&id, &claim, &sql::seconds(delay)]).map(drop)
+}
+
+/// Returns whether the handler should run.
+pub(crate) fn begin(conn: &mut PgConnection, job: &Context, external: bool) -> Result<bool, Error> {
+    sql::one(conn, "SELECT outbox.begin($1, $2::uuid, $3)", &[&job.id, &job.claim, &external])
+}
+
+/// With no reply, the answer is deferred.
+pub(crate) fn complete(conn: &mut PgConnection, job: &Context, reply: Option<&[u8]>) -> Result<(), Error> {
+    // From here to the commit, the relay may have to wait for this row. A pause must not last.
+    match reply {
+        Some(reply) => sql::run(
+            conn,
+            "SELECT outbox.complete($1, $2::uuid, $3), set_config('idle_in_transaction_session_timeout', '3s', true)",
+            &[&job.id, &job.claim, &reply],
+        ),
+        None => sql::run(conn, "SELECT outbox.defer($1, $2::uuid)", &[&job.id, &job.claim]),
+    }
+    .map(drop)
+}
+
+pub(crate) fn refuse_now(conn: &mut PgConnection, job: &Context, reason: &str) -> Result<(), Error> {
+    sql::run(conn, "SELECT outbox.refuse($1, $2::uuid, $3)", &[&job.id, &job.claim, &sql::storable(reason)]).map(drop)
+}
+
+/// How often, and how soon, a failed message is tried again. `None` follows the relay's settings.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Policy {
+    pub max_attempts: Option<i32>,
+    pub retry_base: Option<Duration>,
+}
+
+pub(crate) fn fail(
+    conn: &mut PgConnection,
+    job: &Context,
+    reason: &str,
+    error: &str,
+    policy: Policy,
+) -> Result<(), Error> {
+    sql::run(
+        conn,
+        "SELECT outbox.fail($1, $2::uuid, $3, $4, $5, make_interval(secs => $6))",
+        &[
+            &job.id,
+            &job.claim,
+            &sql::storable(error),
+            &reason,
+            &policy.max_attempts,
+            &policy.retry_base.map(sql::seconds),
+        ],
+    )
+    .map(drop)
+}

@@ -1,0 +1,39 @@
+//! A transactional outbox, inbox and sagas for diesel and PostgreSQL.
+//!
+//! A service talks only to its own database. The `outbox-relay` sidecar moves messages between
+//! that database and RabbitMQ.
+//!
+//! - Send: implement [`Message`], and call [`Message::enqueue`] inside your transaction.
+//! - Update without losing anyone's change: [`versioned!`] and [`AtVersion::at_version`].
+//! - Receive: give handlers to a [`Worker`].
+//! - Coordinate services: define a [`Saga`].
+#![warn(missing_docs)]
+
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod admin;
+mod error;
+mod inbox;
+mod message;
+mod outbox;
+pub mod saga;
+#[doc(hidden)]
+pub mod schema;
+#[doc(hidden)]
+pub mod sql;
+mod version;
+mod worker;
+
+pub use error::{BoxError, Error};
+pub use inbox::{Context, refuse, reply};
+pub use message::{Command, Message};
+pub use outbox::Outgoing;
+pub use saga::Saga;
+pub use schema::migrate;
+pub use version::{AtVersion, Expecting, Versioned};
+pub use worker::{Answer, Failure, Pool, Running, Worker};
+
+/// The traits and macros that most programs need.
+pub mod prelude {
+    pub use crate::{AtVersion, Command, Message, versioned};
+}

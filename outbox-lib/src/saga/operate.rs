@@ -1,0 +1,106 @@
+//! The moves that need no closure: those of a person, and of the relay's timers.
+
+use chrono::{DateTime, Utc};
+use diesel::PgConnection;
+use serde_json::Value;
+
+use super::{
+    plan::Action,
+    progress::{Call, Stuck},
+    store::{Locked, News},
+    transition::{Event, Outcome},
+};
+use crate::{Error, sql};
+
+/// The step name under which the whole saga's deadline is kept.
+pub const WHOLE_SAGA: &str = "";
+
+/// What really happened to a step.
+#[derive(Debug)]
+pub enum Resolution {
+    /// It took effect. A step with `on_reply` needs its reply.
+    Ok(Option<Value>),
+    /// It had no effect, and will have none.
+    Refused,
+}
+
+pub fn on_saga(
+    conn: &mut PgConnection,
+    id: &str,
+    action: impl FnOnce(&mut PgConnection, &mut Locked) -> Result<(), Error>,
+) -> Result<(), Error> {
+    sql::atomically(conn, |conn| {
+        let mut saga = Locked::load(conn, id)?;
+        action(conn, &mut saga)
+    })
+}
+
+pub fn cancel(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
+    saga.apply(conn, None, Event::Cancel, &[])
+}
+
+pub fn retry(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
+    if saga.parked && saga.progress.stuck().is_none() {
+        // A closure failed. Unparking runs it again.
+        return saga.repark(conn);
+    }
+    saga.apply(conn, None, Event::Retry, &[])
+}
+
+pub fn resolve(conn: &mut PgConnection, saga: &mut Locked, resolution: Resolution, force: bool) -> Result<(), Error> {
+    let refusal = |problem: String| Error::Invalid(format!("the saga {} cannot be resolved: {problem}", saga.id));
+    let (index, attempt) =
+        saga.progress.current().ok_or_else(|| refusal("none of its steps waits for an outcome".into()))?;
+    let (call, step) = (Call::of(index, attempt), &saga.plan.steps[index]);
+    let answered = attempt.stuck == Some(Stuck::Refused) || !attempt.unanswered && attempt.error.is_some();
+    if !force && !answered && matches!(step.action, Action::Command(_)) {
+        let expiry: Option<String> =
+            sql::one(conn, "SELECT outbox.call_expiry($1::uuid, $2)", &[&saga.id, &step.name])?;
+        if let Some(expiry) = expiry {
+            return Err(refusal(format!(
+                "nobody has answered the command of {}, and it may still start until {expiry}: wait, or use `saga resolve --force`",
+                step.name
+            )));
+        }
+    }
+    match resolution {
+        Resolution::Ok(reply) if step.reads_reply && !call.undo => {
+            let reply = reply.ok_or_else(|| {
+                refusal(format!("{} needs its reply: give it as JSON, as in `--ok '{{…}}'`", step.name))
+            })?;
+            // The reply may not decode, and then nothing must change. So a worker makes this move.
+            saga.post(conn, &News::Resolve { call }, reply.to_string().as_bytes())
+        }
+        Resolution::Ok(_) => saga.apply(conn, None, Event::Resolve(call, Outcome::Ok), &[]),
+        Resolution::Refused => {
+            saga.apply(conn, None, Event::Resolve(call, Outcome::Refused("a person said so".into())), &[])
+        }
+    }
+}
+
+pub fn forget(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
+    if sql::one(conn, "SELECT outbox.forget_saga($1::uuid)", &[&saga.id])? {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("the saga {} has not ended: cancel it, or let it finish", saga.id)))
+}
+
+/// Fires a step's deadline, unless the saga is busy, or the deadline is held or has moved past `until`.
+pub fn fire(conn: &mut PgConnection, id: &str, step: &str, until: DateTime<Utc>) -> Result<(), Error> {
+    sql::atomically(conn, |conn| {
+        if !sql::one::<bool>(conn, "SELECT outbox.take_deadline($1::uuid, $2, $3)", &[&id, &step, &until])? {
+            return Ok(());
+        }
+        match Locked::load(conn, id) {
+            Ok(mut saga) => {
+                let event = saga.plan.step_named(step).map_or(Event::Overdue, Event::Timeout);
+                saga.apply(conn, None, event, &[])
+            }
+            // One unreadable saga must not stop the timers of all others.
+            Err(error @ Error::Decode { .. }) => {
+                sql::run(conn, "SELECT outbox.park_saga($1::uuid, NULL, 0, $2)", &[&id, &error.to_string()]).map(drop)
+            }
+            Err(error) => Err(error),
+        }
+    })
+}

@@ -1,0 +1,82 @@
+//! Where a definition stands. These types decide which of the builder's methods compile.
+
+use super::plan::Kind;
+use crate::BoxError;
+
+type Decoder<Reply> = fn(&[u8]) -> Result<Reply, BoxError>;
+
+pub struct Start;
+pub struct BeforePivot<Reply>(pub(super) Decoder<Reply>);
+pub struct AfterPivot<Reply>(pub(super) Decoder<Reply>);
+pub struct Defined;
+
+#[diagnostic::on_unimplemented(
+    message = "only a step before the pivot can have an undo",
+    label = "the pivot, and every step after it, only goes forward"
+)]
+pub trait CanUndo {}
+#[diagnostic::do_not_recommend]
+impl<Reply> CanUndo for BeforePivot<Reply> {}
+
+#[diagnostic::on_unimplemented(
+    message = "`step` and `pivot` must come before the pivot",
+    label = "after the pivot, add steps with `then`"
+)]
+pub trait NoPivotYet {}
+#[diagnostic::do_not_recommend]
+impl NoPivotYet for Start {}
+#[diagnostic::do_not_recommend]
+impl<Reply> NoPivotYet for BeforePivot<Reply> {}
+
+#[diagnostic::on_unimplemented(
+    message = "`then` must come after the pivot",
+    label = "before the pivot, add steps with `step`"
+)]
+pub trait HasPivot {}
+#[diagnostic::do_not_recommend]
+impl<Reply> HasPivot for AfterPivot<Reply> {}
+
+#[diagnostic::on_unimplemented(message = "this tunes a step, so it must follow one")]
+pub trait InStep {
+    type Reply;
+    fn decoder(&self) -> Decoder<Self::Reply>;
+}
+
+impl<Reply> InStep for BeforePivot<Reply> {
+    type Reply = Reply;
+    fn decoder(&self) -> Decoder<Reply> {
+        self.0
+    }
+}
+
+impl<Reply> InStep for AfterPivot<Reply> {
+    type Reply = Reply;
+    fn decoder(&self) -> Decoder<Reply> {
+        self.0
+    }
+}
+
+/// A place from which a step can follow on the same side of the pivot.
+#[diagnostic::on_unimplemented(message = "steps must come before `on_completed`, `on_compensated` and `finish`")]
+pub trait Extendable {
+    const KIND: Kind;
+    type Next<Reply>;
+    fn next<Reply>(decoder: Decoder<Reply>) -> Self::Next<Reply>;
+}
+
+macro_rules! same_side {
+    ($(impl$(<$last:ident>)? for $place:ty => $kind:ident, $next:ident;)*) => { $(
+        impl$(<$last>)? Extendable for $place {
+            const KIND: Kind = Kind::$kind;
+            type Next<Reply> = $next<Reply>;
+            fn next<Reply>(decoder: Decoder<Reply>) -> $next<Reply> {
+                $next(decoder)
+            }
+        }
+    )* };
+}
+same_side! {
+    impl for Start => Undoable, BeforePivot;
+    impl<Last> for BeforePivot<Last> => Undoable, BeforePivot;
+    impl<Last> for AfterPivot<Last> => Forward, AfterPivot;
+}

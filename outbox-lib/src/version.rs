@@ -1,0 +1,119 @@
+//! The versioned update: it never overwrites a change that it has not seen.
+
+use std::ops::Add;
+
+use diesel::{
+    Column, ExpressionMethods, PgConnection, RunQueryDsl, Table,
+    associations::HasTable,
+    dsl,
+    expression::AsExpression,
+    query_builder::{AsChangeset, AsQuery, IntoUpdateTarget},
+    query_dsl::{
+        LoadQuery,
+        methods::{FilterDsl, SelectDsl},
+    },
+    sql_types::{BigInt, Integer, SingleValue},
+};
+
+use crate::Error;
+
+/// Names the version column of one of your diesel tables: `versioned!(users::table, users::version)`.
+///
+/// The column is an `integer` or a `bigint`, and is `NOT NULL`.
+#[macro_export]
+macro_rules! versioned {
+    ($table:ty, $column:path $(,)?) => {
+        impl $crate::Versioned for $table {
+            type Version = $column;
+            const VERSION: $column = $column;
+        }
+    };
+}
+
+/// A table with a version column. Implement it with [`versioned!`].
+#[diagnostic::on_unimplemented(
+    message = "this table has no version column",
+    note = "name one with `versioned!(my_table::table, my_table::version);`"
+)]
+pub trait Versioned: Table {
+    #[doc(hidden)]
+    type Version: Column<Table = Self, SqlType: Counter> + ExpressionMethods + Copy;
+    #[doc(hidden)]
+    const VERSION: Self::Version;
+}
+
+#[diagnostic::on_unimplemented(message = "a version column must be `integer NOT NULL` or `bigint NOT NULL`")]
+pub trait Counter: SingleValue + diesel::expression::TypedExpressionType + Sized {
+    type Number: AsExpression<Self> + Copy + From<u8> + Into<i64>;
+}
+
+impl Counter for Integer {
+    type Number = i32;
+}
+
+impl Counter for BigInt {
+    type Number = i64;
+}
+
+type Version<Row> = <<Row as HasTable>::Table as Versioned>::Version;
+type Number<Row> = <<Version<Row> as diesel::Expression>::SqlType as Counter>::Number;
+type Unchanged<Row> = dsl::Filter<Row, dsl::Eq<Version<Row>, Number<Row>>>;
+type Raise<Row> = dsl::Eq<Version<Row>, <Version<Row> as Add<Number<Row>>>::Output>;
+
+/// Adds [`at_version`](Self::at_version) to `table.find(id)`.
+pub trait AtVersion: HasTable<Table: Versioned> + Sized {
+    /// Writes to this row only if it is still at the version that you read.
+    fn at_version(self, expected: Number<Self>) -> Expecting<Self> {
+        Expecting { row: self, expected }
+    }
+}
+
+impl<Row: HasTable<Table: Versioned>> AtVersion for Row {}
+
+/// A row, and the version that it should have.
+#[must_use = "nothing is written until `update` is called"]
+pub struct Expecting<Row: AtVersion> {
+    row: Row,
+    expected: Number<Row>,
+}
+
+impl<'q, Row> Expecting<Row>
+where
+    Row: AtVersion + Clone + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>> + SelectDsl<Version<Row>>,
+    Unchanged<Row>: IntoUpdateTarget<Table = Row::Table>,
+    dsl::Select<Row, Version<Row>>: RunQueryDsl<PgConnection> + LoadQuery<'q, PgConnection, Number<Row>>,
+{
+    /// Applies `changes` and raises the version by one, in one statement. Returns the new row.
+    ///
+    /// Fails with [`Error::Conflict`] if someone else got there first, and with
+    /// [`Error::NotFound`] if the row is gone.
+    pub fn update<New, Changes>(self, conn: &mut PgConnection, changes: Changes) -> Result<New, Error>
+    where
+        Version<Row>: Add<Number<Row>, Output: AsExpression<<Version<Row> as diesel::Expression>::SqlType>>,
+        (Changes, Raise<Row>): AsChangeset<Target = Row::Table>,
+        dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>: AsQuery + LoadQuery<'q, PgConnection, New>,
+    {
+        let version = Row::Table::VERSION;
+        let raise = version.eq(version + Number::<Row>::from(1));
+        let updated = diesel::update(self.unchanged()).set((changes, raise)).load(conn)?;
+        self.only(conn, updated)
+    }
+
+    fn unchanged(&self) -> Unchanged<Row> {
+        self.row.clone().filter(Row::Table::VERSION.eq(self.expected))
+    }
+
+    /// The one row that was written, or the reason why there was none.
+    fn only<T>(self, conn: &mut PgConnection, mut written: Vec<T>) -> Result<T, Error> {
+        if written.len() > 1 {
+            return Err(Error::Invalid(
+                "a versioned write matched several rows: roll back, and choose one row with `find`".into(),
+            ));
+        }
+        if let Some(row) = written.pop() {
+            return Ok(row);
+        }
+        let actual: Number<Row> = self.row.select(Row::Table::VERSION).get_result(conn)?;
+        Err(Error::Conflict { expected: self.expected.into(), actual: actual.into() })
+    }
+}

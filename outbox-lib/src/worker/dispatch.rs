@@ -1,0 +1,153 @@
+//! The one thread of a worker that claims messages and keeps its claims alive.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use diesel::PgConnection;
+
+use super::{Handlers, Pool, queue::Queue, run};
+use crate::{Error, inbox, sql};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const BUSY_POLL: Duration = Duration::from_millis(1);
+const IDLE_POLL: Duration = Duration::from_millis(20);
+const MAX_BATCH: usize = 256;
+/// How long other work pauses so that suspects run alone. A slow handler must not stop the rest.
+const CLEARING_LIMIT: Duration = Duration::from_secs(2);
+
+/// Names that are claimed together. A handler with a limit of its own is a group by itself.
+struct Group {
+    names: Vec<String>,
+    limit: Option<usize>,
+}
+
+struct Dispatcher<'a> {
+    queue: &'a Queue,
+    names: Vec<String>,
+    groups: Vec<Group>,
+    threads: usize,
+    /// Set while suspects wait: when the pause for them began.
+    clearing: Option<Instant>,
+}
+
+pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, threads: usize) {
+    let (limited, free): (Vec<_>, Vec<_>) = handlers.values().partition(|handler| handler.concurrency.is_some());
+    let groups = limited
+        .iter()
+        .map(|handler| Group { names: vec![handler.name.clone()], limit: handler.concurrency })
+        .chain((!free.is_empty()).then(|| Group { names: free.iter().map(|h| h.name.clone()).collect(), limit: None }))
+        .collect();
+    let mut dispatcher =
+        Dispatcher { queue, names: handlers.keys().cloned().collect(), groups, threads, clearing: None };
+    while let Err(error) = run::connect(pool).and_then(|mut conn| dispatcher.serve(&mut conn)) {
+        tracing::warn!(%error, "the worker cannot use the database; trying again");
+        let mut state = queue.lock();
+        state.outages += 1;
+        if state.stopping && state.held.len() == state.waiting.len() {
+            break;
+        }
+        drop(state);
+        thread::sleep(Duration::from_millis(250));
+    }
+    queue.end();
+}
+
+impl Dispatcher<'_> {
+    /// Returns `Ok` once the worker has stopped.
+    fn serve(&mut self, conn: &mut PgConnection) -> Result<(), Error> {
+        let calls = sql::Calls::new(conn)?;
+        let mut next_heartbeat = Instant::now();
+        let mut last_work = Instant::now();
+        loop {
+            if self.hand_back(conn, &calls)? {
+                return Ok(());
+            }
+            if Instant::now() >= next_heartbeat {
+                calls.run(conn, |conn| self.heartbeat(conn))?;
+                next_heartbeat = Instant::now() + HEARTBEAT;
+            }
+            if self.claim(conn, &calls)? {
+                last_work = Instant::now();
+            }
+            self.queue.wait_for_progress((last_work.elapsed() / 8).clamp(BUSY_POLL, IDLE_POLL));
+        }
+    }
+
+    /// Returns whether the worker is stopping, and holds nothing more.
+    fn hand_back(&self, conn: &mut PgConnection, calls: &sql::Calls) -> Result<bool, Error> {
+        loop {
+            let mut state = self.queue.lock();
+            while state.stopping
+                && let Some(job) = state.waiting.pop_front()
+            {
+                state.held.remove(&job.id);
+                state.unfinished.push((job.id, job.claim));
+            }
+            let Some((id, claim)) = state.unfinished.pop() else {
+                return Ok(state.stopping && state.held.is_empty());
+            };
+            drop(state);
+            // The delay keeps a database that is full or read-only for the handler from being hammered.
+            let delay = Duration::from_millis(200);
+            if let Err(error) = calls.run(conn, |conn| inbox::postpone(conn, id, &claim, delay)) {
+                self.queue.lock().unfinished.push((id, claim));
+                return Err(error);
+            }
+        }
+    }
+
+    fn heartbeat(&mut self, conn: &mut PgConnection) -> Result<(), Error> {
+        let (ids, claims): (Vec<_>, Vec<_>) =
+            self.queue.lock().held.iter().map(|(id, held)| (*id, held.claim.clone())).unzip();
+        if !ids.is_empty() {
+            inbox::renew(conn, &ids, &claims)?;
+        }
+        if inbox::attend(conn, &self.names)? {
+            self.clearing.get_or_insert_with(Instant::now);
+        }
+        Ok(())
+    }
+
+    /// Returns whether there is any work about.
+    fn claim(&mut self, conn: &mut PgConnection, calls: &sql::Calls) -> Result<bool, Error> {
+        let mut state = self.queue.lock();
+        let finished = std::mem::take(&mut state.finished);
+        let suspect_runs = state.held.values().any(|held| held.suspect);
+        let pausing = self.clearing.is_some_and(|since| since.elapsed() < CLEARING_LIMIT);
+        if state.stopping || !state.waiting.is_empty() || pausing && !state.held.is_empty() {
+            state.finished = if state.waiting.is_empty() { 0 } else { finished };
+            return Ok(finished > 0);
+        }
+        let mut busy = vec![0; self.groups.len()];
+        state.held.values().for_each(|held| busy[held.group] += 1);
+        // Quick handlers earn bigger batches. Slow ones leave the rest to other processes.
+        let batch = self.threads.saturating_sub(state.held.len()).max(MAX_BATCH.min(2 * finished.saturating_sub(1)));
+        drop(state);
+
+        let wants_suspect = self.clearing.is_some() && !suspect_runs;
+        let mut found = finished > 0;
+        for alone in [true, false].into_iter().skip(usize::from(!wants_suspect)) {
+            for (index, group) in self.groups.iter().enumerate() {
+                let room = group.limit.map_or(batch, |limit| limit.saturating_sub(busy[index]).min(batch));
+                if room == 0 {
+                    continue;
+                }
+                let jobs =
+                    calls.run(conn, |conn| inbox::claim(conn, &group.names, if alone { 0 } else { room }, alone))?;
+                let got_any = !jobs.is_empty();
+                self.queue.push(index, jobs);
+                found |= got_any;
+                if alone && got_any {
+                    self.clearing = Some(Instant::now());
+                    return Ok(true);
+                }
+            }
+            if alone {
+                self.clearing = None;
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,62 @@
+//! A handler with its types erased.
+
+use std::sync::Arc;
+
+use diesel::PgConnection;
+use serde::Serialize;
+
+use super::{Answer, Failure};
+use crate::{Context, Error, Message, inbox};
+
+/// The encoded reply, or `None` if it is deferred.
+pub(crate) type Handled = Result<Option<Vec<u8>>, Failure>;
+
+type InTransaction = dyn Fn(&mut PgConnection, &Context) -> Handled + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) enum Body {
+    InTransaction(Arc<InTransaction>),
+    External(Arc<dyn Fn(&Context) -> Handled + Send + Sync>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Handler {
+    pub name: String,
+    pub body: Body,
+    /// The exchange to subscribe to.
+    pub exchange: Option<&'static str>,
+    pub policy: inbox::Policy,
+    pub concurrency: Option<usize>,
+}
+
+impl Handler {
+    pub fn in_transaction(
+        name: impl Into<String>,
+        body: impl Fn(&mut PgConnection, &Context) -> Handled + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(name.into(), Body::InTransaction(Arc::new(body)))
+    }
+
+    pub fn external(name: &str, body: impl Fn(&Context) -> Handled + Send + Sync + 'static) -> Self {
+        Self::new(name.into(), Body::External(Arc::new(body)))
+    }
+
+    fn new(name: String, body: Body) -> Self {
+        Self { name, body, exchange: None, policy: inbox::Policy::default(), concurrency: None }
+    }
+
+    pub fn subscribed<M: Message>(self) -> Self {
+        Self { exchange: Some(M::EXCHANGE), ..self }
+    }
+}
+
+pub(crate) fn decode<M: Message>(job: &Context) -> Result<M, Error> {
+    M::decode(&job.payload).map_err(Error::decode(M::NAME))
+}
+
+pub(crate) fn encode<Reply: Serialize>(answer: Answer<Reply>) -> Handled {
+    match answer {
+        Answer::Now(reply) => Ok(Some(inbox::encode_reply(&reply)?)),
+        Answer::Deferred => Ok(None),
+    }
+}

@@ -1,0 +1,102 @@
+//! The claimed messages of one process, shared by its dispatcher and its handler threads.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use crate::Context;
+
+/// A claim that this process must renew.
+pub struct Held {
+    pub claim: String,
+    pub group: usize,
+    pub suspect: bool,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub waiting: VecDeque<Context>,
+    /// Waiting and running messages, by inbox id.
+    pub held: HashMap<i64, Held>,
+    /// Claims to hand back, at no cost, once the database is in reach.
+    pub unfinished: Vec<(i64, String)>,
+    /// How many messages ended since the dispatcher last looked.
+    pub finished: usize,
+    /// Rises whenever the dispatcher finds the database out of reach.
+    pub outages: u64,
+    pub stopping: bool,
+    ended: bool,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    state: Mutex<State>,
+    for_handlers: Condvar,
+    for_dispatcher: Condvar,
+}
+
+impl Queue {
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn push(&self, group: usize, jobs: Vec<Context>) {
+        let mut state = self.lock();
+        for job in jobs {
+            state.held.insert(job.id, Held { claim: job.claim.clone(), group, suspect: job.suspect });
+            state.waiting.push_back(job);
+            self.for_handlers.notify_one();
+        }
+    }
+
+    /// The next message, or `None` once the worker stops. Calls `before_waiting` if none is there.
+    pub fn pop(&self, before_waiting: impl FnOnce()) -> Option<Context> {
+        let mut state = self.lock();
+        if state.waiting.is_empty() {
+            drop(state);
+            before_waiting();
+            let idle = |state: &mut State| state.waiting.is_empty() && !state.stopping;
+            state = self.for_handlers.wait_while(self.lock(), idle).unwrap_or_else(PoisonError::into_inner);
+        }
+        if state.stopping { None } else { state.waiting.pop_front() }
+    }
+
+    /// Stops renewing a claim.
+    pub fn finish(&self, job: &Context, hand_back: bool) {
+        let mut state = self.lock();
+        // The row may have been claimed again meanwhile.
+        if state.held.get(&job.id).is_some_and(|held| held.claim == job.claim) {
+            state.held.remove(&job.id);
+        }
+        if hand_back {
+            state.unfinished.push((job.id, job.claim.clone()));
+        }
+        state.finished += 1;
+        if state.waiting.is_empty() {
+            self.for_dispatcher.notify_all();
+        }
+    }
+
+    /// Waits until the handlers run dry, or for `limit`.
+    pub fn wait_for_progress(&self, limit: Duration) {
+        let busy = |state: &mut State| state.finished == 0 || !state.waiting.is_empty();
+        drop(self.for_dispatcher.wait_timeout_while(self.lock(), limit, busy));
+    }
+
+    pub fn stop(&self) {
+        self.lock().stopping = true;
+        self.for_handlers.notify_all();
+    }
+
+    pub fn end(&self) {
+        self.lock().ended = true;
+        self.for_dispatcher.notify_all();
+    }
+
+    pub fn wait_until_ended(&self, limit: Duration) -> bool {
+        let waited = self.for_dispatcher.wait_timeout_while(self.lock(), limit, |state| !state.ended);
+        waited.is_ok_and(|(state, _)| state.ended)
+    }
+}

@@ -1,0 +1,191 @@
+//! Runs one claimed message through its handler, and records how that went.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    thread,
+    time::{Duration, Instant},
+};
+
+use diesel::{PgConnection, connection::SimpleConnection, r2d2};
+
+use super::{
+    Failure, Handlers, Pool,
+    failure::Kind,
+    handler::{Body, Handled, Handler},
+    queue::Queue,
+};
+use crate::{Context, Error, error::Trouble, inbox, sql};
+
+/// A paused process keeps a handler's locks no longer than this.
+pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
+/// Tries at once after a version conflict or a deadlock, before an attempt is counted.
+const FREE_TRIES: u32 = 5;
+/// A busy thread keeps its connection this long, then lets the service's other threads have a turn.
+const CONNECTION_TURN: Duration = Duration::from_millis(50);
+
+type Pooled = r2d2::PooledConnection<r2d2::ConnectionManager<PgConnection>>;
+
+pub fn connect(pool: &Pool) -> Result<Pooled, Error> {
+    Ok(pool.get_timeout(Duration::from_secs(2))?)
+}
+
+/// Where a handler's connection comes from.
+pub trait Link {
+    fn conn(&mut self) -> Result<&mut PgConnection, Error>;
+    /// Gives the connection up, if it is a pool's.
+    fn release(&mut self) {}
+}
+
+impl Link for PgConnection {
+    fn conn(&mut self) -> Result<&mut PgConnection, Error> {
+        Ok(self)
+    }
+}
+
+struct Borrowed<'a> {
+    pool: &'a Pool,
+    conn: Option<(Pooled, Instant)>,
+}
+
+impl Link for Borrowed<'_> {
+    fn conn(&mut self) -> Result<&mut PgConnection, Error> {
+        let held = match self.conn.take() {
+            Some(held) => held,
+            None => (connect(self.pool)?, Instant::now()),
+        };
+        Ok(&mut self.conn.insert(held).0)
+    }
+
+    fn release(&mut self) {
+        self.conn = None;
+    }
+}
+
+/// A handler thread's whole life.
+pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
+    let mut link = Borrowed { pool, conn: None };
+    while let Some(job) = queue.pop(|| link.release()) {
+        let Some(handler) = handlers.get(&job.name) else { continue };
+        let outages = queue.lock().outages;
+        let hand_back = match run(&mut link, handler, &job) {
+            Ok(()) => false,
+            Err(error) if Trouble::of(&error) == Some(Trouble::ClaimLost) => false,
+            Err(error) => {
+                tracing::warn!(name = ?job.name, id = ?job.message_id(), %error, "cannot record a handler's result");
+                let broke_its_connection =
+                    link.conn.as_mut().is_some_and(|(conn, _)| conn.batch_execute("SELECT 1").is_err());
+                link.release();
+                // A handler that ends its own session would otherwise be retried for ever. If the
+                // dispatcher noticed no outage, abandon the claim, as a dead process would.
+                thread::sleep(Duration::from_millis(250));
+                !broke_its_connection || queue.lock().outages != outages
+            }
+        };
+        queue.finish(&job, hand_back);
+        if link.conn.as_ref().is_some_and(|(_, since)| since.elapsed() > CONNECTION_TURN) {
+            link.release();
+        }
+    }
+}
+
+/// `Err` means that nothing could be recorded, so the message is still claimed.
+pub fn run(link: &mut impl Link, handler: &Handler, job: &Context) -> Result<(), Error> {
+    let outcome = match &handler.body {
+        Body::InTransaction(body) => in_transaction(link.conn()?, job, |conn| body(conn, job)),
+        Body::External(body) => external(link, job, || body(job))?,
+    };
+    match outcome {
+        Ok(()) => Ok(()),
+        Err(failure) => record_failure(link.conn()?, handler, job, &failure),
+    }
+}
+
+fn guarded(body: impl FnOnce() -> Handled) -> Handled {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Failure::panic(&*panic)))
+}
+
+fn in_transaction(
+    conn: &mut PgConnection,
+    job: &Context,
+    body: impl Fn(&mut PgConnection) -> Handled,
+) -> Result<(), Failure> {
+    let mut free_tries = FREE_TRIES;
+    loop {
+        let outcome = sql::transaction(conn, IDLE_LIMIT, |conn| {
+            if job.call.is_some() && !inbox::begin(conn, job, false)? {
+                return Ok(());
+            }
+            let reply = guarded(|| body(conn))?;
+            // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
+            Ok(inbox::complete(conn, job, reply.as_deref())?)
+        });
+        match outcome {
+            Err(failure) if free_tries > 0 && trouble(&failure) == Some(Trouble::Contention) => free_tries -= 1,
+            outcome => return outcome,
+        }
+    }
+}
+
+fn external(link: &mut impl Link, job: &Context, body: impl FnOnce() -> Handled) -> Result<Result<(), Failure>, Error> {
+    if !sql::transaction(link.conn()?, IDLE_LIMIT, |conn| inbox::begin(conn, job, true))? {
+        return Ok(Ok(()));
+    }
+    link.release();
+    let reply = match guarded(body) {
+        Ok(reply) => reply,
+        Err(failure) => return Ok(Err(failure)),
+    };
+    // The outside world has changed, so this waits out an outage, and outlives its claim.
+    loop {
+        let recorded = link.conn().and_then(|conn| {
+            let completed = sql::transaction(conn, IDLE_LIMIT, |conn| inbox::complete(conn, job, reply.as_deref()));
+            match (completed, &job.call, &reply) {
+                (Err(error), Some(call), Some(reply)) if Trouble::of(&error) == Some(Trouble::ClaimLost) => {
+                    sql::transaction(conn, IDLE_LIMIT, |conn| inbox::reply_encoded(conn, call, reply).map(drop))
+                }
+                (completed, ..) => completed,
+            }
+        });
+        match recorded {
+            Err(Error::Pool(_)) => {}
+            Err(error) if matches!(Trouble::of(&error), Some(Trouble::Outage | Trouble::Contention)) => {}
+            recorded => return Ok(recorded.map_err(Failure::from)),
+        }
+        link.release();
+        thread::sleep(Duration::from_millis(250));
+    }
+}
+
+fn trouble(failure: &Failure) -> Option<Trouble> {
+    match &failure.0 {
+        Kind::Error(error) => Trouble::of(&**error),
+        _ => None,
+    }
+}
+
+fn record_failure(conn: &mut PgConnection, handler: &Handler, job: &Context, failure: &Failure) -> Result<(), Error> {
+    let last_attempt = inbox::Policy { max_attempts: Some(1), ..handler.policy };
+    sql::transaction(conn, IDLE_LIMIT, |conn| {
+        let (reason, policy) = match &failure.0 {
+            Kind::Refused(reason) => return inbox::refuse_now(conn, job, reason),
+            Kind::Later(delay) => return inbox::postpone(conn, job.id, &job.claim, *delay),
+            _ if trouble(failure) == Some(Trouble::ClaimLost) => return Ok(()),
+            _ if trouble(failure) == Some(Trouble::Outage) && matches!(handler.body, Body::InTransaction(_)) => {
+                return inbox::postpone(conn, job.id, &job.claim, Duration::from_secs(1));
+            }
+            Kind::Error(error) if matches!(error.downcast_ref(), Some(Error::Decode { .. })) => {
+                ("undecodable", handler.policy)
+            }
+            Kind::Never(_) => ("handler_failed", last_attempt),
+            // A saga's closures only compute, so they would panic again.
+            Kind::Panic(_) if job.saga_id.is_some() => ("handler_failed", last_attempt),
+            Kind::Error(_) | Kind::Panic(_) => ("handler_failed", handler.policy),
+        };
+        // The error's text may quote the payload, so it goes to the database and not to the log.
+        tracing::warn!(
+            name = ?job.name, id = ?job.message_id(), attempt = job.attempt(), reason,
+            "a message failed; `outbox-relay status` shows the error"
+        );
+        inbox::fail(conn, job, reason, &format!("{failure:?}"), policy)
+    })
+}

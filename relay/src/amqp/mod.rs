@@ -1,0 +1,101 @@
+//! The only code that speaks AMQP.
+
+mod address;
+mod consumer;
+mod convert;
+mod filter;
+mod publisher;
+mod topology;
+
+use std::{cell::Cell, time::Duration};
+
+pub use address::Addresses;
+use address::Node;
+use anyhow::{Context, Result};
+pub use consumer::Consumer;
+use lapin::{ConnectionProperties, ErrorKind, protocol::AMQPError};
+pub use publisher::{Outcome, Publisher};
+use tokio::time::timeout;
+pub use topology::{COMMANDS, DLX, Topology};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+/// A blocked connection answers nothing, so every request needs a limit of its own.
+const REQUEST_DEADLINE: Duration = Duration::from_secs(15);
+
+pub struct Broker {
+    addresses: Addresses,
+    /// The node that last worked.
+    preferred: Cell<usize>,
+    pub topology: Topology,
+}
+
+impl Broker {
+    pub fn new(addresses: Addresses, topology: Topology) -> Self {
+        Self { addresses, preferred: Cell::new(0), topology }
+    }
+
+    /// Tries each node once.
+    async fn connect<T>(&self, role: &str, open: impl AsyncFn(&Node, ConnectionProperties) -> Result<T>) -> Result<T> {
+        let nodes = self.addresses.nodes();
+        let mut errors = Vec::new();
+        for index in (0..nodes.len()).cycle().skip(self.preferred.get()).take(nodes.len()) {
+            let name = format!("outbox-relay {} {role}", self.topology.service);
+            let opening = open(&nodes[index], ConnectionProperties::default().with_connection_name(name.into()));
+            match timeout(CONNECT_DEADLINE, opening).await.context("no answer").flatten() {
+                Ok(connection) => {
+                    self.preferred.set(index);
+                    return Ok(connection);
+                }
+                Err(error) => errors.push(format!("{}: {error}", nodes[index])),
+            }
+        }
+        errors.sort();
+        anyhow::bail!("cannot connect to AMQP_URL: {}", errors.join("; "))
+    }
+}
+
+/// lapin's errors repeat their cause, so only the outer text is kept.
+async fn request<T>(call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
+    let answer = timeout(REQUEST_DEADLINE, call).await.context("the broker did not answer in time")?;
+    answer.map_err(|error| match refusal(&error) {
+        Some(refusal) => Refusal::from(refusal).into(),
+        None => anyhow::anyhow!("the link to the broker failed: {error}"),
+    })
+}
+
+/// What the broker said, if it closed a channel or the connection over something that we sent.
+fn refusal(error: &lapin::Error) -> Option<&AMQPError> {
+    const CONNECTION_FORCED: u16 = 320;
+    match error.kind() {
+        ErrorKind::ProtocolError(error) if error.get_id() != CONNECTION_FORCED => Some(error),
+        _ => None,
+    }
+}
+
+const ACCESS_REFUSED: u16 = 403;
+const NOT_FOUND: u16 = 404;
+const PRECONDITION_FAILED: u16 = 406;
+
+#[derive(Debug)]
+pub struct Refusal {
+    code: u16,
+    text: String,
+}
+
+impl From<&AMQPError> for Refusal {
+    fn from(error: &AMQPError) -> Self {
+        Self { code: error.get_id(), text: error.get_message().to_string() }
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+fn code_of(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref().map(|refusal: &Refusal| refusal.code)
+}

@@ -1,0 +1,161 @@
+//! From the service's queue to its inbox: store in order, commit, then ack.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use outbox_lib::sql::{self, Trouble};
+use serde_json::Value;
+use tokio::{select, sync::Notify, time::Instant};
+
+use crate::{
+    amqp::{Consumer, DLX},
+    daemon::Term,
+    database::Database,
+    envelope::{Envelope, to_column},
+    subscriptions, timers,
+};
+
+/// Intake pauses when workers could run this many rows, and goes on at half as many.
+const FULL: i32 = 20_000;
+const CHECK_EVERY: Duration = Duration::from_millis(250);
+
+pub async fn run(term: &Term) -> Result<()> {
+    let database = Database::new(&term.relay.address);
+    // A delivery that cannot be stored is only requeued, so take none without the database.
+    runnable(&database).await?;
+    let consumer = Consumer::connect(&term.relay.broker).await?;
+    select! {
+        ended = intake(term, &database, &consumer) => ended?,
+        ended = subscriptions::keep_bound(term, &consumer) => ended?,
+    }
+    consumer.close().await
+}
+
+async fn intake(term: &Term, database: &Database, consumer: &Consumer) -> Result<()> {
+    while !term.is_stopping() {
+        consume_until_full(term, database, consumer).await?;
+        while !term.is_stopping() && runnable(database).await? > i64::from(FULL / 2) {
+            term.rest(CHECK_EVERY).await;
+        }
+    }
+    Ok(())
+}
+
+/// Ends with nothing unacked, so that pausing and stopping cause no redeliveries.
+async fn consume_until_full(term: &Term, database: &Database, consumer: &Consumer) -> Result<()> {
+    let mut deliveries = consumer.start().await?;
+    let (full, cancelled) = (Notify::new(), std::cell::Cell::new(false));
+    let cancel = async {
+        select! { () = full.notified() => {}, () = term.stopped() => {} }
+        cancelled.set(true);
+        consumer.cancel().await
+    };
+    let drain = async {
+        let mut checked = Instant::now();
+        while let Some(delivery) = deliveries.next().await? {
+            store(term, database, delivery.messages).await?;
+            consumer.ack(delivery.receipt).await?;
+            if checked.elapsed() > CHECK_EVERY {
+                checked = Instant::now();
+                if runnable(database).await? >= i64::from(FULL) {
+                    full.notify_one();
+                }
+            }
+        }
+        if !cancelled.get() {
+            bail!("the broker cancelled the consumer: the queue may have been deleted");
+        }
+        Ok(())
+    };
+    tokio::try_join!(cancel, drain).map(drop)
+}
+
+async fn runnable(database: &Database) -> Result<i64> {
+    database.call(|conn| sql::one(conn, "SELECT outbox.runnable($1)", &[&FULL])).await
+}
+
+#[derive(Default)]
+struct Columns {
+    senders: Vec<String>,
+    message_ids: Vec<Option<String>>,
+    names: Vec<String>,
+    exchanges: Vec<String>,
+    routing_keys: Vec<String>,
+    content_types: Vec<Option<String>>,
+    headers: Vec<Option<Value>>,
+    properties: Vec<Option<Value>>,
+    payloads: Vec<Vec<u8>>,
+    deaths: Vec<Option<String>>,
+}
+
+async fn store(term: &Term, database: &Database, messages: Vec<Envelope>) -> Result<()> {
+    let (markers, messages): (Vec<_>, Vec<_>) = messages.into_iter().partition(timers::is_marker);
+    let rejected = format!("rejected.{}", term.relay.broker.topology.service);
+    let mut c = Columns::default();
+    for mut message in messages {
+        let death =
+            if message.exchange == DLX && message.routing_key == rejected { address_back(&mut message) } else { None };
+        c.senders.push(message.property("app_id").unwrap_or_default().into());
+        c.names.push(message.name().into());
+        c.message_ids.push(Some(message.message_id).filter(|id| !id.is_empty()));
+        c.exchanges.push(message.exchange);
+        c.routing_keys.push(message.routing_key);
+        c.content_types.push(message.content_type);
+        c.headers.push(to_column(message.headers));
+        c.properties.push(to_column(message.properties));
+        c.payloads.push(message.payload);
+        c.deaths.push(death);
+    }
+    let (fence, columns) = (term.fence, Arc::new(c));
+    while !columns.names.is_empty() {
+        let c = columns.clone();
+        let stored = database.call(move |conn| {
+            sql::run(
+                conn,
+                "SELECT outbox.store($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+                &[
+                    &fence,
+                    &c.senders,
+                    &c.message_ids,
+                    &c.names,
+                    &c.exchanges,
+                    &c.routing_keys,
+                    &c.content_types,
+                    &c.headers,
+                    &c.properties,
+                    &c.payloads,
+                    &c.deaths,
+                ],
+            )
+        });
+        match stored.await {
+            Ok(_) => break,
+            Err(error) if Trouble::of(error.as_ref()) == Some(Trouble::Contention) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    markers.iter().for_each(|marker| timers::heard(term, marker));
+    Ok(())
+}
+
+/// Readdresses a message that a plain queue dead-lettered to that queue alone. Returns the
+/// broker's reason, or `None` if the broker did not send it.
+fn address_back(message: &mut Envelope) -> Option<String> {
+    let death = message.headers.get("x-death")?.get(0)?.clone();
+    let (queue, reason) = (death["queue"].as_str()?, death["reason"].as_str()?);
+    if queue.len() > 255 || !["rejected", "expired", "maxlen", "delivery_limit"].contains(&reason) {
+        return None;
+    }
+    // CC would copy it to other queues, and the broker's own notes would count against it.
+    let stale = |name: &str| {
+        ["CC", "BCC", "x-death", "x-delivery-count", "x-acquired-count"].contains(&name)
+            || name.contains("-death-") && name.starts_with("x-")
+    };
+    message.headers.retain(|name, _| !stale(name));
+    let first_key = message.headers.entry("outbox-routing-key").or_insert(death["routing-keys"][0].clone()).clone();
+    message.headers.entry("outbox-exchange").or_insert(death["exchange"].clone());
+    message.name = message.name.take().or(first_key.as_str().map(Into::into));
+    message.properties.entry("app_id").or_insert("".into());
+    message.routing_key = queue.into();
+    Some(reason.into())
+}

@@ -1,0 +1,216 @@
+//! `outbox-relay run`: waits for the lease, and runs every duty while it holds it.
+
+use std::{rc::Rc, time::Duration};
+
+use anyhow::Result;
+use chrono::{DateTime, Utc};
+use outbox_lib::{schema, sql, sql::Trouble};
+use tokio::{
+    select,
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+use tracing::{info, warn};
+
+use crate::{
+    alerts::{self, Webhook},
+    amqp::{self, Broker, Publisher, Topology},
+    announce, consume,
+    database::{Abandoned, Address, Database},
+    lease::{self, Lease},
+    publish, retention, settings, timers,
+};
+
+/// How long a clean stop waits for the broker's last confirms.
+const STOP_DEADLINE: Duration = Duration::from_secs(5);
+
+/// What stays the same for the life of the process.
+pub struct Relay {
+    pub settings: settings::Run,
+    pub address: Address,
+    pub broker: Rc<Broker>,
+    pub webhook: Option<Webhook>,
+}
+
+/// One spell of holding the lease: what the duties share.
+pub struct Term {
+    pub relay: Rc<Relay>,
+    pub fence: i64,
+    pub publisher: Publisher,
+    /// The connection of the duties that have little to do.
+    pub chores: Database,
+    /// Whatever had reached this service's queue by this time has been stored.
+    pub heard_until: watch::Sender<DateTime<Utc>>,
+    /// Whether the subscriptions have been bound once.
+    pub subscribed: watch::Sender<bool>,
+    stopping: watch::Sender<bool>,
+}
+
+impl Term {
+    pub fn is_stopping(&self) -> bool {
+        *self.stopping.borrow()
+    }
+
+    pub async fn stopped(&self) {
+        drop(self.stopping.subscribe().wait_for(|stopping| *stopping).await);
+    }
+
+    /// Sleeps, and returns whether to go on.
+    pub async fn rest(&self, time: Duration) -> bool {
+        timeout(time, self.stopped()).await.is_err()
+    }
+}
+
+pub async fn run(
+    address: Address,
+    addresses: amqp::Addresses,
+    service: Option<String>,
+    settings: settings::Run,
+) -> Result<()> {
+    let webhook = settings.webhook()?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut shutdown = std::pin::pin!(async {
+        select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
+    });
+    let service = select! {
+        service = prepare(&address, service, settings.no_migrate) => service?,
+        () = &mut shutdown => return Ok(()),
+    };
+    let broker = Rc::new(Broker::new(addresses, Topology::new(&service, &settings.layout)?));
+    let relay = Rc::new(Relay { settings, address, broker, webhook });
+    let mut lease = Lease::new(&relay.address);
+    info!(service, version = env!("CARGO_PKG_VERSION"), "started");
+    loop {
+        let term = select! {
+            term = begin_term(&relay, &mut lease) => term,
+            () = &mut shutdown => break,
+        };
+        info!("this relay is active");
+        let mut duties = spawn_duties(&term);
+        select! {
+            () = lease.keep() => warn!("lost the lease"),
+            _ = duties.join_next() => {}
+            () = &mut shutdown => {
+                term.stopping.send_replace(true);
+                select! {
+                    _ = timeout(STOP_DEADLINE, duties.join_all()) => {}
+                    () = lease.keep() => {}
+                }
+                break;
+            }
+        }
+    }
+    // If this fails, the lease runs out by itself.
+    drop(timeout(Duration::from_secs(1), lease.release()).await);
+    info!("stopped");
+    Ok(())
+}
+
+/// Waits for the database, migrates it, and returns the service's name.
+async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -> Result<String> {
+    let database = Database::with_deadline(address, Duration::from_secs(3600));
+    let mut retry = Retry::new("start");
+    loop {
+        let service = service.clone();
+        let prepared = database.call(move |conn| match schema::check(conn, service.as_deref()) {
+            Err(outbox_lib::Error::Schema(_)) if !no_migrate => schema::migrate(conn, service.as_deref()),
+            checked => checked,
+        });
+        match prepared.await {
+            Err(error) if !error.is::<outbox_lib::Error>() || Trouble::of(error.as_ref()).is_some() => {
+                sleep(retry.after(&error)).await
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Rc<Term> {
+    let mut retry = Retry::new("lease");
+    let mut said_standby = false;
+    loop {
+        match try_term(relay, lease).await {
+            Ok(Some(term)) => return Rc::new(term),
+            Ok(None) => {
+                if !std::mem::replace(&mut said_standby, true) {
+                    info!("another relay holds the lease; standing by");
+                }
+                sleep(lease::TRY_EVERY).await;
+            }
+            Err(error) => sleep(retry.after(&error)).await,
+        }
+    }
+}
+
+async fn try_term(relay: &Rc<Relay>, lease: &mut Lease) -> Result<Option<Term>> {
+    let Some(fence) = lease.acquire().await? else { return Ok(None) };
+    let chores = Database::new(&relay.address);
+    let settings::Run { max_attempts, retry_base, max_payload, .. } = relay.settings;
+    let queue = relay.broker.topology.queue.clone();
+    let record = "UPDATE outbox.service SET queue = $1, max_attempts = $2, retry_base = make_interval(secs => $3), max_payload = $4";
+    chores
+        .call(move |conn| sql::run(conn, record, &[&queue, &max_attempts, &sql::seconds(retry_base), &max_payload]))
+        .await?;
+    Ok(Some(Term {
+        relay: relay.clone(),
+        fence,
+        publisher: Publisher::new(relay.broker.clone()),
+        chores,
+        heard_until: watch::Sender::new(DateTime::UNIX_EPOCH),
+        subscribed: watch::Sender::new(relay.settings.layout.publish_only),
+        stopping: watch::Sender::new(false),
+    }))
+}
+
+fn spawn_duties(term: &Rc<Term>) -> JoinSet<()> {
+    let mut duties = JoinSet::new();
+    duties.spawn_local(supervise("publish", term.clone(), publish::run));
+    duties.spawn_local(supervise("timers", term.clone(), timers::run));
+    duties.spawn_local(supervise("alerts", term.clone(), alerts::run));
+    duties.spawn_local(supervise("retention", term.clone(), retention::run));
+    if !term.relay.settings.layout.publish_only {
+        duties.spawn_local(supervise("consume", term.clone(), consume::run));
+        duties.spawn_local(supervise("announce", term.clone(), announce::run));
+    }
+    duties
+}
+
+/// Starts a duty afresh after each failure. Returning ends the term.
+async fn supervise(name: &'static str, term: Rc<Term>, duty: impl AsyncFn(&Term) -> Result<()>) {
+    let mut retry = Retry::new(name);
+    while let Err(error) = duty(&term).await {
+        let pause = retry.after(&error);
+        if error.is::<Abandoned>() || Trouble::of(error.as_ref()) == Some(Trouble::Fenced) || !term.rest(pause).await {
+            return;
+        }
+    }
+}
+
+/// Paces the tries during an outage, and keeps the log short.
+pub struct Retry {
+    duty: &'static str,
+    since: Instant,
+    last: Instant,
+    logged: Option<(Instant, String)>,
+}
+
+impl Retry {
+    pub fn new(duty: &'static str) -> Self {
+        Self { duty, since: Instant::now(), last: Instant::now(), logged: None }
+    }
+
+    /// Logs the error, unless it just did, and returns how long to wait.
+    pub fn after(&mut self, error: &anyhow::Error) -> Duration {
+        let error = format!("{error:#}");
+        if self.logged.as_ref().is_none_or(|(at, text)| *text != error || at.elapsed() > Duration::from_secs(30)) {
+            warn!(duty = self.duty, ?error, "trying again");
+            self.logged = Some((Instant::now(), error));
+        }
+        if std::mem::replace(&mut self.last, Instant::now()).elapsed() > Duration::from_secs(5) {
+            self.since = Instant::now();
+        }
+        (self.since.elapsed() / 2).clamp(Duration::from_millis(50), Duration::from_secs(1))
+    }
+}

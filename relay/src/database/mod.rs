@@ -1,0 +1,69 @@
+//! Database calls for async code, each under a deadline.
+
+mod address;
+
+use std::{fmt, time::Duration};
+
+pub use address::Address;
+use anyhow::Result;
+use diesel::PgConnection;
+use outbox_lib::sql::Calls;
+use tokio::{sync::Mutex, task, time};
+
+const DEADLINE: Duration = Duration::from_secs(15);
+
+/// A call got no answer. It may yet run, so whoever made it must not count on its fence any more.
+#[derive(Debug)]
+pub struct Abandoned;
+
+impl fmt::Display for Abandoned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the database did not answer in time")
+    }
+}
+
+impl std::error::Error for Abandoned {}
+
+/// One connection, opened when it is needed, and again after any failure.
+pub struct Database {
+    address: Address,
+    deadline: Duration,
+    session: Mutex<Option<(PgConnection, Calls)>>,
+}
+
+impl Database {
+    pub fn new(address: &Address) -> Self {
+        Self::with_deadline(address, DEADLINE)
+    }
+
+    pub fn with_deadline(address: &Address, deadline: Duration) -> Self {
+        Self { address: address.clone(), deadline, session: Mutex::default() }
+    }
+
+    /// Runs `body` on a blocking thread, at READ COMMITTED.
+    ///
+    /// Behind a frozen proxy no socket option ever fires. So at the deadline, the thread and its
+    /// connection are left behind.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        body: impl FnOnce(&mut PgConnection) -> Result<T, outbox_lib::Error> + Send + 'static,
+    ) -> Result<T> {
+        let mut session = self.session.lock().await;
+        let (mut conn, calls) = match session.take() {
+            Some(open) => open,
+            None => {
+                let address = self.address.clone();
+                let connect = task::spawn_blocking(move || {
+                    let mut conn = address.connect()?;
+                    let calls = Calls::new(&mut conn)?;
+                    anyhow::Ok((conn, calls))
+                });
+                time::timeout(DEADLINE, connect).await.map_err(|_| anyhow::anyhow!(Abandoned.to_string()))???
+            }
+        };
+        let work = task::spawn_blocking(move || calls.run(&mut conn, body).map(|value| (value, (conn, calls))));
+        let (value, open) = time::timeout(self.deadline, work).await.map_err(|_| Abandoned)???;
+        *session = Some(open);
+        Ok(value)
+    }
+}

@@ -1,0 +1,69 @@
+//! Which relay is active: the one whose fence is in the lease row, by the database's clock.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use outbox_lib::sql;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::database::{Address, Database};
+
+/// A standby takes over this long after the last renewal.
+const LENGTH_SECONDS: f64 = 1.8;
+const RENEW_EVERY: Duration = Duration::from_millis(500);
+pub const TRY_EVERY: Duration = Duration::from_millis(150);
+/// A relay that cannot renew for this long assumes that it has been replaced.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
+
+pub struct Lease {
+    database: Database,
+    /// The last fence that this relay held.
+    fence: i64,
+}
+
+impl Lease {
+    pub fn new(address: &Address) -> Self {
+        Self { database: Database::with_deadline(address, Duration::from_secs(3)), fence: -1 }
+    }
+
+    /// Returns a new fence, if the lease was free or still this relay's.
+    pub async fn acquire(&mut self) -> Result<Option<i64>> {
+        let last = self.fence;
+        // Fences follow the clock, so a database that lost its last commits does not repeat one.
+        let take = "UPDATE outbox.lease SET fence = greatest(fence + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint),
+                expires_at = clock_timestamp() + make_interval(secs => $2), steady_since = clock_timestamp()
+            WHERE expires_at < clock_timestamp() OR fence = $1 RETURNING fence";
+        let fence = self.database.call(move |conn| sql::optional(conn, take, &[&last, &LENGTH_SECONDS])).await?;
+        self.fence = fence.unwrap_or(last);
+        Ok(fence)
+    }
+
+    /// Renews the lease, and returns once it is lost.
+    pub async fn keep(&self) {
+        let mut renewed = Instant::now();
+        loop {
+            sleep(RENEW_EVERY).await;
+            match timeout_at(renewed.max(Instant::now() - RENEW_EVERY * 4) + GIVE_UP_AFTER, self.extend(LENGTH_SECONDS))
+                .await
+            {
+                Ok(Ok(true)) => renewed = Instant::now(),
+                Ok(Err(_)) if renewed.elapsed() < GIVE_UP_AFTER => {}
+                _ => return,
+            }
+        }
+    }
+
+    /// Lets a standby take over at once.
+    pub async fn release(&self) -> Result<()> {
+        self.extend(0.0).await.map(drop)
+    }
+
+    async fn extend(&self, seconds: f64) -> Result<bool> {
+        let fence = self.fence;
+        // A slow disk must not cost the lease, so this commit does not wait for it.
+        let extend = "UPDATE outbox.lease SET expires_at = clock_timestamp() + make_interval(secs => $2),
+                steady_since = CASE WHEN expires_at < clock_timestamp() THEN clock_timestamp() ELSE steady_since END
+            FROM set_config('synchronous_commit', 'off', true) WHERE fence = $1";
+        Ok(self.database.call(move |conn| sql::run(conn, extend, &[&fence, &seconds])).await? == 1)
+    }
+}

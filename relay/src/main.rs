@@ -1,0 +1,31 @@
+//! The sidecar that moves a service's messages between its database and RabbitMQ.
+
+mod alerts;
+mod amqp;
+mod announce;
+mod cli;
+mod consume;
+mod daemon;
+mod database;
+mod envelope;
+mod lease;
+mod publish;
+mod retention;
+mod settings;
+mod subscriptions;
+mod timers;
+
+use std::{io, process::ExitCode};
+
+fn main() -> ExitCode {
+    match cli::run() {
+        Ok(code) => code,
+        Err(error) if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {}", cli::output::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}

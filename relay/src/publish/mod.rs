@@ -1,0 +1,99 @@
+//! From the outbox to the broker. Reading, publishing and deleting overlap.
+//!
+//! Database calls are made one at a time, each writing the ledger and then reading. So a read
+//! never shows a row in a state that this relay knows to be over.
+
+mod ledger;
+mod reader;
+mod row;
+mod stream;
+mod window;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::{FutureExt, StreamExt, future::Fuse, future::FusedFuture, stream::FuturesUnordered};
+use reader::Reader;
+use row::Row;
+use tokio::{
+    select,
+    time::{Instant, sleep_until, timeout},
+};
+use window::Window;
+
+use crate::{amqp::Outcome, daemon::Term, database::Database};
+
+/// Batches in flight, each on a channel of its own.
+const FLIGHTS: usize = 8;
+const BUSY_POLL: Duration = Duration::from_millis(1);
+const IDLE_POLL: Duration = Duration::from_millis(20);
+
+pub async fn run(term: &Term) -> Result<()> {
+    select! {
+        connected = term.publisher.connect() => connected?,
+        () = term.stopped() => return Ok(()),
+    }
+    // The service may listen to its own events.
+    drop(timeout(Duration::from_secs(1), term.subscribed.subscribe().wait_for(|bound| *bound)).await);
+
+    let database = Database::new(&term.relay.address);
+    database.call(|_| Ok(())).await?;
+    tracing::info!("publishing");
+    let (mut window, mut reader) = (Window::default(), Reader::new());
+    let mut flights = FuturesUnordered::new();
+    let mut call = std::pin::pin!(Fuse::terminated());
+    let (mut last_traffic, mut next_read) = (Instant::now(), Instant::now());
+    // After the link fails, what was confirmed is still recorded, so that it is not sent again.
+    let mut outage = Ok(());
+    loop {
+        let winding_down = term.is_stopping() || outage.is_err();
+        while !winding_down
+            && flights.len() < FLIGHTS
+            && let Some(batch) = window.next_batch()
+        {
+            flights.push(fly(term, batch));
+        }
+        let may_read = !winding_down && window.room().is_some();
+        if call.is_terminated() && (window.has_results() || may_read && Instant::now() >= next_read) {
+            let (fence, ledger) = (term.fence, window.take_ledger());
+            let plan =
+                (!winding_down).then(|| reader.plan(&window, ledger.moves_parked())).filter(|plan| !plan.is_empty());
+            call.set(
+                database
+                    .call(move |conn| {
+                        ledger.write(conn, fence)?;
+                        plan.map_or(Ok(Vec::new()), |plan| plan.fetch(conn))
+                    })
+                    .fuse(),
+            );
+        }
+        if winding_down && flights.is_empty() && call.is_terminated() {
+            return outage;
+        }
+        select! {
+            biased;
+            fetched = &mut call, if !call.is_terminated() => {
+                let more = reader.absorb(&mut window, fetched?);
+                if !window.is_empty() {
+                    last_traffic = Instant::now();
+                }
+                let pause = if more { Duration::ZERO } else { (last_traffic.elapsed() / 8).clamp(BUSY_POLL, IDLE_POLL) };
+                next_read = Instant::now() + pause;
+            }
+            Some(landed) = flights.next() => match landed {
+                Ok((batch, outcomes)) => batch.into_iter().zip(outcomes).for_each(|(row, outcome)| window.land(row, outcome)),
+                Err(error) => outage = Err(error),
+            },
+            () = sleep_until(next_read), if may_read && call.is_terminated() => {}
+            () = term.stopped(), if !term.is_stopping() => {}
+        }
+    }
+}
+
+async fn fly(term: &Term, mut batch: Vec<Row>) -> Result<(Vec<Row>, Vec<Outcome>)> {
+    batch.iter_mut().for_each(Row::put_off_expiry);
+    let outcomes = term.publisher.send(&Vec::from_iter(batch.iter().map(|row| &row.envelope))).await?;
+    // A blocked broker may have held a command for long.
+    batch.iter_mut().for_each(Row::put_off_expiry);
+    Ok((batch, outcomes))
+}

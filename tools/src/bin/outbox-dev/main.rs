@@ -1,0 +1,73 @@
+//! What `./dev` runs, once it has found the servers' programs.
+
+mod bench;
+mod demo;
+
+use std::{panic, process::Command, thread};
+
+use clap::{Parser, Subcommand};
+use outbox_dev::{
+    Sandbox,
+    process::{Process, clean_up_and_exit},
+    servers::Servers,
+};
+
+/// Runs the project on private PostgreSQL and RabbitMQ servers, and stops them afterwards.
+#[derive(Parser)]
+#[command(name = "./dev", bin_name = "./dev")]
+struct Cli {
+    #[command(subcommand)]
+    task: Task,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Run the shop, and tell what happens
+    Demo,
+    /// Run the tests. Further arguments go to `cargo test`
+    Test {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Time the product beside its peers
+    Bench(bench::Args),
+    /// Keep the servers up, with an empty database to try things on
+    Servers,
+}
+
+fn main() {
+    let task = Cli::parse().task;
+    let passed = panic::catch_unwind(|| match task {
+        Task::Demo => demo::run(),
+        Task::Test { arguments } => test(&arguments),
+        Task::Bench(args) => bench::run(&args),
+        Task::Servers => servers(),
+    });
+    clean_up_and_exit(i32::from(!passed.unwrap_or(false)))
+}
+
+fn test(arguments: &[String]) -> bool {
+    let servers = Servers::start();
+    let mut cargo = Command::new("cargo");
+    cargo.args(["test", "--workspace"]).args(arguments).envs(servers.addresses.variables());
+    // The tests mostly wait, so more of them than there are cores can run at once.
+    if std::env::var_os("RUST_TEST_THREADS").is_none() {
+        cargo.env("RUST_TEST_THREADS", "6");
+    }
+    Process::spawn_aloud(&mut cargo).wait().success()
+}
+
+fn servers() -> bool {
+    let servers = Servers::start();
+    let sandbox = Sandbox::empty(servers.addresses.clone(), "example");
+    println!("# In another terminal. These servers, and all in them, go away on Ctrl-C.");
+    println!(
+        "export DATABASE_URL={}\nexport AMQP_URL={}\nexport OUTBOX_SERVICE=example",
+        sandbox.database_url, sandbox.amqp_url
+    );
+    println!("# To run tests or benchmarks on them:");
+    servers.addresses.variables().for_each(|(name, value)| println!("export {name}={value}"));
+    loop {
+        thread::park();
+    }
+}

@@ -1,0 +1,41 @@
+//! Real servers and real processes, for the tests, the demo, the benchmark and the soaks.
+//!
+//! Nothing here is shipped. Its helpers panic, as a failed test would.
+
+pub mod client;
+pub mod http;
+pub mod process;
+pub mod proxy;
+pub mod sandbox;
+pub mod servers;
+pub mod shop;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use sandbox::Sandbox;
+
+/// Polls until `check` gives a value, for up to a minute.
+#[track_caller]
+pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> T {
+    wait_up_to(Duration::from_secs(60), what, check)
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut check: impl FnMut() -> bool) {
+    wait_for(what, || check().then_some(()));
+}
+
+#[track_caller]
+pub fn wait_up_to<T>(limit: Duration, what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(start.elapsed() < limit, "waited {limit:?} in vain for: {what}");
+        thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(100)));
+    }
+}

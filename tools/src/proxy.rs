@@ -1,0 +1,141 @@
+//! A loopback TCP proxy that can cut, freeze or delay a link.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+struct Link {
+    ends: [TcpStream; 2],
+    frozen: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    links: Vec<Arc<Link>>,
+    down: bool,
+    closed: bool,
+}
+
+pub struct Proxy {
+    /// The target's URL, through the proxy.
+    pub url: String,
+    port: u16,
+    state: Arc<Mutex<State>>,
+}
+
+impl Proxy {
+    pub fn to(url: &str) -> Self {
+        Self::with_delay(url, Duration::ZERO)
+    }
+
+    /// Holds all bytes for `delay`, in each direction.
+    pub fn with_delay(url: &str, delay: Duration) -> Self {
+        let mut url = url::Url::parse(url).expect("a URL");
+        let target = (url.host_str().expect("a host").to_owned(), url.port().expect("a port"));
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
+        let port = listener.local_addr().expect("an address").port();
+        let _ = (url.set_host(Some("127.0.0.1")), url.set_port(Some(port)));
+        let proxy = Self { url: url.into(), port, state: Arc::default() };
+        let state = proxy.state.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let mut state = state.lock().expect("the proxy's state");
+                if state.closed {
+                    return;
+                }
+                let Some(server) = (!state.down).then(|| TcpStream::connect(&target).ok()).flatten() else { continue };
+                let link = Arc::new(Link { ends: [client, server], frozen: AtomicBool::new(false) });
+                (0..2).for_each(|from| pump(link.clone(), from, delay));
+                state.links.retain(|link| Arc::strong_count(link) > 1);
+                state.links.push(link);
+            }
+        });
+        proxy
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("the proxy's state")
+    }
+
+    /// Closes every connection, and refuses new ones until `mend`.
+    pub fn cut(&self) {
+        let mut state = self.state();
+        state.down = true;
+        state.links.drain(..).for_each(|link| link.close());
+    }
+
+    /// The open connections go silent, with their sockets open. New ones work.
+    pub fn freeze(&self) {
+        self.state().links.iter().for_each(|link| link.frozen.store(true, SeqCst));
+    }
+
+    /// Accepts connections again, and lets through whatever frozen ones held back.
+    pub fn mend(&self) {
+        let mut state = self.state();
+        state.down = false;
+        state.links.iter().for_each(|link| link.frozen.store(false, SeqCst));
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.cut();
+        self.state().closed = true;
+        drop(TcpStream::connect(("127.0.0.1", self.port)));
+    }
+}
+
+impl Link {
+    fn close(&self) {
+        self.ends.iter().for_each(|end| drop(end.shutdown(Shutdown::Both)));
+        self.frozen.store(false, SeqCst);
+    }
+
+    /// An empty chunk is the end of the stream. Returns whether the link is still open.
+    fn forward(&self, to: usize, chunk: &[u8]) -> bool {
+        while self.frozen.load(SeqCst) {
+            thread::sleep(Duration::from_millis(20));
+        }
+        let open = !chunk.is_empty() && (&self.ends[to]).write_all(chunk).is_ok();
+        if !open {
+            self.close();
+        }
+        open
+    }
+}
+
+fn pump(link: Arc<Link>, from: usize, delay: Duration) {
+    drop(link.ends[from].set_nodelay(true));
+    let delayed = (!delay.is_zero()).then(|| {
+        let (sender, chunks) = mpsc::sync_channel::<(Instant, Vec<u8>)>(256);
+        let link = link.clone();
+        thread::spawn(move || {
+            chunks.iter().all(|(read_at, chunk)| {
+                thread::sleep(delay.saturating_sub(read_at.elapsed()));
+                link.forward(1 - from, &chunk)
+            })
+        });
+        sender
+    });
+    thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            let count = (&link.ends[from]).read(&mut buffer).unwrap_or(0);
+            let open = match &delayed {
+                Some(sender) => sender.send((Instant::now(), buffer[..count].into())).is_ok() && count > 0,
+                None => link.forward(1 - from, &buffer[..count]),
+            };
+            if !open {
+                return;
+            }
+        }
+    });
+}

@@ -1,0 +1,249 @@
+//! One service's own database, in a virtual host of its own or one shared with its neighbours.
+
+use std::{
+    process::Command,
+    sync::{Arc, Mutex},
+};
+
+use diesel::{
+    Connection, PgConnection, QueryableByName, RunQueryDsl,
+    connection::SimpleConnection,
+    r2d2::ConnectionManager,
+    sql_types::{Nullable, Text},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    client::Client,
+    http,
+    process::{Process, output, program},
+    servers::Addresses,
+    wait_until,
+};
+
+pub fn unique_name() -> String {
+    format!("outbox_dev_{}", String::from_iter(std::iter::repeat_with(fastrand::lowercase).take(10)))
+}
+
+pub fn with_path(url: &str, path: &str) -> String {
+    let mut url = url::Url::parse(url).expect("a URL");
+    url.set_path(path);
+    url.into()
+}
+
+pub fn with_login(url: &str, user: &str, password: &str) -> String {
+    let mut url = url::Url::parse(url).expect("a URL");
+    let _ = (url.set_username(user), url.set_password(Some(password)));
+    url.into()
+}
+
+pub struct VirtualHost {
+    pub name: String,
+    servers: Addresses,
+}
+
+impl VirtualHost {
+    fn create(servers: Addresses) -> Self {
+        let host = Self { name: unique_name(), servers };
+        let user = url::Url::parse(&host.servers.amqp).expect("a URL").username().to_owned();
+        host.manage("PUT", &format!("vhosts/{}", host.name), json!({}));
+        host.manage(
+            "PUT",
+            &format!("permissions/{}/{user}", host.name),
+            json!({"configure": ".*", "write": ".*", "read": ".*"}),
+        );
+        host
+    }
+
+    /// Calls the management API.
+    #[track_caller]
+    pub fn manage(&self, method: &str, path: &str, body: Value) -> Value {
+        let (status, answer) =
+            http::request(method, &format!("{}/api/{path}", self.servers.management), &body.to_string())
+                .expect("the management API");
+        assert!(status < 300, "{method} {path}: {status} {answer}");
+        serde_json::from_str(&answer).unwrap_or_default()
+    }
+}
+
+impl Drop for VirtualHost {
+    fn drop(&mut self) {
+        drop(http::request("DELETE", &format!("{}/api/vhosts/{}", self.servers.management, self.name), ""));
+    }
+}
+
+pub struct Sandbox {
+    pub service: String,
+    pub database: String,
+    pub database_url: String,
+    pub amqp_url: String,
+    pub host: Arc<VirtualHost>,
+    conn: Mutex<Option<PgConnection>>,
+}
+
+#[derive(QueryableByName)]
+struct Cell {
+    #[diesel(sql_type = Nullable<Text>)]
+    json: Option<String>,
+}
+
+impl Sandbox {
+    /// A migrated database on the servers of `./dev test`.
+    pub fn new(service: &str) -> Self {
+        Self::on(Addresses::shared(), service)
+    }
+
+    pub fn on(servers: Addresses, service: &str) -> Self {
+        Self::empty(servers, service).migrated()
+    }
+
+    /// With no `outbox` schema yet.
+    pub fn empty(servers: Addresses, service: &str) -> Self {
+        Self::in_host(Arc::new(VirtualHost::create(servers)), service)
+    }
+
+    /// Another service, which can exchange messages with this one.
+    pub fn neighbour(&self, service: &str) -> Self {
+        Self::in_host(self.host.clone(), service).migrated()
+    }
+
+    fn in_host(host: Arc<VirtualHost>, service: &str) -> Self {
+        let database = unique_name();
+        let mut admin = PgConnection::establish(&host.servers.database).expect("to reach PostgreSQL");
+        admin.batch_execute(&format!("CREATE DATABASE {database}")).expect("to create a database");
+        Self {
+            service: service.into(),
+            database_url: with_path(&host.servers.database, &database),
+            amqp_url: with_path(&host.servers.amqp, &host.name),
+            database,
+            host,
+            conn: Mutex::default(),
+        }
+    }
+
+    fn migrated(self) -> Self {
+        self.with_conn(|conn| outbox_lib::migrate(conn, Some(&self.service))).expect("to migrate");
+        self
+    }
+
+    pub fn connect(&self) -> PgConnection {
+        PgConnection::establish(&self.database_url).expect("to reach the database")
+    }
+
+    pub fn pool(&self) -> outbox_lib::Pool {
+        pool(&self.database_url, 6)
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(&self.amqp_url)
+    }
+
+    /// Lends the sandbox's own connection, which is opened again if its server has restarted.
+    pub fn with_conn<T>(&self, body: impl FnOnce(&mut PgConnection) -> T) -> T {
+        let kept = self.conn.lock().expect("the connection").take();
+        let mut conn = kept
+            .and_then(|mut conn| conn.batch_execute("SELECT").is_ok().then_some(conn))
+            .unwrap_or_else(|| self.connect());
+        let result = body(&mut conn);
+        *self.conn.lock().expect("the connection") = Some(conn);
+        result
+    }
+
+    #[track_caller]
+    pub fn run(&self, sql: &str) {
+        self.try_run(sql).unwrap_or_else(|error| panic!("{error}\nin: {}", &sql[..sql.len().min(300)]));
+    }
+
+    pub fn try_run(&self, sql: &str) -> Result<(), String> {
+        self.with_conn(|conn| conn.batch_execute(sql).map_err(|error| error.to_string()))
+    }
+
+    /// The one value that a query gives.
+    #[track_caller]
+    pub fn value(&self, query: &str) -> Value {
+        let cell = self.with_conn(|conn| {
+            diesel::sql_query(format!("SELECT to_jsonb(({query}))::text AS json")).get_result::<Cell>(conn)
+        });
+        let json = cell.unwrap_or_else(|error| panic!("{error}\nin: {query}")).json;
+        json.map_or(Value::Null, |json| serde_json::from_str(&json).expect("JSON"))
+    }
+
+    /// The values of a query's one column.
+    #[track_caller]
+    pub fn column(&self, query: &str) -> Value {
+        self.value(&format!("ARRAY({query})"))
+    }
+
+    /// The number of rows in `from`, which may have a `WHERE`.
+    #[track_caller]
+    pub fn count(&self, from: &str) -> i64 {
+        self.value(&format!("SELECT count(*) FROM {from}")).as_i64().unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn wait_for_count(&self, from: &str, count: i64) {
+        wait_until(&format!("{count} rows in {from}"), || self.count(from) == count);
+    }
+
+    /// `outbox-relay` with this sandbox's settings.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = program("outbox-relay");
+        command
+            .env("DATABASE_URL", &self.database_url)
+            .env("AMQP_URL", &self.amqp_url)
+            .env("OUTBOX_SERVICE", &self.service);
+        command.env("OUTBOX_HTTP", "127.0.0.1:0").args(arguments);
+        command
+    }
+
+    #[track_caller]
+    pub fn cli(&self, arguments: &[&str]) -> String {
+        output(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub fn cli_json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&output(self.command(arguments).arg("--json"))).expect("JSON")
+    }
+
+    /// The error of a command that must fail.
+    #[track_caller]
+    pub fn cli_error(&self, arguments: &[&str]) -> String {
+        let output = self.command(arguments).stdin(std::process::Stdio::null()).output().expect("to run the relay");
+        assert!(!output.status.success(), "{arguments:?} succeeded");
+        String::from_utf8_lossy(&output.stderr).into()
+    }
+
+    /// Starts a relay that retries quickly, and waits until its queue is there.
+    pub fn relay(&self) -> Process {
+        self.relay_with(&[])
+    }
+
+    pub fn relay_with(&self, settings: &[(&str, &str)]) -> Process {
+        let relay = self.spawn_relay(&[&[("OUTBOX_RETRY_BASE", "20ms")], settings].concat());
+        relay.wait_for_log("publishing");
+        relay
+    }
+
+    /// Starts a relay with default settings but for these, and does not wait.
+    pub fn spawn_relay(&self, settings: &[(&str, &str)]) -> Process {
+        Process::spawn(self.command(&["run"]).envs(settings.iter().copied()))
+    }
+
+    /// Starts one of the example programs on this database.
+    pub fn start(&self, name: &str, settings: &[(&str, &str)]) -> Process {
+        Process::spawn(program(name).env("DATABASE_URL", &self.database_url).envs(settings.iter().copied()))
+    }
+}
+
+pub fn pool(url: &str, size: u32) -> outbox_lib::Pool {
+    outbox_lib::Pool::builder().max_size(size).min_idle(Some(1)).build_unchecked(ConnectionManager::new(url))
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        if let Ok(mut admin) = PgConnection::establish(&self.host.servers.database) {
+            drop(admin.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.database)));
+        }
+    }
+}
