@@ -27,8 +27,11 @@ impl Webhook {
         let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
         let url = url.ok_or_else(|| anyhow!("OUTBOX_ALERT_URL is not a URL: write it as https://host/path"))?;
         let tls = tls::TlsConfig::builder().root_certs(tls::RootCerts::PlatformVerifier).build();
-        let config =
-            Agent::config_builder().timeout_global(Some(Duration::from_secs(10))).max_redirects(0).tls_config(tls);
+        let config = Agent::config_builder()
+            .timeout_global(Some(Duration::from_secs(10)))
+            .max_redirects(0)
+            .http_status_as_error(false)
+            .tls_config(tls);
         Ok(Self { url, agent: config.build().into() })
     }
 

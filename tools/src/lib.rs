@@ -39,3 +39,12 @@ pub fn wait_up_to<T>(limit: Duration, what: &str, mut check: impl FnMut() -> Opt
         thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(100)));
     }
 }
+
+/// Compiles the manual's Rust examples.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident: $path:literal),*) => { $(#[doc = include_str!(concat!("../../", $path))] mod $page {})* };
+    }
+    pages!(sending: "docs/sending.md", receiving: "docs/receiving.md", sagas: "docs/sagas.md");
+}

@@ -27,7 +27,7 @@ struct State {
 pub struct Proxy {
     /// The target's URL, through the proxy.
     pub url: String,
-    port: u16,
+    pub port: u16,
     state: Arc<Mutex<State>>,
 }
 
@@ -38,6 +38,19 @@ impl Proxy {
 
     /// Holds all bytes for `delay`, in each direction.
     pub fn with_delay(url: &str, delay: Duration) -> Self {
+        Self::start(url, delay, |_| {})
+    }
+
+    /// Replaces some bytes, wherever the client sends them in one piece, with as many others.
+    pub fn rewriting(url: &str, from: &'static [u8], to: &'static [u8]) -> Self {
+        Self::start(url, Duration::ZERO, move |chunk| {
+            while let Some(at) = chunk.windows(from.len()).position(|window| window == from) {
+                chunk[at..at + to.len()].copy_from_slice(to);
+            }
+        })
+    }
+
+    fn start(url: &str, delay: Duration, edit: impl Fn(&mut [u8]) + Copy + Send + 'static) -> Self {
         let mut url = url::Url::parse(url).expect("a URL");
         let target = (url.host_str().expect("a host").to_owned(), url.port().expect("a port"));
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
@@ -53,7 +66,8 @@ impl Proxy {
                 }
                 let Some(server) = (!state.down).then(|| TcpStream::connect(&target).ok()).flatten() else { continue };
                 let link = Arc::new(Link { ends: [client, server], frozen: AtomicBool::new(false) });
-                (0..2).for_each(|from| pump(link.clone(), from, delay));
+                pump(link.clone(), 0, delay, edit);
+                pump(link.clone(), 1, delay, |_| {});
                 state.links.retain(|link| Arc::strong_count(link) > 1);
                 state.links.push(link);
             }
@@ -112,7 +126,7 @@ impl Link {
     }
 }
 
-fn pump(link: Arc<Link>, from: usize, delay: Duration) {
+fn pump(link: Arc<Link>, from: usize, delay: Duration, edit: impl Fn(&mut [u8]) + Send + 'static) {
     drop(link.ends[from].set_nodelay(true));
     let delayed = (!delay.is_zero()).then(|| {
         let (sender, chunks) = mpsc::sync_channel::<(Instant, Vec<u8>)>(256);
@@ -129,6 +143,7 @@ fn pump(link: Arc<Link>, from: usize, delay: Duration) {
         let mut buffer = vec![0; 1 << 16];
         loop {
             let count = (&link.ends[from]).read(&mut buffer).unwrap_or(0);
+            edit(&mut buffer[..count]);
             let open = match &delayed {
                 Some(sender) => sender.send((Instant::now(), buffer[..count].into())).is_ok() && count > 0,
                 None => link.forward(1 - from, &buffer[..count]),

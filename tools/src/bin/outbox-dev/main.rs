@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod soak;
 
 use std::{panic, process::Command, thread};
 
@@ -31,6 +32,10 @@ enum Task {
     },
     /// Time the product beside its peers
     Bench(bench::Args),
+    /// Strike with faults under load, then check the promises
+    Soak(soak::Args),
+    #[command(hide = true)]
+    SoakWorker,
     /// Keep the servers up, with an empty database to try things on
     Servers,
 }
@@ -41,6 +46,8 @@ fn main() {
         Task::Demo => demo::run(),
         Task::Test { arguments } => test(&arguments),
         Task::Bench(args) => bench::run(&args),
+        Task::Soak(args) => soak::run(&args),
+        Task::SoakWorker => soak::delivery::worker(),
         Task::Servers => servers(),
     });
     clean_up_and_exit(i32::from(!passed.unwrap_or(false)))

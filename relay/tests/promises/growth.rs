@@ -1,0 +1,135 @@
+//! P10: cost does not grow with the backlog or the history, and no table grows for ever.
+
+use diesel::connection::SimpleConnection;
+use outbox_dev::{Sandbox, wait_until};
+use outbox_lib::Worker;
+
+use crate::{record, start, ticking};
+
+/// Rows and index entries that the statement read in our tables.
+fn rows_read(sandbox: &Sandbox, statement: &str) -> i64 {
+    let read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class WHERE relnamespace = 'outbox'::regnamespace";
+    sandbox.run("BEGIN");
+    let before = sandbox.value(read).as_i64().unwrap();
+    sandbox.run(statement);
+    let after = sandbox.value(read).as_i64().unwrap();
+    sandbox.run("ROLLBACK");
+    after - before
+}
+
+#[test]
+fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
+    let sandbox = Sandbox::new("orders");
+    let saga = "'00000000-0000-0000-0000-000000000001'";
+    let call = "saga:00000000-0000-0000-0000-000000000001:s:do:0";
+    let statements = [
+        "SELECT count(*) FROM outbox.read_page(false, '-infinity', 10000, pg_current_snapshot(), NULL, '{}', 10, 9999)",
+        "SELECT count(*) FROM outbox.read_page(true, '-infinity', 9223372036854775807, pg_current_snapshot(), NULL, '{}', 10, 9999)",
+        "SELECT count(*) FROM outbox.read_parked('{}', 10, 9999)",
+        "SELECT outbox.remove_sent(0, '{-infinity}', '{9000}', '{2020-01-01}')",
+        "SELECT outbox.park(0, '{-infinity}', '{9000}', '{2020-01-01}')",
+        "SELECT outbox.remove_parked(0, '{109000}', '{2020-01-01}')",
+        "SELECT outbox.fail_parked(0, '{109000}', '{2020-01-01}', '{nacked}', '{e}')",
+        "SELECT outbox.receive('s', 'new', 'n', '', '', 'k9000', NULL, NULL, NULL, '')",
+        "SELECT outbox.attend('{n}'), outbox.runnable(10)",
+        "SELECT outbox.renew(ARRAY[id], ARRAY[claim]), outbox.complete(id, claim) FROM outbox.claim('{n}', 5)",
+        "SELECT outbox.fail(id, claim, 'e', max_attempts => 1) FROM outbox.claim('{n}', 5)",
+        &format!(
+            "SELECT outbox.send_call({saga}, 's', '{call}', '1s', 1, NULL, 'c', NULL, '');
+             SELECT outbox.complete(id, claim) FROM outbox.claim('{{c}}') WHERE outbox.begin(id, claim)"
+        ),
+        &format!(
+            "SELECT outbox.lock_saga({saga}), outbox.take_deadline({saga}, 's', now()), outbox.sent_late('{{{call}}}', '{{1}}')"
+        ),
+        &format!(
+            "SELECT outbox.save_saga({saga}, 'completed', NULL, '{{}}', NULL, '{{}}', '{{}}', '{{}}', '{{}}'), outbox.forget_saga({saga})"
+        ),
+        &format!("SELECT outbox.park_saga({saga}, 's', 1, 'e'), outbox.unpark_saga({saga}, 'running')"),
+        "SELECT count(*) FROM outbox.find_saga('p', '9000')",
+        "SELECT count(*) FROM outbox.due_calls(10)",
+        "SELECT outbox.prune('1 day', '1 day', '1 day', 10), outbox.bury_unhandled(10)",
+    ];
+    let fill = |from: i32, to: i32| {
+        sandbox.run(&format!(
+            "CREATE TEMP TABLE n AS SELECT n, lpad(to_hex(n), 32, '0')::uuid AS id FROM generate_series({from}, {to}) n;
+             INSERT INTO outbox.message (created_at, exchange, routing_key, ordering_key, payload) SELECT '2020-01-01', '', '', 'k' || n, '' FROM n;
+             INSERT INTO outbox.parked (due, position, xact, created_at, mandatory, message_id, exchange, routing_key, ordering_key, payload, turn, retry_at)
+             SELECT '-infinity', 100000 + n, '1', '2020-01-01', true, n, '', '', 'p' || n, '', n, now() FROM n;
+             INSERT INTO outbox.blocked_key SELECT 'p' || n FROM n;
+             INSERT INTO outbox.inbox (run_at, sender, message_id, name, exchange, routing_key, ordering_key, payload)
+             SELECT now(), '', n, 'n', '', '', 'k' || n, '' FROM n;
+             INSERT INTO outbox.seen (sender, message_id) SELECT 's', n FROM n;
+             INSERT INTO outbox.barrier (step, direction, state) SELECT n, 'do', 'ok' FROM n;
+             INSERT INTO outbox.saga (id, version, name, key, state, progress, input, data) SELECT id, 1, 'p', n, 'running', '{{}}', '', '' FROM n;
+             INSERT INTO outbox.saga_history (saga_id, event) SELECT id, '' FROM n;
+             INSERT INTO outbox.saga_call (saga_id, step, deadline) SELECT id, 's', now() FROM n;
+             INSERT INTO outbox.dead_letter (origin, attempts, reason, error, message_id, name, exchange, routing_key, payload, saga_id)
+             SELECT 'saga', 1, '', '', '', '', '', '', '', id FROM n;
+             DROP TABLE n"
+        ));
+    };
+    let tables =
+        sandbox.value("SELECT string_agg('outbox.' || tablename, ',') FROM pg_tables WHERE schemaname = 'outbox'");
+    for table in tables.as_str().unwrap().split(',') {
+        sandbox.run(&format!("ALTER TABLE {table} SET (autovacuum_enabled = false)"));
+    }
+    sandbox.run(&format!("VACUUM ANALYZE {}", tables.as_str().unwrap()));
+    fill(1, 1);
+    (0..7).for_each(|_| statements.iter().for_each(|statement| _ = rows_read(&sandbox, statement)));
+    fill(2, 20_000);
+    let costly = Vec::from_iter(
+        statements.iter().map(|statement| (rows_read(&sandbox, statement), statement)).filter(|(rows, _)| *rows > 500),
+    );
+    assert!(costly.is_empty(), "{costly:#?}");
+}
+
+#[test]
+fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
+    let sandbox = Sandbox::new("orders");
+    sandbox.run(
+        "INSERT INTO outbox.message (exchange, routing_key, payload) SELECT '', '', '' FROM generate_series(1, 20000)",
+    );
+    let mut report = sandbox.connect();
+    report.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
+    sandbox.run("DELETE FROM outbox.message");
+    assert!(
+        rows_read(
+            &sandbox,
+            "SELECT count(*) FROM outbox.read_page(false, '-infinity', 20000, pg_current_snapshot(), NULL, '{}', 10, 9999)"
+        ) < 50
+    );
+}
+
+#[test]
+fn retention_empties_what_is_old_and_ends_the_deduplication_window() {
+    let sandbox = ticking();
+    let _worker = start(Worker::new(sandbox.pool()).event(record));
+    let tick = "SELECT outbox.enqueue('clock', '1', 'outbox.commands', properties => '{\"type\": \"tick\"}', message_id => 'same')";
+    sandbox.run(&format!("{tick}; {tick}"));
+    sandbox.wait_for_count("outbox.inbox", 0);
+    sandbox.run(
+        "UPDATE outbox.seen SET seen_at = now() - interval '8 days';
+         INSERT INTO outbox.seen SELECT now() - interval '8 days', 'old', n FROM generate_series(1, 2500) n;
+         INSERT INTO outbox.seen VALUES (now() - interval '6 days', 'young', '1');
+         INSERT INTO outbox.barrier (touched_at, step, direction, state) VALUES
+             ('2000-01-01', 'old', 'do', 'ok'), ('2000-01-01', 'old', 'undo', 'ok'), ('2000-01-01', 'owed', 'do', 'deferred'), (now(), 'young', 'do', 'ok');
+         INSERT INTO outbox.saga (updated_at, version, name, key, state, progress, input, data)
+         SELECT '2000-01-01', 1, 'p', state, state, '{}', '', '' FROM unnest('{completed,compensated,stuck}'::text[]) state;
+         INSERT INTO outbox.saga_history (saga_id, event) SELECT id, state FROM outbox.saga",
+    );
+    let _relay = sandbox.relay();
+    let left = "SELECT sender FROM outbox.seen UNION ALL SELECT step FROM outbox.barrier UNION ALL SELECT event FROM outbox.saga_history ORDER BY 1";
+    wait_until("old records to go", || sandbox.column(left) == serde_json::json!(["owed", "stuck", "young", "young"]));
+    sandbox.run(tick);
+    sandbox.wait_for_count("ticks", 2);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn large_messages_pass_both_ways_in_bounded_memory() {
+    let sandbox = ticking();
+    let relay = sandbox.relay();
+    sandbox.run("SELECT count(outbox.enqueue('tick', repeat('x', 1 << 20), ordering_key => nullif(n % 3, 0)::text)) FROM generate_series(1, 250) n");
+    sandbox.wait_for_count("outbox.inbox", 250);
+    assert!(relay.peak_memory().unwrap() < 150.0, "{:?} MiB", relay.peak_memory());
+}

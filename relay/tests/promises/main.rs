@@ -1,0 +1,70 @@
+//! The promises, on real PostgreSQL and RabbitMQ. Each test has its own database and virtual host.
+
+mod barrier;
+mod cli;
+mod foreign;
+mod growth;
+mod handlers;
+mod infrastructure;
+mod limits;
+mod ordering;
+mod outages;
+mod publishing;
+mod sagas;
+mod version;
+
+use diesel::{PgConnection, RunQueryDsl, sql_types::BigInt};
+use outbox_dev::Sandbox;
+use outbox_lib::{Context, Failure, Message, Running};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+struct Tick(i64);
+
+impl Message for Tick {
+    const NAME: &str = "tick";
+}
+
+/// A service that hears its own ticks, with a table to record them in.
+fn ticking() -> Sandbox {
+    let sandbox = Sandbox::new("clock");
+    sandbox.run("CREATE TABLE ticks (seq bigserial, n bigint); SELECT outbox.subscribe(pattern => 'tick')");
+    sandbox
+}
+
+fn record(conn: &mut PgConnection, tick: Tick, _: &Context) -> Result<(), Failure> {
+    diesel::sql_query("INSERT INTO ticks (n) VALUES ($1)").bind::<BigInt, _>(tick.0).execute(conn)?;
+    Ok(())
+}
+
+fn recorded(sandbox: &Sandbox) -> serde_json::Value {
+    sandbox.column("SELECT n FROM ticks ORDER BY seq")
+}
+
+/// Enqueues a text for the queue of this name.
+fn send(sandbox: &Sandbox, queue: &str, body: &str, more: &str) {
+    sandbox.run(&format!("SELECT outbox.enqueue('{queue}', '{body}', exchange => ''{more})"));
+}
+
+fn texts(messages: Vec<outbox_dev::client::Received>) -> Vec<String> {
+    messages.iter().map(outbox_dev::client::Received::text).collect()
+}
+
+#[track_caller]
+fn wait_until_sent(sandbox: &Sandbox) {
+    sandbox
+        .wait_for_count("(SELECT FROM outbox.message UNION ALL SELECT FROM outbox.parked WHERE state <> 'dead') t", 0);
+}
+
+/// Stops its worker at the end of the test, before the database goes.
+struct Working(Option<Running>);
+
+fn start(worker: outbox_lib::Worker) -> Working {
+    Working(Some(worker.start().unwrap()))
+}
+
+impl Drop for Working {
+    fn drop(&mut self) {
+        self.0.take().map(|running| running.stop(std::time::Duration::from_secs(5)));
+    }
+}

@@ -1,0 +1,235 @@
+//! Servers, links and processes, and the faults that strike them.
+
+use std::{
+    collections::BTreeMap,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use diesel::{Connection, PgConnection, connection::SimpleConnection};
+use fastrand::Rng;
+use outbox_dev::{
+    Sandbox,
+    process::{Process, Signal, free_port},
+    proxy::Proxy,
+    servers::{Addresses, Postgres, RabbitMq},
+    wait_until,
+};
+
+use super::Args;
+
+/// A process that is started again whenever it has been killed.
+struct Member {
+    role: &'static str,
+    command: Command,
+    process: Process,
+}
+
+pub struct Rig {
+    members: Vec<Member>,
+    /// The relays' links. Services have their own, which are cut but not frozen: how long a pool
+    /// waits on a silent link is the service's setting.
+    relay_database: [Proxy; 2],
+    service_database: [Proxy; 2],
+    broker: Vec<Proxy>,
+    /// The primary is on one of these, and its next standby on the other.
+    ports: [u16; 2],
+    postgres: Postgres,
+    pub nodes: Vec<RabbitMq>,
+    pub random: Rng,
+    first: Addresses,
+}
+
+/// A fault strikes, lasts, and is mended.
+pub type Fault<'a> = (&'static str, &'a dyn Fn(&mut Rig));
+
+pub const CRASHES: [Fault; 6] = [
+    ("kill a relay", &|rig| rig.kill("relay")),
+    ("pause a relay", &|rig| rig.pause("relay")),
+    ("kill a service", &|rig| rig.kill("service")),
+    ("pause a service", &|rig| rig.pause("service")),
+    ("crash PostgreSQL", &|rig| {
+        rig.postgres.crash();
+        rig.linger(1);
+        rig.postgres.boot();
+    }),
+    ("crash RabbitMQ", &|rig| {
+        rig.nodes.iter_mut().for_each(RabbitMq::crash);
+        thread::scope(|scope| rig.nodes.iter_mut().for_each(|node| drop(scope.spawn(|| node.boot()))));
+    }),
+];
+
+pub const INFRASTRUCTURE: [Fault; 7] = [
+    ("cut the database links", &|rig| {
+        rig.disturb(|rig| rig.relay_database.iter().chain(&rig.service_database).for_each(Proxy::cut), 2)
+    }),
+    ("cut the broker links", &|rig| rig.disturb(|rig| rig.broker.iter().for_each(Proxy::cut), 2)),
+    ("freeze the database links", &|rig| rig.disturb(|rig| rig.relay_database.iter().for_each(Proxy::freeze), 12)),
+    ("freeze the broker links", &|rig| rig.disturb(|rig| rig.broker.iter().for_each(Proxy::freeze), 16)),
+    ("raise a memory alarm", &|rig| {
+        rig.nodes[0].set_memory_alarm(true);
+        rig.linger(3);
+        rig.nodes[0].set_memory_alarm(false);
+    }),
+    ("lose one broker node", &|rig| {
+        let node = rig.random.usize(..rig.nodes.len());
+        rig.nodes[node].crash();
+        rig.linger(5);
+        rig.nodes[node].boot();
+    }),
+    ("promote a standby", &Rig::fail_over),
+];
+
+impl Rig {
+    pub fn start(args: &Args, default_nodes: u8) -> Self {
+        let (postgres, nodes) =
+            (Postgres::start(), RabbitMq::start_cluster(args.nodes.unwrap_or(default_nodes).into()));
+        let ports = [postgres.port, free_port()];
+        let links = || ports.map(|port| Proxy::to(&format!("postgres://127.0.0.1:{port}")));
+        Self {
+            members: Vec::new(),
+            relay_database: links(),
+            service_database: links(),
+            broker: nodes.iter().map(|node| Proxy::to(&node.url())).collect(),
+            ports,
+            first: Addresses::of(&postgres, &nodes[0]),
+            postgres,
+            nodes,
+            random: Rng::with_seed(args.seed),
+        }
+    }
+
+    /// A service whose `database_url` follows the primary.
+    pub fn sandbox(&self, service: &str, beside: Option<&Sandbox>) -> Sandbox {
+        let mut sandbox =
+            beside.map_or_else(|| Sandbox::on(self.first.clone(), service), |other| other.neighbour(service));
+        sandbox.database_url = self.database_url(&sandbox, self.ports);
+        sandbox
+    }
+
+    fn database_url(&self, sandbox: &Sandbox, ports: [u16; 2]) -> String {
+        let login = self.first.database.split('@').next().unwrap_or_default();
+        format!(
+            "{login}@127.0.0.1:{},127.0.0.1:{}/{}?target_session_attrs=read-write",
+            ports[0], ports[1], sandbox.database
+        )
+    }
+
+    /// Starts two relays for the service.
+    pub fn add_relays(&mut self, sandbox: &Sandbox, settings: &[(&str, &str)]) {
+        let database = self.database_url(sandbox, self.relay_database.each_ref().map(|link| link.port));
+        let mut brokers = Vec::from_iter(self.broker.iter().map(|link| format!("{}/{}", link.url, sandbox.host.name)));
+        for relay in 0..2 {
+            brokers.rotate_left(1);
+            let mut command = sandbox.command(&["run"]);
+            command.env("DATABASE_URL", &database).env("AMQP_URL", brokers.join(",")).envs(settings.iter().copied());
+            self.add("relay", command).wait_for_log(if relay == 0 { "publishing" } else { "started" });
+        }
+    }
+
+    pub fn add_service(&mut self, sandbox: &Sandbox, mut command: Command) -> &Process {
+        command.env("DATABASE_URL", self.database_url(sandbox, self.service_database.each_ref().map(|link| link.port)));
+        self.add("service", command)
+    }
+
+    pub fn add(&mut self, role: &'static str, mut command: Command) -> &Process {
+        self.members.push(Member { role, process: Process::spawn(&mut command), command });
+        &self.members[self.members.len() - 1].process
+    }
+
+    /// Strikes until `args` is satisfied. `made` tells how much load there has been.
+    pub fn strike(&mut self, args: &Args, faults: &[Fault], made: impl Fn() -> u64) {
+        let (start, mut tally, mut deck) = (Instant::now(), BTreeMap::new(), Vec::new());
+        while start.elapsed().as_secs() < args.seconds
+            || made() < args.count
+            || tally.values().sum::<u64>() < args.faults
+        {
+            if deck.is_empty() {
+                deck = faults.to_vec();
+                self.random.shuffle(&mut deck);
+            }
+            self.linger(3);
+            if let Some((name, fault)) = deck.pop() {
+                println!("{:>5} s {:>9}  {name}", start.elapsed().as_secs(), made());
+                fault(self);
+                *tally.entry(name).or_insert(0) += 1;
+            }
+            self.revive();
+        }
+        println!("{} faults in {} s: {tally:?}", tally.values().sum::<u64>(), start.elapsed().as_secs());
+    }
+
+    /// Does what a supervisor would: a service that starts during an outage may give up.
+    pub fn revive(&mut self) {
+        for member in &mut self.members {
+            if let Some(status) = member.process.exit_status() {
+                assert!(member.role != "relay", "a relay exited by itself, {status}:\n{}", member.process.log());
+                member.process = Process::spawn(&mut member.command);
+            }
+        }
+    }
+
+    /// Lets up to this many seconds pass.
+    pub fn linger(&mut self, seconds: u64) {
+        thread::sleep(Duration::from_millis(self.random.u64(200..=seconds * 1000)));
+    }
+
+    fn pick(&mut self, role: &str) -> usize {
+        let candidates = Vec::from_iter((0..self.members.len()).filter(|index| self.members[*index].role == role));
+        self.random.choice(candidates).expect("a process of that role")
+    }
+
+    pub fn kill(&mut self, role: &str) {
+        let index = self.pick(role);
+        self.members[index].process.signal(Signal::SIGKILL);
+        self.linger(2);
+        let member = &mut self.members[index];
+        member.process = Process::spawn(&mut member.command);
+    }
+
+    pub fn pause(&mut self, role: &str) {
+        let index = self.pick(role);
+        self.members[index].process.signal(Signal::SIGSTOP);
+        self.linger(12);
+        self.members[index].process.signal(Signal::SIGCONT);
+    }
+
+    fn disturb(&mut self, harm: impl Fn(&Self), seconds: u64) {
+        harm(self);
+        self.linger(seconds);
+        self.relay_database.iter().chain(&self.service_database).chain(&self.broker).for_each(Proxy::mend);
+    }
+
+    /// The promises cover the commits that the database has kept, so the standby is synchronous.
+    fn fail_over(&mut self) {
+        let standby =
+            self.postgres.standby(if self.postgres.port == self.ports[0] { self.ports[1] } else { self.ports[0] });
+        let conn = &mut PgConnection::establish(&self.postgres.url()).expect("the primary");
+        for statement in ["ALTER SYSTEM SET synchronous_standby_names = '*'", "SELECT pg_reload_conf()"] {
+            conn.batch_execute(statement).expect("to set up replication");
+        }
+        let in_sync = "SELECT 1 / count(*) FROM pg_stat_replication WHERE sync_state = 'sync'";
+        wait_until("the standby to be synchronous", || conn.batch_execute(in_sync).is_ok());
+        self.linger(1);
+        // This commit returns once the standby has all that came before it.
+        conn.batch_execute("CREATE TABLE caught_up (); DROP TABLE caught_up").expect("a replicated commit");
+        self.postgres.crash();
+        standby.promote();
+        self.postgres = standby;
+    }
+}
+
+/// Runs `work` again and again until `done`, with a new connection after each error.
+pub fn keep_at(
+    url: &str,
+    done: impl Fn() -> bool,
+    mut work: impl FnMut(&mut PgConnection) -> Result<(), outbox_lib::BoxError>,
+) {
+    while !done() {
+        if let Ok(conn) = &mut PgConnection::establish(url) {
+            while !done() && work(conn).is_ok() {}
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+}

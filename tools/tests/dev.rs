@@ -1,0 +1,19 @@
+//! The demo, and a short run of each soak.
+
+use outbox_dev::process::{Process, program};
+
+fn passes(arguments: &[&str]) {
+    let mut run =
+        Process::spawn_ending_with(program("outbox-dev").args(arguments), outbox_dev::process::Signal::SIGTERM);
+    assert!(run.wait().success(), "{}", run.log());
+}
+
+#[test]
+fn the_demo_checks_out() {
+    passes(&["demo"]);
+}
+
+#[test]
+fn a_short_soak_of_delivery_passes() {
+    passes(&["soak", "delivery", "--seconds", "15", "--nodes", "1", "--seed", "1"]);
+}
