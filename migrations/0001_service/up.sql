@@ -40,6 +40,13 @@ CREATE TABLE outbox.alert (
 );
 CREATE INDEX alert_unlogged ON outbox.alert (id) WHERE NOT logged;
 
+-- The lasting troubles that have raised an alert, so that their end is announced too.
+CREATE TABLE outbox.trouble (
+    reason text,
+    name   text,
+    PRIMARY KEY (reason, name)
+);
+
 -- The wait after the nth failure: it doubles up to 5 minutes, and jitter takes up to a quarter off.
 CREATE FUNCTION outbox.backoff(failures integer, base interval DEFAULT NULL) RETURNS interval
 LANGUAGE sql AS $$

@@ -4,6 +4,7 @@ CREATE TABLE outbox.plan (
     name       text,
     version    integer,
     definition jsonb NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (name, version)
 );
 

@@ -32,6 +32,18 @@ BEGIN
     RETURN greatest(ids, cardinality(steps), sagas) = batch;
 END $$;
 
+CREATE INDEX saga_unfinished ON outbox.saga (name, version) WHERE state NOT IN ('completed', 'compensated');
+
+-- Plans that unfinished sagas follow, and that no worker has had for half a minute.
+CREATE FUNCTION outbox.unserved_plans() RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT format('%s version %s', p.name, p.version) FROM outbox.plan p
+    WHERE coalesce((SELECT seen_at FROM outbox.handler WHERE name = outbox.plan_inbox(p.name, p.version)), p.created_at)
+            < now() - interval '30 seconds'
+      AND (SELECT true FROM outbox.saga s WHERE s.name = p.name AND s.version = p.version
+           AND state NOT IN ('completed', 'compensated') ORDER BY s.name, s.version LIMIT 1);
+END $$;
+
 DO $$
 DECLARE
     target text;

@@ -21,6 +21,7 @@ pub mod saga;
 pub mod schema;
 #[doc(hidden)]
 pub mod sql;
+pub mod testing;
 mod version;
 mod worker;
 

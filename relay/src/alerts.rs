@@ -74,6 +74,10 @@ impl Group {
                 ("saga(s) held up for over 5 minutes by an unsent command or an unread reply", saga.as_str())
             }
             "saga_contradicted" => ("saga(s) got a reply that contradicts what a person resolved", saga.as_str()),
+            "unserved_plan" => {
+                ("plan(s) with unfinished sagas and no live worker", "start a worker that registers that version")
+            }
+            "recovered" => return format!("recovered: `{name}` is over."),
             "late_success" => {
                 ("step(s) succeeded after being undone or refused", "check that the effect has been reversed")
             }

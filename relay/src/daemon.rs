@@ -20,7 +20,7 @@ use crate::{
     announce, consume,
     database::{Abandoned, Address, Database},
     lease::{self, Lease},
-    publish, retention, settings, timers,
+    publish, retention, settings, timers, troubles,
 };
 
 /// How long a clean stop waits for the broker's last confirms.
@@ -169,6 +169,7 @@ fn spawn_duties(term: &Rc<Term>) -> JoinSet<()> {
     duties.spawn_local(supervise("publish", term.clone(), publish::run));
     duties.spawn_local(supervise("timers", term.clone(), timers::run));
     duties.spawn_local(supervise("alerts", term.clone(), alerts::run));
+    duties.spawn_local(supervise("watch", term.clone(), troubles::run));
     duties.spawn_local(supervise("retention", term.clone(), retention::run));
     if !term.relay.settings.layout.publish_only {
         duties.spawn_local(supervise("consume", term.clone(), consume::run));

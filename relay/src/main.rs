@@ -14,6 +14,7 @@ mod retention;
 mod settings;
 mod subscriptions;
 mod timers;
+mod troubles;
 
 use std::{io, process::ExitCode};
 

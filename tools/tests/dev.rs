@@ -14,6 +14,8 @@ fn the_demo_checks_out() {
 }
 
 #[test]
-fn a_short_soak_of_delivery_passes() {
-    passes(&["soak", "delivery", "--seconds", "15", "--nodes", "1", "--seed", "1"]);
+fn a_short_run_of_each_soak_passes() {
+    for soak in ["delivery", "sagas"] {
+        passes(&["soak", soak, "--seconds", "15", "--nodes", "1", "--seed", "1"]);
+    }
 }

@@ -4,3 +4,5 @@ pub mod billing;
 pub mod messages;
 pub mod orders;
 pub mod stock;
+
+pub use outbox_lib;

@@ -2,6 +2,8 @@
 
 mod code;
 mod definition;
+#[cfg(test)]
+mod exploration;
 pub(crate) mod instance;
 pub(crate) mod operate;
 mod place;
@@ -17,6 +19,7 @@ pub use definition::{Saga, SagaData};
 use diesel::{Connection, PgConnection};
 pub use instance::{HistoryLine, Instance};
 pub use operate::Resolution;
+pub use place::Start;
 use progress::Call;
 pub use progress::{State, Why};
 use store::{Locked, News};

@@ -5,6 +5,7 @@ use crate::BoxError;
 
 type Decoder<Reply> = fn(&[u8]) -> Result<Reply, BoxError>;
 
+/// Where a definition stands before its first step.
 pub struct Start;
 pub struct BeforePivot<Reply>(pub(super) Decoder<Reply>);
 pub struct AfterPivot<Reply>(pub(super) Decoder<Reply>);

@@ -153,6 +153,10 @@ impl Worker {
         Ok(running)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.handlers.is_empty()
+    }
+
     /// Records subscriptions and plans, and returns the handlers by name.
     pub(crate) fn register(&self, conn: &mut PgConnection) -> Result<Handlers, Error> {
         let mut handlers = Handlers::new();

@@ -11,6 +11,7 @@ mod ordering;
 mod outages;
 mod publishing;
 mod sagas;
+mod steps;
 mod version;
 
 use diesel::{PgConnection, RunQueryDsl, sql_types::BigInt};

@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Args,
+    Args, StopOnDrop,
     chaos::{CRASHES, Fault, INFRASTRUCTURE, Rig, keep_at},
     verdict,
 };
@@ -158,7 +158,7 @@ pub fn run(args: &Args) -> bool {
     let own: [Fault; 2] = [("fill a queue", &fill_queue), ("delete a queue", &delete_queue)];
 
     thread::scope(|scope| {
-        let _stop_on_panic = StopAll(shared);
+        let _stop = (StopOnDrop(&shared.stop_writers), StopOnDrop(&shared.stop_all));
         let writers = Vec::from_iter((0..WRITERS).map(|writer| {
             let sender = &sender;
             scope.spawn(move || write(sender, shared, args.seed + writer))
@@ -184,15 +184,6 @@ pub fn run(args: &Args) -> bool {
         }
     });
     check(&sender, &receiver, &shared.arrivals.lock().expect("the arrivals"))
-}
-
-struct StopAll<'a>(&'a Shared);
-
-impl Drop for StopAll<'_> {
-    fn drop(&mut self) {
-        self.0.stop_writers.store(true, SeqCst);
-        self.0.stop_all.store(true, SeqCst);
-    }
 }
 
 fn write(sender: &Sandbox, shared: &Shared, seed: u64) {

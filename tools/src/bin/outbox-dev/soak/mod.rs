@@ -2,13 +2,24 @@
 
 mod chaos;
 pub mod delivery;
+mod sagas;
 
+use std::{
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+    time::Duration,
+};
+
+use chaos::Rig;
 use clap::ValueEnum;
+use outbox_dev::Sandbox;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Name {
     /// Many writers, two services, and every kind of fault
     Delivery,
+    /// The shop's orders, and payouts through a provider
+    Sagas,
 }
 
 #[derive(clap::Args)]
@@ -35,6 +46,7 @@ pub fn run(args: &Args) -> bool {
     println!("seed {}", args.seed);
     match args.name {
         Name::Delivery => delivery::run(args),
+        Name::Sagas => sagas::run(args),
     }
 }
 
@@ -44,4 +56,38 @@ fn verdict(wrongs: &[(&str, i64)]) -> bool {
     let passed = wrongs.iter().all(|(_, count)| *count == 0);
     println!("{}", if passed { "PASSED" } else { "FAILED" });
     passed
+}
+
+/// Tells the load's threads to end, also when the soak panics.
+struct StopOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+/// Waits until all is quiet, and retries stuck sagas as a person would. Returns how many are left.
+fn finish_sagas(rig: &mut Rig, services: &[&Sandbox]) -> i64 {
+    let total = |from| services.iter().map(|service| service.count(from)).sum::<i64>();
+    let unfinished = "outbox.saga WHERE state NOT IN ('completed', 'compensated')";
+    let mut retried = 0;
+    for _ in 0..360 {
+        rig.revive();
+        if total(unfinished) + total("outbox.message") + total("outbox.parked") + total("outbox.inbox") == 0 {
+            break;
+        }
+        for service in services {
+            for id in
+                service.column("SELECT id FROM outbox.saga WHERE state = 'stuck'").as_array().into_iter().flatten()
+            {
+                // A late reply may free it first.
+                let retry = service.command(&["saga", "retry", id.as_str().unwrap_or_default()]).output();
+                retried += i32::from(retry.is_ok_and(|output| output.status.success()));
+            }
+        }
+        thread::sleep(Duration::from_millis(500));
+    }
+    println!("{retried:>9} stuck sagas were retried at the end");
+    total(unfinished)
 }
