@@ -18,7 +18,10 @@ CREATE TABLE outbox.lease (
     fence        bigint PRIMARY KEY,
     expires_at   timestamptz NOT NULL,
     -- Since when the lease has been renewed with no pause: the database was in reach meanwhile.
-    steady_since timestamptz NOT NULL
+    steady_since timestamptz NOT NULL,
+    -- Since when the active relay has failed to reach the broker, and why.
+    broker_lost_at timestamptz,
+    broker_error   text
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 INSERT INTO outbox.lease VALUES (0, '-infinity', '-infinity');
 

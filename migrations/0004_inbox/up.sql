@@ -162,7 +162,7 @@ BEGIN
             SELECT FROM outbox.lease
             WHERE steady_since > m.claimed_at OR expires_at BETWEEN m.claimed_at AND clock_timestamp())
         THEN
-            PERFORM outbox.fail(m.id, m.claim, 'its worker died or stopped answering while it ran alone');
+            PERFORM outbox.fail(m.id, m.claim, 'its worker died or stopped answering, more than once, while it ran');
         END IF;
         UPDATE outbox.inbox SET claim = NULL, suspect = true WHERE id = m.id AND NOT dead;
     END LOOP;

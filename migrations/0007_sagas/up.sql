@@ -75,7 +75,10 @@ END $$;
 CREATE FUNCTION outbox.tell_saga(call text, outcome text, content_type text, body bytea, headers jsonb DEFAULT NULL)
 RETURNS boolean LANGUAGE sql
 RETURN outbox.post_to_saga(split_part(call, ':', 2)::uuid, jsonb_build_object('news', 'reply', 'call', call,
-    'outcome', CASE WHEN outcome IN ('ok', 'refused') THEN outcome ELSE 'failed' END), content_type, body);
+    'outcome', CASE WHEN outcome IN ('ok', 'refused') THEN outcome ELSE 'failed' END), content_type,
+    CASE WHEN outcome IN ('ok', 'refused', 'failed') THEN body ELSE convert_to(
+        'the reply''s header outbox-outcome is ' || coalesce(quote_literal(left(outcome, 40)), 'missing')
+        || ': set it to ok, refused or failed', 'UTF8') END);
 
 -- Sends a step's command and sets its deadline. With no `name`, sends the last command again.
 CREATE FUNCTION outbox.send_call(

@@ -77,6 +77,9 @@ impl Group {
             "unserved_plan" => {
                 ("plan(s) with unfinished sagas and no live worker", "start a worker that registers that version")
             }
+            "broker_unreachable" => {
+                return "broker_unreachable: the relay cannot reach RabbitMQ. Next: outbox-relay status".into();
+            }
             "recovered" => return format!("recovered: `{name}` is over."),
             "late_success" => {
                 ("step(s) succeeded after being undone or refused", "check that the effect has been reversed")

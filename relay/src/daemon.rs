@@ -130,8 +130,19 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
 async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Rc<Term> {
     let mut retry = Retry::new("lease");
     let mut said_standby = false;
+    let mut probe = JoinSet::new();
+    let mut last_probe = Instant::now();
     loop {
-        match try_term(relay, lease).await {
+        // Beside the wait for the lease, so that a silent broker does not slow a takeover.
+        if probe.is_empty() && last_probe.elapsed() > Duration::from_secs(1) {
+            last_probe = Instant::now();
+            if lease.holder_is_cut_off().await.unwrap_or(false) {
+                let publisher = Publisher::new(relay.broker.clone());
+                probe.spawn_local(async move { publisher.connect().await.is_ok() });
+            }
+        }
+        let has_broker = probe.try_join_next().is_some_and(|reached| reached.unwrap_or(false));
+        match try_term(relay, lease, has_broker).await {
             Ok(Some(term)) => return Rc::new(term),
             Ok(None) => {
                 if !std::mem::replace(&mut said_standby, true) {
@@ -144,8 +155,8 @@ async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Rc<Term> {
     }
 }
 
-async fn try_term(relay: &Rc<Relay>, lease: &mut Lease) -> Result<Option<Term>> {
-    let Some(fence) = lease.acquire().await? else { return Ok(None) };
+async fn try_term(relay: &Rc<Relay>, lease: &mut Lease, has_broker: bool) -> Result<Option<Term>> {
+    let Some(fence) = lease.acquire(has_broker).await? else { return Ok(None) };
     let chores = Database::new(&relay.address);
     let settings::Run { max_attempts, retry_base, max_payload, .. } = relay.settings;
     let queue = relay.broker.topology.queue.clone();

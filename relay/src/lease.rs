@@ -26,14 +26,22 @@ impl Lease {
         Self { database: Database::with_deadline(address, Duration::from_secs(3)), fence: -1 }
     }
 
-    /// Returns a new fence, if the lease was free or still this relay's.
-    pub async fn acquire(&mut self) -> Result<Option<i64>> {
+    /// Whether the active relay has been without the broker for a while.
+    pub async fn holder_is_cut_off(&self) -> Result<bool> {
+        let cut_off = "SELECT (broker_lost_at < now() - interval '2 seconds') IS TRUE FROM outbox.lease";
+        self.database.call(|conn| sql::one(conn, cut_off, &[])).await
+    }
+
+    /// Returns a new fence, if the lease was free or still this relay's. A relay that `has_broker`
+    /// also takes it from one that has not.
+    pub async fn acquire(&mut self, has_broker: bool) -> Result<Option<i64>> {
         let last = self.fence;
         // Fences follow the clock, so a database that lost its last commits does not repeat one.
         let take = "UPDATE outbox.lease SET fence = greatest(fence + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint),
                 expires_at = clock_timestamp() + make_interval(secs => $2), steady_since = clock_timestamp()
-            WHERE expires_at < clock_timestamp() OR fence = $1 RETURNING fence";
-        let fence = self.database.call(move |conn| sql::optional(conn, take, &[&last, &LENGTH_SECONDS])).await?;
+            WHERE expires_at < clock_timestamp() OR fence = $1 OR $3 AND broker_lost_at IS NOT NULL RETURNING fence";
+        let fence =
+            self.database.call(move |conn| sql::optional(conn, take, &[&last, &LENGTH_SECONDS, &has_broker])).await?;
         self.fence = fence.unwrap_or(last);
         Ok(fence)
     }
@@ -66,4 +74,11 @@ impl Lease {
             FROM set_config('synchronous_commit', 'off', true) WHERE fence = $1";
         Ok(self.database.call(move |conn| sql::run(conn, extend, &[&fence, &seconds])).await? == 1)
     }
+}
+
+/// Records whether the active relay reaches the broker, for standbys, `status` and alerts.
+pub async fn report_broker(database: &Database, fence: i64, error: Option<String>) -> Result<()> {
+    let report = "UPDATE outbox.lease SET broker_error = $2, broker_lost_at = CASE WHEN $2 IS NOT NULL THEN coalesce(broker_lost_at, now()) END
+        WHERE fence = $1 AND broker_error IS DISTINCT FROM $2";
+    database.call(move |conn| sql::run(conn, report, &[&fence, &error])).await.map(drop)
 }

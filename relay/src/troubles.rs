@@ -10,7 +10,9 @@ use crate::daemon::Term;
 const POLL: Duration = Duration::from_secs(3);
 
 pub async fn run(term: &Term) -> Result<()> {
-    let compare = "WITH present (reason, name) AS (SELECT 'unserved_plan', * FROM outbox.unserved_plans()),
+    let compare = "WITH present (reason, name) AS (
+            SELECT 'unserved_plan', * FROM outbox.unserved_plans()
+            UNION ALL SELECT 'broker_unreachable', '' FROM outbox.lease WHERE broker_lost_at < now() - interval '10 seconds'),
         begun AS (INSERT INTO outbox.trouble SELECT * FROM present ON CONFLICT DO NOTHING RETURNING *),
         ended AS (DELETE FROM outbox.trouble WHERE (reason, name) NOT IN (SELECT * FROM present) RETURNING *)
         INSERT INTO outbox.alert (reason, name)

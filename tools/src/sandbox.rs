@@ -18,7 +18,7 @@ use crate::{
     http,
     process::{Process, output, program},
     servers::Addresses,
-    wait_until,
+    wait_for, wait_until,
 };
 
 pub fn unique_name() -> String {
@@ -58,9 +58,10 @@ impl VirtualHost {
     /// Calls the management API.
     #[track_caller]
     pub fn manage(&self, method: &str, path: &str, body: Value) -> Value {
+        let url = format!("{}/api/{path}", self.servers.management);
+        // A cluster answers 500 while one of its nodes is catching up.
         let (status, answer) =
-            http::request(method, &format!("{}/api/{path}", self.servers.management), &body.to_string())
-                .expect("the management API");
+            wait_for(path, || http::request(method, &url, &body.to_string()).ok().filter(|(status, _)| *status < 500));
         assert!(status < 300, "{method} {path}: {status} {answer}");
         serde_json::from_str(&answer).unwrap_or_default()
     }

@@ -13,6 +13,7 @@ row! {
     pub struct Status {
         pub service: String,
         pub relay_active: bool,
+        pub broker_error: Option<String>,
         pub pending: i64,
         pub inbox: i64,
         pub dead: i64,
@@ -25,6 +26,7 @@ pub fn status(conn: &mut PgConnection) -> Result<Status, Error> {
     sql::one(
         conn,
         "SELECT (SELECT name FROM outbox.service), (SELECT expires_at > now() FROM outbox.lease),
+            (SELECT broker_error FROM outbox.lease WHERE expires_at > now()),
             (SELECT count(*) FROM (SELECT FROM outbox.message UNION ALL SELECT FROM outbox.parked WHERE state = 'pending' LIMIT $1) t),
             (SELECT count(*) FROM (SELECT FROM outbox.inbox WHERE NOT dead LIMIT $1) t),
             (SELECT count(*) FROM (SELECT FROM outbox.dead_letter LIMIT $1) t),

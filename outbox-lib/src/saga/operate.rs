@@ -41,8 +41,10 @@ pub fn cancel(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
 
 pub fn retry(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
     if saga.parked && saga.progress.stuck().is_none() {
-        // A closure failed. Unparking runs it again.
-        return saga.repark(conn);
+        // A closure failed. Unparking runs it again, and in case the reply was at fault, its
+        // participant is asked anew.
+        saga.repark(conn)?;
+        return saga.apply(conn, None, Event::AskAgain, &[]);
     }
     saga.apply(conn, None, Event::Retry, &[])
 }

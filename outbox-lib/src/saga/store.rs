@@ -107,7 +107,7 @@ impl Locked {
         if needs_worker {
             self.post(conn, &News::Advance, &[])?;
         }
-        if self.progress != before || !writes.closed.is_empty() {
+        if self.progress != before || !writes.closed.is_empty() || !writes.events.is_empty() {
             self.save(conn, &before, &writes)?;
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Every move that a saga can make. There is no database and no clock in here.
 
 use super::{
-    plan::{Action, Kind, Plan},
+    plan::{Action, Kind, Plan, Step},
     progress::{Attempt, Call, Phase, Progress, Stuck, Vouched, Why},
 };
 
@@ -25,6 +25,8 @@ pub enum Event {
     /// The whole saga's deadline passed.
     Overdue,
     Retry,
+    /// Send the commands in flight again, with a fresh budget.
+    AskAgain,
     /// A person states what really happened.
     Resolve(Call, Outcome),
     Cancel,
@@ -67,7 +69,9 @@ pub fn transition(plan: &Plan, progress: &Progress, event: Event) -> Result<(Pro
         Event::Timeout(step) => next.timeout(step),
         Event::Overdue if progress.ended || next.pivot_is_sent() => {}
         Event::Overdue => next.turn_back(Why::Deadline),
-        Event::Retry => next.retry()?,
+        Event::Retry if progress.stuck().is_none() => return Err("it is not stuck"),
+        Event::Retry => next.retry(|_, attempt| attempt.stuck.is_some()),
+        Event::AskAgain => next.retry(|step, _| matches!(step.action, Action::Command(_))),
         Event::Resolve(call, outcome) => next.resolve(call, outcome)?,
         Event::Cancel if next.pivot_is_sent() => return Err("its pivot has been sent, so it can only go forward"),
         Event::Cancel => next.turn_back(Why::Cancelled),
@@ -189,9 +193,9 @@ impl Move<'_> {
         }
     }
 
-    fn retry(&mut self) -> Result<(), Objection> {
-        self.progress.stuck().ok_or("it is not stuck")?;
-        while let Some((step, old)) = self.progress.stuck() {
+    fn retry(&mut self, wanted: impl Fn(&Step, &Attempt) -> bool) {
+        let before = self.progress.clone();
+        for (step, old) in before.open().filter(|(step, attempt)| wanted(&self.plan.steps[*step], attempt)) {
             let refused = old.stuck == Some(Stuck::Refused);
             let attempt = Attempt {
                 undo: old.undo,
@@ -205,7 +209,6 @@ impl Move<'_> {
             self.note(Some(step), "retried", None);
             self.progress.steps[step] = Phase::Open(attempt);
         }
-        Ok(())
     }
 
     fn resolve(&mut self, call: Call, outcome: Outcome) -> Result<(), Objection> {

@@ -18,6 +18,8 @@ use crate::{Context, Error, error::Trouble, inbox, sql};
 
 /// A paused process keeps a handler's locks no longer than this.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
+const IDLED: &str = "the database ended the handler's transaction, as it does after 30 s of idling: \
+    make slow calls in an `external_event` or `external_command` handler";
 /// Tries at once after a version conflict or a deadlock, before an attempt is counted.
 const FREE_TRIES: u32 = 5;
 /// A busy thread keeps its connection this long, then lets the service's other threads have a turn.
@@ -67,6 +69,7 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
     while let Some(job) = queue.pop(|| link.release()) {
         let Some(handler) = handlers.get(&job.name) else { continue };
         let outages = queue.lock().outages;
+        let began = Instant::now();
         let hand_back = match run(&mut link, handler, &job) {
             Ok(()) => false,
             Err(error) if Trouble::of(&error) == Some(Trouble::ClaimLost) => false,
@@ -78,7 +81,12 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
                 // A handler that ends its own session would otherwise be retried for ever. If the
                 // dispatcher noticed no outage, abandon the claim, as a dead process would.
                 thread::sleep(Duration::from_millis(250));
-                !broke_its_connection || queue.lock().outages != outages
+                let its_own_doing = broke_its_connection && queue.lock().outages == outages;
+                if its_own_doing && began.elapsed() > IDLE_LIMIT {
+                    // If this fails too, the claim runs out.
+                    drop(link.conn().and_then(|conn| record_failure(conn, handler, &job, &IDLED.into())));
+                }
+                !its_own_doing
             }
         };
         queue.finish(&job, hand_back);

@@ -46,6 +46,12 @@ impl Broker {
                     self.preferred.set(index);
                     return Ok(connection);
                 }
+                Err(error) if error.to_string().contains("corrupt message") => {
+                    errors.push(format!(
+                        "{}: it does not speak TLS: use the broker's TLS port, usually 5671",
+                        nodes[index]
+                    ));
+                }
                 Err(error) => errors.push(format!("{}: {error}", nodes[index])),
             }
         }

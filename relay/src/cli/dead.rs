@@ -3,7 +3,10 @@
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand, value_parser};
 use diesel::PgConnection;
-use outbox_lib::admin::dead_letters::{self, DeadLetter, Whole};
+use outbox_lib::admin::{
+    dead_letters::{self, DeadLetter, Whole},
+    status,
+};
 
 use super::output::{self, Consent, Format, clipped, say, table};
 
@@ -125,5 +128,10 @@ fn close(conn: &mut PgConnection, choice: &Choice, replay: bool) -> Result<()> {
         }
         closed = dead_letters::close(conn, &choice.ids, replay)?;
     }
-    say(&format!("{done} {closed} dead letter(s)."))
+    let left = if choice.all && status::status(conn)?.sagas_stuck > 0 {
+        " Those of stuck sagas close when their sagas move: see `outbox-relay saga list`."
+    } else {
+        ""
+    };
+    say(&format!("{done} {closed} dead letter(s).{left}"))
 }

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod arguments;
 mod dead;
 pub mod output;
 mod saga;
@@ -10,7 +11,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use diesel::PgConnection;
 use outbox_lib::schema;
@@ -73,24 +74,9 @@ enum TopologyCommand {
 }
 
 pub fn run() -> Result<ExitCode> {
-    match dotenvy::dotenv() {
-        // dotenvy's own message quotes the line, which may hold a password.
-        Err(dotenvy::Error::LineParse(line, _)) => {
-            let name = String::from_iter(line.chars().take_while(|c| c.is_ascii_uppercase() || *c == '_'));
-            bail!(
-                "cannot read the line of .env that starts with {name:?}: write NAME=value, in single quotes if it has spaces or quotes"
-            )
-        }
-        Err(error) if !error.not_found() => bail!("cannot read .env: {error}"),
-        _ => {}
-    }
-    let cli = match Cli::try_parse() {
+    let cli: Cli = match arguments::parse()? {
         Ok(cli) => cli,
-        Err(error) if error.use_stderr() => {
-            eprint!("{}", without_logins(&error.to_string()));
-            return Ok(ExitCode::from(2));
-        }
-        Err(help) => return Ok(help.print().map(|()| ExitCode::SUCCESS)?),
+        Err(code) => return Ok(code),
     };
     let connections = &cli.connections;
     match cli.command {
@@ -104,15 +90,6 @@ pub fn run() -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// clap quotes an argument that it cannot place, and that may be a connection string.
-fn without_logins(message: &str) -> String {
-    let hide = |line: &str| match line.find("://").or(line.find("password")).zip(line.rfind('\'')) {
-        Some((start, end)) if start < end => format!("{}…{}\n", &line[..start], &line[end..]),
-        _ => format!("{line}\n"),
-    };
-    message.lines().map(hide).collect()
 }
 
 fn open(connections: &Connections) -> Result<PgConnection> {

@@ -29,6 +29,10 @@ pub fn run(conn: &mut PgConnection, args: &Args) -> Result<ExitCode> {
         let lines = [
             ("service", status.service.clone()),
             ("relay", if status.relay_active { "active" } else { "none is active" }.into()),
+            (
+                "broker",
+                status.broker_error.clone().unwrap_or(if status.relay_active { "connected" } else { "unknown" }.into()),
+            ),
             ("pending", count(status.pending)),
             ("inbox", count(status.inbox)),
             ("dead letters", count(status.dead)),

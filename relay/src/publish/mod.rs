@@ -21,7 +21,7 @@ use tokio::{
 };
 use window::Window;
 
-use crate::{amqp::Outcome, daemon::Term, database::Database};
+use crate::{amqp::Outcome, daemon::Term, database::Database, lease};
 
 /// Batches in flight, each on a channel of its own.
 const FLIGHTS: usize = 8;
@@ -29,10 +29,12 @@ const BUSY_POLL: Duration = Duration::from_millis(1);
 const IDLE_POLL: Duration = Duration::from_millis(20);
 
 pub async fn run(term: &Term) -> Result<()> {
-    select! {
-        connected = term.publisher.connect() => connected?,
+    let connected = select! {
+        connected = term.publisher.connect() => connected,
         () = term.stopped() => return Ok(()),
-    }
+    };
+    lease::report_broker(&term.chores, term.fence, connected.as_ref().err().map(|error| format!("{error:#}"))).await?;
+    connected?;
     // The service may listen to its own events.
     drop(timeout(Duration::from_secs(1), term.subscribed.subscribe().wait_for(|bound| *bound)).await);
 

@@ -23,6 +23,7 @@ fn migrating_is_safe_twice_and_at_once_and_records_the_name() {
     for command in ["migrate", "run", "status"] {
         assert!(sandbox.cli_error(&[command, "--service", "billing"]).contains("belongs to the service \"orders\""));
     }
+    assert!(sandbox.cli_error(&["run", "--retry-base", "5"]).contains("OUTBOX_RETRY_BASE"));
     sandbox.run("INSERT INTO outbox.migration VALUES (999)");
     assert!(sandbox.cli_error(&["run"]).contains("upgrade this program"));
 }

@@ -216,6 +216,20 @@ fn a_paused_worker_cannot_commit_once_another_has_its_message() {
 }
 
 #[test]
+fn a_handler_that_idles_too_long_is_told_so() {
+    let sandbox = Arc::new(ticking());
+    let watcher = sandbox.clone();
+    let worker = Worker::new(sandbox.pool()).event(move |_, _: Tick, _| {
+        watcher
+            .wait_for_count("pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'", 0);
+        Ok(())
+    });
+    let _worker = start(worker.max_attempts(1));
+    receive(&sandbox, "tick", 1..=1);
+    sandbox.wait_for_count("outbox.dead_letter WHERE error LIKE '%30 s of idling%'", 1);
+}
+
+#[test]
 fn stopping_waits_for_handlers_until_the_deadline() {
     let sandbox = ticking();
     let (wake, woken) = mpsc::channel();

@@ -181,7 +181,7 @@ fn settings_come_from_a_dotenv_file_and_secret_files_and_name_several_brokers() 
     client.queue("q");
     let secret = folder.write("amqp", format!("amqp://127.0.0.1:{}, {}\n", free_port(), sandbox.amqp_url));
     let url = sandbox.database_url.replace("postgres://", "postgresql://");
-    folder.write(".env", format!("\u{feff}# ours\r\nDATABASE_URL=\"{url}\"\r\nexport AMQP_URL_FILE='{}'\r\nOUTBOX_RETRY_BASE=\"30 sec\"\r\nOUTBOX_ALERT_URL=\r\n", secret.display()));
+    folder.write(".env", format!("\u{feff}# ours\r\nDATABASE_URL=\"{url}\"\r\nexport AMQP_URL_FILE='{}'\r\nOUTBOX_RETRY_BASE=\"30 sec\"\r\nOUTBOX_ALERT_URL=\r\nOUTBOX_MAX_ATTEMPTS=\r\n", secret.display()));
     let relay = Process::spawn(
         sandbox.command(&["run"]).env_remove("DATABASE_URL").env_remove("AMQP_URL").current_dir(folder.path()),
     );

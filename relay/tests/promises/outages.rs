@@ -83,6 +83,17 @@ fn a_standby_takes_over_from_a_dead_or_frozen_relay_which_can_then_do_no_harm() 
 }
 
 #[test]
+fn a_standby_that_reaches_the_broker_takes_over_from_a_relay_that_does_not() {
+    let sandbox = ticking();
+    let cut_off = sandbox.spawn_relay(&[("AMQP_URL", &format!("{}-mistyped", sandbox.amqp_url))]);
+    wait_until("status to tell", || sandbox.cli(&["status"]).contains("cannot connect to AMQP_URL"));
+    let _standby = sandbox.spawn_relay(&[]);
+    tick(&sandbox, 1);
+    sandbox.wait_for_count("outbox.inbox", 1);
+    cut_off.wait_for_log("standing by");
+}
+
+#[test]
 fn a_deleted_queue_and_exchange_come_back_with_their_bindings() {
     let sandbox = ticking();
     let relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "100")]);

@@ -273,7 +273,8 @@ fn duplicate_failures_count_once_and_a_reply_with_no_outcome_is_one() {
     stage.sandbox.wait_for_count("outbox.saga_call WHERE deadline < now() + '5 minutes'", 1);
     stage.client.reply(&command, "ok", "");
     stage.expect("b");
-    assert_eq!(stage.sandbox.count("outbox.saga_history WHERE event IN ('failed', 'sent again')"), 1);
+    let notes = stage.sandbox.column("SELECT detail FROM outbox.saga_history WHERE event IN ('failed', 'sent again')");
+    assert_eq!(notes, json!(["the reply's header outbox-outcome is missing: set it to ok, refused or failed"]));
 }
 
 #[test]
@@ -330,6 +331,17 @@ fn a_person_resolves_only_what_can_no_longer_start_and_hears_of_a_contradiction(
     stage.ends(State::Compensated);
     stage.client.reply(&command, "ok", "");
     stage.webhook.wait_for("saga_contradicted");
+}
+
+#[test]
+fn a_retry_asks_again_for_a_reply_that_did_not_decode() {
+    let (stage, command) = Stage::at("b");
+    stage.client.reply(&command, "ok", "{}");
+    stage.is_stuck("b");
+    stage.sandbox.run("UPDATE outbox.service SET max_attempts = 100");
+    stage.cli("retry", &[]);
+    stage.answer(&["b", "pivot", "last"]);
+    stage.ends(State::Completed);
 }
 
 #[test]

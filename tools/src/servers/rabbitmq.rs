@@ -62,14 +62,18 @@ impl RabbitMq {
 
     pub fn start_cluster(size: usize) -> Vec<Self> {
         let cluster = Cluster::start();
-        let nodes = thread::scope(|scope| {
+        let mut nodes = thread::scope(|scope| {
             let starting = Vec::from_iter((0..size).map(|_| scope.spawn(|| Self::node(cluster.clone(), ""))));
             Vec::from_iter(starting.into_iter().map(|node| node.join().expect("a node")))
         });
-        for node in &nodes[1..] {
-            for command in [&["stop_app"][..], &["reset"], &["join_cluster", &nodes[0].name()], &["start_app"]] {
+        let first = nodes[0].name();
+        for node in &mut nodes[1..] {
+            // A node that is killed before its first clean stop can forget that it has joined.
+            for command in [&["stop_app"][..], &["reset"], &["join_cluster", &first], &["start_app"], &["shutdown"]] {
                 node.control(command);
             }
+            node.crash();
+            node.boot();
         }
         nodes
     }
