@@ -20,6 +20,10 @@ CREATE TABLE outbox.inbox (
     -- Set on commands whose sender wants an answer: see outbox.barrier.
     call         text,
     error        text,
+    -- Set while it stands in line for a lock.
+    waits_for     text,
+    waiting_since timestamptz,
+    wait_until    timestamptz,
     sender       text NOT NULL,
     message_id   text NOT NULL,
     name         text NOT NULL,
@@ -35,6 +39,7 @@ CREATE INDEX inbox_ready ON outbox.inbox (name, run_at, id) WHERE run_at IS NOT 
 CREATE INDEX inbox_watched ON outbox.inbox (run_at) WHERE claim IS NOT NULL OR suspect;
 CREATE INDEX inbox_last_of_key ON outbox.inbox (ordering_key) WHERE ordering_key IS NOT NULL AND next IS NULL;
 CREATE INDEX inbox_saga ON outbox.inbox (saga_id) WHERE saga_id IS NOT NULL;
+CREATE INDEX inbox_line ON outbox.inbox (waits_for, waiting_since) WHERE waits_for IS NOT NULL;
 CREATE INDEX inbox_failing ON outbox.inbox (id) WHERE error IS NOT NULL AND NOT dead;
 
 -- Every id received within the deduplication window.
@@ -61,6 +66,10 @@ DECLARE
     call text;
     new_id bigint;
 BEGIN
+    IF name = 'outbox.release' AND outbox.is_saga_call('saga:' || (headers ->> 'outbox-saga-id') || ':-:do:0') THEN
+        PERFORM outbox.release((headers ->> 'outbox-saga-id')::uuid);
+        RETURN;
+    END IF;
     -- Events often pass a correlation id along, so only what was addressed to us counts as a call.
     IF exchange IN ('', 'outbox.commands') AND properties IS NOT NULL THEN
         IF outbox.is_saga_call(properties ->> 'correlation_id') THEN
@@ -231,8 +240,12 @@ END $$;
 CREATE FUNCTION outbox.remove_from_inbox(finished bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     follower bigint;
+    resource text;
 BEGIN
-    DELETE FROM outbox.inbox WHERE id = finished RETURNING next INTO follower;
+    DELETE FROM outbox.inbox WHERE id = finished RETURNING next, waits_for INTO follower, resource;
+    IF resource IS NOT NULL THEN
+        PERFORM outbox.wake(resource);
+    END IF;
     IF follower IS NOT NULL THEN
         UPDATE outbox.inbox SET run_at = clock_timestamp() WHERE id = follower;
     END IF;
@@ -254,9 +267,14 @@ END $$;
 -- Gives a row back, to run after `delay`. It uses no attempt.
 CREATE FUNCTION outbox.postpone(id bigint, claim uuid, delay interval DEFAULT '0')
 RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    m outbox.inbox;
 BEGIN
     UPDATE outbox.inbox i SET claim = NULL, suspect = false, run_at = clock_timestamp() + coalesce(delay, '0')
-    WHERE i.id = postpone.id AND (i.claim = postpone.claim) IS TRUE;
+    WHERE i.id = postpone.id AND (i.claim = postpone.claim) IS TRUE RETURNING * INTO m;
+    IF m.waits_for IS NOT NULL THEN
+        PERFORM outbox.leave_line(m);
+    END IF;
 END $$;
 
 -- Counts an attempt. Call it after rolling the handler's transaction back.
@@ -274,6 +292,9 @@ BEGIN
     SET claim = NULL, suspect = false, attempts = attempts + 1, error = left(coalesce(fail.error, ''), 2000),
         run_at = clock_timestamp() + outbox.backoff(attempts + 1, retry_base)
     WHERE i.id = fail.id AND (i.claim = fail.claim) IS TRUE RETURNING * INTO m;
+    IF m.waits_for IS NOT NULL THEN
+        PERFORM outbox.leave_line(m);
+    END IF;
     IF m.attempts >= coalesce(max_attempts, (SELECT s.max_attempts FROM outbox.service s)) THEN
         PERFORM outbox.give_up(m, reason);
     END IF;

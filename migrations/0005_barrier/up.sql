@@ -52,6 +52,9 @@ BEGIN
         RETURN;
     END IF;
     body := coalesce(body, '');
+    IF outbox.holds_locks(split_part(m.call, ':', 2)::uuid) THEN
+        headers := headers || '{"outbox-locks": true}';
+    END IF;
     IF by_saga AND m.sender = (SELECT name FROM outbox.service) THEN
         PERFORM outbox.tell_saga(m.call, outcome, content_type, body, headers);
     ELSE
@@ -85,13 +88,14 @@ END $$;
 
 -- The barrier's rules, as a pure function: what to do with a call, given its step's row and its own.
 CREATE FUNCTION outbox.verdict(
-    first outbox.barrier, own outbox.barrier, generation integer, attempt_is_live boolean, expired boolean
+    first outbox.barrier, own outbox.barrier, generation integer, attempt_is_live boolean, expired boolean, released boolean
 ) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN (own).state = 'ok' THEN 'repeat'
     WHEN generation < (own).generation THEN 'ignore'
     WHEN (own).state = 'refused' AND generation = (own).generation THEN 'repeat'
     WHEN (own).direction = 'do' AND (first).undone THEN 'undone'
+    WHEN (own).direction <> 'undo-again' AND released THEN 'released'
     WHEN (first).state = 'unknown' THEN 'pruned'
     WHEN (own).state = 'deferred' THEN 'ignore'
     WHEN attempt_is_live THEN 'wait'
@@ -124,7 +128,8 @@ BEGIN
         (first.attempt IS NOT NULL OR own.attempt IS NOT NULL) AND EXISTS (
             SELECT FROM outbox.barrier b WHERE b.step = first.step AND b.attempt <> m.id AND b.state = 'open'
             AND (SELECT i.claim IS NOT NULL AND i.run_at > clock_timestamp() FROM outbox.inbox i WHERE i.id = b.attempt)),
-        outbox.time_in(m.headers, 'outbox-expires') < clock_timestamp());
+        outbox.time_in(m.headers, 'outbox-expires') < clock_timestamp(),
+        EXISTS (SELECT FROM outbox.released WHERE saga_id = split_part(m.call, ':', 2)::uuid));
 
     IF verdict IN ('run', 'nothing to undo') AND own.direction <> 'do' THEN
         UPDATE outbox.barrier SET undone = true WHERE step = first.step AND direction = 'do';
@@ -137,6 +142,9 @@ BEGIN
                 state = CASE WHEN external OR state = 'open' THEN 'open' ELSE 'none' END,
                 command = CASE WHEN external OR first.state <> 'ok' THEN m END
             WHERE step = own.step AND direction = own.direction;
+        END IF;
+        IF m.call LIKE 'saga:%' THEN
+            PERFORM outbox.act_for(m.call, m.id);
         END IF;
         RETURN true;
     WHEN 'wait' THEN
@@ -151,6 +159,7 @@ BEGIN
     ELSE
         PERFORM outbox.send_reply(m, 'failed', 'text/plain', convert_to(CASE verdict
             WHEN 'undone' THEN 'the step came after its undo'
+            WHEN 'released' THEN 'the step came after its saga had ended'
             WHEN 'pruned' THEN 'the step is older than this service''s records, so its outcome is unknown'
             ELSE 'the command expired before it could start' END, 'UTF8'));
     END CASE;

@@ -75,6 +75,7 @@ END $$;
 CREATE FUNCTION outbox.tell_saga(call text, outcome text, content_type text, body bytea, headers jsonb DEFAULT NULL)
 RETURNS boolean LANGUAGE sql
 RETURN outbox.post_to_saga(split_part(call, ':', 2)::uuid, jsonb_build_object('news', 'reply', 'call', call,
+    'locks', coalesce(headers ->> 'outbox-locks' = 'true', false),
     'outcome', CASE WHEN outcome IN ('ok', 'refused') THEN outcome ELSE 'failed' END), content_type,
     CASE WHEN outcome IN ('ok', 'refused', 'failed') THEN body ELSE convert_to(
         'the reply''s header outbox-outcome is ' || coalesce(quote_literal(left(outcome, 40)), 'missing')
@@ -83,7 +84,7 @@ RETURN outbox.post_to_saga(split_part(call, ':', 2)::uuid, jsonb_build_object('n
 -- Sends a step's command and sets its deadline. With no `name`, sends the last command again.
 CREATE FUNCTION outbox.send_call(
     the_saga uuid, step_name text, call text, timeout interval, sends_left integer,
-    service text, name text, content_type text, payload bytea
+    service text, name text, content_type text, payload bytea, headers jsonb DEFAULT '{}'
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     me outbox.service := (SELECT s FROM outbox.service s);
@@ -91,7 +92,6 @@ DECLARE
     expires timestamptz := moment + least(timeout * sends_left, '100 years');
     id text := gen_random_uuid();
     last outbox.saga_call;
-    headers jsonb;
     properties jsonb := jsonb_build_object('correlation_id', call, 'reply_to', me.queue);
     place bigint;
 BEGIN
@@ -102,7 +102,7 @@ BEGIN
         PERFORM outbox.check_payload(payload);
     END IF;
     service := coalesce(service, me.name);
-    headers := jsonb_build_object('outbox-saga-id', the_saga, 'outbox-step', step_name,
+    headers := headers || jsonb_build_object('outbox-saga-id', the_saga, 'outbox-step', step_name,
         'outbox-first-sent', outbox.rfc3339(coalesce(last.first_sent, moment)), 'outbox-expires', outbox.rfc3339(expires));
     IF service = me.name THEN
         INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type, headers, properties, payload)
@@ -275,6 +275,9 @@ BEGIN
     WHERE id = the_saga;
     IF new_state IN ('completed', 'compensated') THEN
         DELETE FROM outbox.saga_call WHERE saga_id = the_saga;
+        IF outbox.holds_locks(the_saga) THEN
+            PERFORM outbox.release(the_saga);
+        END IF;
     ELSIF cardinality(closed) > 0 THEN
         UPDATE outbox.saga_call SET deadline = NULL WHERE saga_id = the_saga AND (step = ANY (closed)) IS TRUE;
     END IF;

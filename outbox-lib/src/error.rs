@@ -15,6 +15,16 @@ pub enum Error {
         /// The version that the row has now.
         actual: i64,
     },
+    /// Another saga has the row or the resource locked, and may still undo what it did to it.
+    #[error("{resource} is locked by the saga {saga} ({saga_id}): try again when that has ended")]
+    Locked {
+        /// What is locked.
+        resource: String,
+        /// The saga's name.
+        saga: String,
+        /// The saga's id, in the service that runs it.
+        saga_id: String,
+    },
     /// The row, saga or dead letter does not exist.
     #[error("not found")]
     NotFound,
@@ -70,6 +80,11 @@ impl From<DieselError> for Error {
         let message = info.message();
         match sqlstate(&error).as_deref() {
             Some("22023") if message.starts_with("outbox: ") => Self::Invalid(message.into()),
+            Some("OB003") => {
+                let [resource, saga, saga_id] = [info.table_name(), info.column_name(), info.constraint_name()]
+                    .map(|field| field.unwrap_or_default().into());
+                Self::Locked { resource, saga, saga_id }
+            }
             Some("3F000") if message.contains("outbox") => Self::no_schema(),
             _ => Self::Database(error),
         }
@@ -77,6 +92,14 @@ impl From<DieselError> for Error {
 }
 
 impl Error {
+    /// Whether another writer was in the way, so that reading again and retrying may work.
+    ///
+    /// Above READ COMMITTED, PostgreSQL reports a lost race as a serialization failure, which ends
+    /// the transaction. This is true for those, for deadlocks, and for [`Error::Conflict`].
+    pub fn is_conflict(&self) -> bool {
+        Trouble::of(self) == Some(Trouble::Contention)
+    }
+
     pub(crate) fn no_schema() -> Self {
         Self::Schema("this database has no outbox schema: start the relay, or run `outbox-relay migrate`".into())
     }
@@ -98,8 +121,10 @@ fn sqlstate(error: &DieselError) -> Option<String> {
 }
 
 /// The kinds of error that call for something other than an ordinary retry.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Trouble {
+    /// A saga has this resource locked.
+    Locked(String),
     /// Another transaction was in the way, so trying again at once is likely to work.
     Contention,
     /// The database is down, full or read-only.
@@ -115,19 +140,22 @@ impl Trouble {
     pub fn of(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
         std::iter::successors(Some(error), |error| error.source()).find_map(|error| match error.downcast_ref() {
             Some(Error::Conflict { .. }) => Some(Self::Contention),
+            Some(Error::Locked { resource, .. }) => Some(Self::Locked(resource.clone())),
             Some(Error::Database(error)) => Self::of_database(error),
             _ => Self::of_database(error.downcast_ref()?),
         })
     }
 
     fn of_database(error: &DieselError) -> Option<Self> {
-        if let DieselError::DatabaseError(DatabaseErrorKind::ClosedConnection, _) = error {
+        let DieselError::DatabaseError(kind, info) = error else { return None };
+        if *kind == DatabaseErrorKind::ClosedConnection {
             return Some(Self::Outage);
         }
         match sqlstate(error)?.as_str() {
             "40001" | "40P01" | "55P03" => Some(Self::Contention),
             "25006" | "53100" | "53300" | "57P01" | "57P02" | "57P03" | "58030" => Some(Self::Outage),
             "OB001" => Some(Self::Fenced),
+            "OB003" => Some(Self::Locked(info.table_name()?.into())),
             "OB002" => Some(Self::ClaimLost),
             _ => None,
         }

@@ -162,6 +162,10 @@ pub(crate) fn refuse_now(conn: &mut PgConnection, job: &Context, reason: &str) -
     sql::run(conn, "SELECT outbox.refuse($1, $2::uuid, $3)", &[&job.id, &job.claim, &sql::storable(reason)]).map(drop)
 }
 
+pub(crate) fn wait_for_lock(conn: &mut PgConnection, job: &Context, resource: &str) -> Result<(), Error> {
+    sql::run(conn, "SELECT outbox.wait_for_lock($1, $2::uuid, $3)", &[&job.id, &job.claim, &resource]).map(drop)
+}
+
 /// How often, and how soon, a failed message is tried again. `None` follows the relay's settings.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Policy {

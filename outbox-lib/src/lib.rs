@@ -14,6 +14,7 @@
 pub mod admin;
 mod error;
 mod inbox;
+mod lock;
 mod message;
 mod outbox;
 pub mod saga;
@@ -27,14 +28,15 @@ mod worker;
 
 pub use error::{BoxError, Error};
 pub use inbox::{Context, refuse, reply};
+pub use lock::{Lockable, lock};
 pub use message::{Command, Message};
 pub use outbox::Outgoing;
 pub use saga::Saga;
 pub use schema::migrate;
-pub use version::{AtVersion, Expecting, Versioned};
+pub use version::{AtVersion, Expecting, Versioned, retry_on_conflict};
 pub use worker::{Answer, Failure, Pool, Running, Worker};
 
 /// The traits and macros that most programs need.
 pub mod prelude {
-    pub use crate::{AtVersion, Command, Message, versioned};
+    pub use crate::{AtVersion, Command, Lockable, Message, versioned};
 }

@@ -19,7 +19,8 @@ const MIGRATIONS: &[&str] = migrations![
     "0005_barrier",
     "0006_dead_letters",
     "0007_sagas",
-    "0008_upkeep"
+    "0008_locks",
+    "0009_upkeep"
 ];
 
 /// The number spells "outbox".

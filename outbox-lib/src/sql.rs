@@ -194,7 +194,11 @@ pub fn atomically<T>(
     conn: &mut PgConnection,
     body: impl FnOnce(&mut PgConnection) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    if depth(conn) > 0 { body(conn) } else { transaction(conn, Duration::from_secs(5), body) }
+    if in_transaction(conn) { body(conn) } else { transaction(conn, Duration::from_secs(5), body) }
+}
+
+pub(crate) fn in_transaction(conn: &mut PgConnection) -> bool {
+    depth(conn) > 0
 }
 
 fn depth(conn: &mut PgConnection) -> u32 {

@@ -1,21 +1,21 @@
 //! The versioned update: it never overwrites a change that it has not seen.
 
-use std::ops::Add;
+use std::{ops::Add, thread, time::Duration};
 
 use diesel::{
-    Column, ExpressionMethods, PgConnection, RunQueryDsl, Table,
+    Column, Connection, ExpressionMethods, PgConnection, RunQueryDsl, Table,
     associations::HasTable,
     dsl,
     expression::AsExpression,
     query_builder::{AsChangeset, AsQuery, IntoUpdateTarget},
     query_dsl::{
         LoadQuery,
-        methods::{FilterDsl, SelectDsl},
+        methods::{ExecuteDsl, FilterDsl, SelectDsl},
     },
     sql_types::{BigInt, Integer, SingleValue},
 };
 
-use crate::Error;
+use crate::{Error, sql};
 
 /// Names the version column of one of your diesel tables: `versioned!(users::table, users::version)`.
 ///
@@ -71,7 +71,7 @@ pub trait AtVersion: HasTable<Table: Versioned> + Sized {
 impl<Row: HasTable<Table: Versioned>> AtVersion for Row {}
 
 /// A row, and the version that it should have.
-#[must_use = "nothing is written until `update` is called"]
+#[must_use = "nothing is written until `update` or `delete` is called"]
 pub struct Expecting<Row: AtVersion> {
     row: Row,
     expected: Number<Row>,
@@ -99,6 +99,15 @@ where
         self.only(conn, updated)
     }
 
+    /// Deletes the row. It fails as [`update`](Self::update) does.
+    pub fn delete(self, conn: &mut PgConnection) -> Result<(), Error>
+    where
+        dsl::delete<Unchanged<Row>>: ExecuteDsl<PgConnection>,
+    {
+        let deleted = ExecuteDsl::execute(diesel::delete(self.unchanged()), conn)?;
+        self.only(conn, vec![(); deleted])
+    }
+
     fn unchanged(&self) -> Unchanged<Row> {
         self.row.clone().filter(Row::Table::VERSION.eq(self.expected))
     }
@@ -115,5 +124,31 @@ where
         }
         let actual: Number<Row> = self.row.select(Row::Table::VERSION).get_result(conn)?;
         Err(Error::Conflict { expected: self.expected.into(), actual: actual.into() })
+    }
+}
+
+/// Runs a read-modify-write in a transaction, and again after each conflict, with a random pause,
+/// up to `tries` times in all.
+///
+/// Inside another transaction, each try is a savepoint. Only [`Error::Conflict`] is retried there,
+/// since any other conflict needs the outer transaction to start over.
+pub fn retry_on_conflict<T>(
+    conn: &mut PgConnection,
+    tries: u32,
+    mut body: impl FnMut(&mut PgConnection) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let nested = sql::in_transaction(conn);
+    let mut tried = 1;
+    loop {
+        match conn.transaction(&mut body) {
+            Err(error)
+                if tried < tries && error.is_conflict() && (!nested || matches!(error, Error::Conflict { .. })) =>
+            {
+                // Up to 1 ms at first, and up to 256 ms in the end.
+                thread::sleep(Duration::from_micros(fastrand::u64(..500 << tried.min(9))));
+                tried += 1;
+            }
+            outcome => return outcome,
+        }
     }
 }

@@ -80,6 +80,9 @@ impl Group {
             "broker_unreachable" => {
                 return "broker_unreachable: the relay cannot reach RabbitMQ. Next: outbox-relay status".into();
             }
+            "old_lock" => {
+                return "old_lock: a saga has held a lock for over 15 minutes. Next: outbox-relay lock list".into();
+            }
             "recovered" => return format!("recovered: `{name}` is over."),
             "late_success" => {
                 ("step(s) succeeded after being undone or refused", "check that the effect has been reversed")

@@ -12,6 +12,7 @@ const POLL: Duration = Duration::from_secs(3);
 pub async fn run(term: &Term) -> Result<()> {
     let compare = "WITH present (reason, name) AS (
             SELECT 'unserved_plan', * FROM outbox.unserved_plans()
+            UNION ALL SELECT 'old_lock', '' WHERE (SELECT min(since) FROM outbox.lock) < now() - interval '15 minutes'
             UNION ALL SELECT 'broker_unreachable', '' FROM outbox.lease WHERE broker_lost_at < now() - interval '10 seconds'),
         begun AS (INSERT INTO outbox.trouble SELECT * FROM present ON CONFLICT DO NOTHING RETURNING *),
         ended AS (DELETE FROM outbox.trouble WHERE (reason, name) NOT IN (SELECT * FROM present) RETURNING *)

@@ -46,5 +46,5 @@ mod manual {
     macro_rules! pages {
         ($($page:ident: $path:literal),*) => { $(#[doc = include_str!(concat!("../../", $path))] mod $page {})* };
     }
-    pages!(sending: "docs/sending.md", receiving: "docs/receiving.md", sagas: "docs/sagas.md", testing: "docs/testing.md");
+    pages!(sending: "docs/sending.md", receiving: "docs/receiving.md", sagas: "docs/sagas.md", testing: "docs/testing.md", isolation: "docs/isolation.md");
 }

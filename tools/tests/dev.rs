@@ -11,11 +11,12 @@ fn passes(arguments: &[&str]) {
 #[test]
 fn the_demo_checks_out() {
     passes(&["demo"]);
+    passes(&["demo", "bank"]);
 }
 
 #[test]
 fn a_short_run_of_each_soak_passes() {
-    for soak in ["delivery", "sagas"] {
+    for soak in ["delivery", "sagas", "bank"] {
         passes(&["soak", soak, "--seconds", "15", "--nodes", "1", "--seed", "1"]);
     }
 }

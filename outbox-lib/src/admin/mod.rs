@@ -1,6 +1,7 @@
 //! What the relay's commands do. Not part of the public API.
 
 pub mod dead_letters;
+pub mod locks;
 pub mod sagas;
 pub mod status;
 

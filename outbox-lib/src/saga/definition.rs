@@ -331,6 +331,14 @@ impl<Data: SagaData, At> Saga<Data, At> {
         self.tune(|step, _| step.backoff = Some(first_wait))
     }
 
+    /// How long the last step may wait for locks. By default 10 s, or half its timeout if that is less.
+    pub fn lock_wait(self, limit: Duration) -> Self
+    where
+        At: InStep,
+    {
+        self.tune(|step, _| step.lock_wait = Some(limit))
+    }
+
     /// Runs in the transaction that completes the saga.
     pub fn on_completed<T, E: Into<BoxError>>(
         mut self,

@@ -83,7 +83,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
     /// Starts a saga if, and only if, the transaction commits. Returns its id.
     ///
     /// Starting the same key again with the same data returns the saga that exists. With other
-    /// data, it is an error.
+    /// data, it is an error. The rest of the transaction may take [locks](crate::lock) for it.
     pub fn start(&self, conn: &mut PgConnection, key: impl ToString, data: &Data) -> Result<String, Error> {
         let (code, key, input) = (self.code(), checked_key(key)?, save(data)?);
         let plan = &code.plan;
@@ -92,7 +92,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
             let inserted = sql::optional(
                 conn,
                 "INSERT INTO outbox.saga (name, key, version, state, progress, input, data)
-                 VALUES ($1, $2, $3, 'running', $4, $5, $5) ON CONFLICT (name, key) DO NOTHING RETURNING id::text",
+                 VALUES ($1, $2, $3, 'running', $4, $5, $5) ON CONFLICT (name, key) DO NOTHING
+                 RETURNING split_part(outbox.act_for('saga:' || id || ':-:do:0'), ':', 2)",
                 &[&plan.name, &key, &i32::from(plan.version), &json!(Progress::new(plan)), &input],
             )?;
             let Some(id) = inserted else { return self.existing(conn, &key, &input) };
@@ -115,7 +116,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
             || same(&first)
             || load::<Data>(&first).and_then(|data| save(&data)).is_ok_and(|text| same(&text))
         {
-            return Ok(id);
+            return Locked::act_for(conn, &id, "do").map(|()| id);
         }
         Err(Error::KeyTaken { saga: name.clone(), key: key.into() })
     }
@@ -181,7 +182,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
                 )));
             }
             let call = Call { step, undo: false, generation: 0 }.correlation_id(&saga.id, &saga.plan);
-            saga.post(conn, &News::Reply { call, outcome: "ok".into() }, &body)
+            saga.post(conn, &News::Reply { call, outcome: "ok".into(), locks: false }, &body)
         })
     }
 

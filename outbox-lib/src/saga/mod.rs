@@ -54,8 +54,11 @@ fn hear(conn: &mut PgConnection, code: &Code, job: &Context) -> Result<(), Failu
     let said = || sql::storable(&String::from_utf8_lossy(&job.payload[..job.payload.len().min(2000)]));
     match store::from_stored(job.headers.clone().unwrap_or_default())? {
         News::Advance => Ok(saga.apply(conn, Some(code), Event::Advance, &[])?),
-        News::Reply { call, outcome } => {
+        News::Reply { call, outcome, locks } => {
             let Some(call) = Call::parse(&call, &saga.plan) else { return Ok(()) };
+            if locks {
+                saga.apply(conn, Some(code), Event::Locks(call.step), &[])?;
+            }
             let outcome = match outcome.as_str() {
                 "ok" => Outcome::Ok,
                 "refused" => Outcome::Refused(said()),

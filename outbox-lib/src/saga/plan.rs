@@ -35,6 +35,7 @@ pub struct Step {
     pub retries: u16,
     /// The first wait after a `failed` reply. `None` follows the relay's setting.
     pub backoff: Option<Duration>,
+    pub lock_wait: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,7 +59,13 @@ impl Step {
             timeout: Duration::from_secs(30 * 60),
             retries: 3,
             backoff: None,
+            lock_wait: None,
         }
+    }
+
+    /// How long its handler may wait for locks. It must answer before the step times out.
+    pub fn lock_wait(&self) -> Duration {
+        self.lock_wait.unwrap_or(Duration::from_secs(10).min(self.timeout / 2))
     }
 }
 

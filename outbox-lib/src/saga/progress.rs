@@ -1,6 +1,6 @@
 //! How far one saga has come.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
@@ -127,12 +127,21 @@ pub struct Progress {
     pub undoing: Option<Why>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub vouched: Vec<Vouched>,
+    /// The steps whose services must be told when the saga ends.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub to_release: BTreeSet<usize>,
     pub ended: bool,
 }
 
 impl Progress {
     pub fn new(plan: &Plan) -> Self {
-        Self { steps: vec![Phase::Ahead; plan.steps.len()], undoing: None, vouched: Vec::new(), ended: false }
+        Self {
+            steps: vec![Phase::Ahead; plan.steps.len()],
+            undoing: None,
+            vouched: Vec::new(),
+            to_release: BTreeSet::new(),
+            ended: false,
+        }
     }
 
     pub fn open(&self) -> impl Iterator<Item = (usize, &Attempt)> {

@@ -1,6 +1,9 @@
 //! Applies an event to a stored saga: under its row lock, in one transaction with the effects.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Duration,
+};
 
 use diesel::PgConnection;
 use serde::{Deserialize, Serialize};
@@ -8,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     code::{Builder, Code},
-    plan::{Action, Plan},
+    plan::{Action, Kind, Plan},
     progress::{Call, Progress, State, Stuck},
     transition::{Effect, Event, transition},
 };
@@ -22,6 +25,7 @@ pub enum News {
     Reply {
         call: String,
         outcome: String,
+        locks: bool,
     },
     /// A person's `ok`, with a reply that only the closures can read.
     Resolve {
@@ -113,6 +117,11 @@ impl Locked {
         Ok(())
     }
 
+    /// From here on, the transaction may take this saga's locks, and write what it has locked.
+    pub fn act_for(conn: &mut PgConnection, id: &str, stage: &str) -> Result<(), Error> {
+        sql::run(conn, "SELECT outbox.act_for($1)", &[&format!("saga:{id}:-:{stage}:0")]).map(drop)
+    }
+
     pub fn post(&self, conn: &mut PgConnection, news: &News, body: &[u8]) -> Result<(), Error> {
         sql::run(conn, "SELECT outbox.post_to_saga($1::uuid, $2, NULL, $3)", &[&self.id, &json!(news), &body]).map(drop)
     }
@@ -162,10 +171,22 @@ impl Locked {
                 sql::run(conn, keep, &[&self.id, &name(step), &body])?;
             }
             Effect::Finish => match (&self.progress.undoing, closures()?) {
-                (None, Code { on_completed: Some(hook), .. }) => hook(conn, &self.data, &())?,
-                (Some(why), Code { on_compensated: Some(hook), .. }) => hook(conn, &self.data, why)?,
+                (None, Code { on_completed: Some(hook), .. }) => {
+                    Self::act_for(conn, &self.id, "end")?;
+                    hook(conn, &self.data, &())?;
+                }
+                (Some(why), Code { on_compensated: Some(hook), .. }) => {
+                    Self::act_for(conn, &self.id, "end")?;
+                    hook(conn, &self.data, why)?;
+                }
                 _ => {}
             },
+            Effect::Release(steps) => {
+                let commands = steps.iter().filter_map(|step| closures().ok()?.steps[*step].command.as_ref());
+                for service in BTreeSet::from_iter(commands.map(|command| command.service)) {
+                    sql::run(conn, "SELECT outbox.send_release($1::uuid, $2)", &[&self.id, &service])?;
+                }
+            }
             Effect::Contradiction(_) => {
                 let alert =
                     "INSERT INTO outbox.alert (reason, name, saga_id) VALUES ('saga_contradicted', $1, $2::uuid)";
@@ -196,7 +217,7 @@ impl Locked {
         let payload = builder.map(|builder| (builder.payload)(&self.data)).transpose()?;
         sql::run(
             conn,
-            "SELECT outbox.send_call($1::uuid, $2, $3, make_interval(secs => $4), $5::integer, $6, $7, $8, $9)",
+            "SELECT outbox.send_call($1::uuid, $2, $3, make_interval(secs => $4), $5::integer, $6, $7, $8, $9, $10)",
             &[
                 &self.id,
                 &step.name,
@@ -207,6 +228,11 @@ impl Locked {
                 &builder.map(|builder| builder.name.as_str()),
                 &builder.map(|builder| builder.content_type),
                 &payload,
+                &json!({
+                    "outbox-saga": self.plan.name,
+                    "outbox-lock-wait": (sql::seconds(step.lock_wait()) * 1000.0) as u64,
+                    "outbox-refusable": !call.undo && step.kind != Kind::Forward,
+                }),
             ],
         )
         .map(drop)
@@ -224,13 +250,17 @@ impl Locked {
     }
 
     fn save(&mut self, conn: &mut PgConnection, before: &Progress, writes: &Writes) -> Result<(), Error> {
+        let now = &self.progress;
+        let has_moved = (&now.steps, &now.undoing, now.ended) != (&before.steps, &before.undoing, before.ended);
+        // A branch that stays stuck while another moves keeps its dead letter too.
+        let stays_parked = self.parked && (!has_moved || now.stuck().is_some() && now.stuck() == before.stuck());
         let current = self.progress.current().map(|(step, _)| self.plan.steps[step].name.as_str());
         sql::run(
             conn,
             "SELECT outbox.save_saga($1::uuid, $2, $3, $4, $5, $6, $7, $8, $9)",
             &[
                 &self.id,
-                &self.progress.state().as_str(),
+                &if stays_parked { State::Stuck } else { self.progress.state() }.as_str(),
                 &current,
                 &json!(self.progress),
                 &writes.new_data.then_some(self.data.as_str()),
@@ -240,11 +270,7 @@ impl Locked {
                 &writes.details,
             ],
         )?;
-        // A branch that stays stuck while another moves keeps its dead letter.
-        if self.progress.stuck().is_some() && self.progress.stuck() == before.stuck() {
-            return Ok(());
-        }
-        self.repark(conn)
+        if stays_parked { Ok(()) } else { self.repark(conn) }
     }
 
     /// Closes the saga's dead letter, and writes a new one if a step is stuck.

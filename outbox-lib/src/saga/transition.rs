@@ -20,6 +20,8 @@ pub enum Event {
     Skip(usize),
     /// A participant's reply, or a signal.
     Reply(Call, Outcome),
+    /// The step's service holds locks for the saga.
+    Locks(usize),
     /// The step's deadline passed.
     Timeout(usize),
     /// The whole saga's deadline passed.
@@ -50,6 +52,8 @@ pub enum Effect {
     Keep(usize),
     /// Run `on_completed` or `on_compensated`.
     Finish,
+    /// Tell these steps' services that the saga has ended.
+    Release(Vec<usize>),
     /// A reply says the opposite of what the saga has acted on.
     Contradiction(usize),
     /// A line of history.
@@ -66,6 +70,8 @@ pub fn transition(plan: &Plan, progress: &Progress, event: Event) -> Result<(Pro
         Event::Advance => next.advance(),
         Event::Skip(step) => next.settle(step, Phase::Skipped, "skipped", None),
         Event::Reply(call, outcome) => next.reply(call, outcome),
+        Event::Locks(step) if progress.ended => next.effects.push(Effect::Release(vec![step])),
+        Event::Locks(step) => _ = next.progress.to_release.insert(step),
         Event::Timeout(step) => next.timeout(step),
         Event::Overdue if progress.ended || next.pivot_is_sent() => {}
         Event::Overdue => next.turn_back(Why::Deadline),
@@ -102,7 +108,7 @@ impl Move<'_> {
         };
         if next.is_empty() {
             self.progress.ended = true;
-            self.effects.push(Effect::Finish);
+            self.effects.extend([Effect::Finish, Effect::Release(Vec::from_iter(self.progress.to_release.clone()))]);
             self.note(None, self.progress.state().as_str(), None);
         }
         for step in next {
@@ -219,6 +225,8 @@ impl Move<'_> {
             let ok = outcome == Outcome::Ok;
             self.progress.vouched.push(Vouched { step: call.step, undo: call.undo, generation: call.generation, ok });
         }
+        // Nobody knows what its participant has locked.
+        self.progress.to_release.insert(call.step);
         self.note(Some(call.step), "resolved", None);
         match outcome {
             Outcome::Ok => self.succeed(call),

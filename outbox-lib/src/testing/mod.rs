@@ -228,7 +228,7 @@ impl<'a> Kit<'a> {
             "WITH shift AS (SELECT make_interval(secs => $1) AS by),
              calls AS (UPDATE outbox.saga_call SET deadline = deadline - by, expires_at = expires_at - by FROM shift),
              messages AS (UPDATE outbox.message SET due = due - by FROM shift)
-             UPDATE outbox.inbox SET run_at = run_at - by, headers = headers || jsonb_strip_nulls(
+             UPDATE outbox.inbox SET run_at = run_at - by, wait_until = wait_until - by, headers = headers || jsonb_strip_nulls(
                  jsonb_build_object('outbox-expires', outbox.rfc3339(outbox.time_in(headers, 'outbox-expires') - by)))
              FROM shift",
             &[&seconds],

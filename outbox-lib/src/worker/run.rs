@@ -174,6 +174,9 @@ fn trouble(failure: &Failure) -> Option<Trouble> {
 fn record_failure(conn: &mut PgConnection, handler: &Handler, job: &Context, failure: &Failure) -> Result<(), Error> {
     let last_attempt = inbox::Policy { max_attempts: Some(1), ..handler.policy };
     sql::transaction(conn, IDLE_LIMIT, |conn| {
+        if let Some(Trouble::Locked(resource)) = trouble(failure) {
+            return inbox::wait_for_lock(conn, job, &resource);
+        }
         let (reason, policy) = match &failure.0 {
             Kind::Refused(reason) => return inbox::refuse_now(conn, job, reason),
             Kind::Later(delay) => return inbox::postpone(conn, job.id, &job.claim, *delay),

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod dead;
+mod lock;
 pub mod output;
 mod saga;
 mod status;
@@ -53,6 +54,9 @@ enum Command {
     /// Look at sagas, and help stuck ones
     #[command(subcommand)]
     Saga(saga::Command),
+    /// Look at sagas' locks, and break one
+    #[command(subcommand)]
+    Lock(lock::Command),
     /// What the relay needs on the broker
     #[command(subcommand)]
     Topology(TopologyCommand),
@@ -84,6 +88,7 @@ pub fn run() -> Result<ExitCode> {
         Command::Run(settings) => run_daemon(connections, settings)?,
         Command::Status(args) => return status::run(&mut open(connections)?, &args),
         Command::Dead(command) => dead::run(&mut open(connections)?, command)?,
+        Command::Lock(command) => lock::run(&mut open(connections)?, command)?,
         Command::Saga(command) => saga::run(&mut open(connections)?, command)?,
         Command::Topology(TopologyCommand::Print { user, publishes_to, layout }) => {
             print_topology(connections, user, &publishes_to, &layout)?

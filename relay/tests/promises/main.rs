@@ -7,6 +7,7 @@ mod growth;
 mod handlers;
 mod infrastructure;
 mod limits;
+mod locks;
 mod ordering;
 mod outages;
 mod publishing;

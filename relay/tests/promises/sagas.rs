@@ -328,6 +328,7 @@ fn a_person_resolves_only_what_can_no_longer_start_and_hears_of_a_contradiction(
     stage.sandbox.run("UPDATE outbox.saga_call SET expires_at = now()");
     stage.cli("resolve", &["--refused"]);
     stage.answer(&["undo b", "undo a"]);
+    assert_eq!(stage.client.get("plain").name(), "outbox.release");
     stage.ends(State::Compensated);
     stage.client.reply(&command, "ok", "");
     stage.webhook.wait_for("saga_contradicted");

@@ -1,9 +1,17 @@
-use std::{env, fs, net::TcpStream, path::PathBuf, process::Command, sync::Arc, thread, time::Duration};
+use std::{
+    env, fs,
+    net::TcpStream,
+    path::PathBuf,
+    process::Command,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::{certificates::Certificates, folder_named_by, password};
 use crate::{
     http,
-    process::{Folder, Process, free_port, output},
+    process::{Folder, Process, Signal, free_port, output},
     wait_until, wait_up_to,
 };
 
@@ -101,7 +109,14 @@ impl RabbitMq {
 
     pub fn boot(&mut self) {
         let mut process = Process::spawn(&mut self.command("rabbitmq-server"));
-        wait_up_to(Duration::from_secs(180), "RabbitMQ to start", || {
+        let mut since = Instant::now();
+        wait_up_to(Duration::from_secs(300), "RabbitMQ to start", || {
+            // Nodes of a crashed cluster that boot at the same moment can hang.
+            if since.elapsed() > Duration::from_secs(40) {
+                process.signal(Signal::SIGKILL);
+                process.wait();
+                (process, since) = (Process::spawn(&mut self.command("rabbitmq-server")), Instant::now());
+            }
             assert!(process.exit_status().is_none(), "RabbitMQ did not start");
             TcpStream::connect(("127.0.0.1", self.port)).ok()?;
             http::request("GET", &format!("{}/api/whoami", self.management_url()), "")

@@ -84,6 +84,7 @@ impl Explorer<'_> {
     fn simplify(&mut self, mut world: World) -> World {
         // No move depends on these; only alerts and messages do.
         world.progress.vouched.clear();
+        world.progress.to_release.clear();
         world.progress.undoing = world.progress.undoing.map(|_| Why::Cancelled);
         for step in 0..world.steps.len() {
             let in_force = match &mut world.progress.steps[step] {

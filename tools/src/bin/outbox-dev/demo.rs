@@ -3,12 +3,24 @@
 use std::{sync::Barrier, thread};
 
 use diesel::prelude::*;
-use outbox_dev::{Sandbox, http::Webhook, servers::Servers, shop::Orders};
+use outbox_dev::{
+    Sandbox,
+    http::Webhook,
+    process::{Process, program},
+    servers::Servers,
+    shop::Orders,
+};
 use outbox_lib::{AtVersion, Error};
 use serde_json::json;
 use shop::billing::{Balance, balances};
 
-pub fn run() -> bool {
+pub fn bank() -> bool {
+    let servers = Servers::start();
+    let sandbox = Sandbox::empty(servers.addresses.clone(), "bank");
+    Process::spawn_aloud(program("bank-anomalies").env("DATABASE_URL", &sandbox.database_url)).wait().success()
+}
+
+pub fn shop() -> bool {
     println!("Starting PostgreSQL, RabbitMQ, and three services with a database and a relay each.");
     let servers = Servers::start();
     let orders = Sandbox::on(servers.addresses.clone(), "orders");

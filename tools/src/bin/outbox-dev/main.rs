@@ -23,8 +23,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
-    /// Run the shop, and tell what happens
-    Demo,
+    /// Run an example, and tell what happens
+    Demo {
+        #[arg(default_value = "shop", value_parser = ["shop", "bank"])]
+        example: String,
+    },
     /// Run the tests. Further arguments go to `cargo test`
     Test {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -43,7 +46,8 @@ enum Task {
 fn main() {
     let task = Cli::parse().task;
     let passed = panic::catch_unwind(|| match task {
-        Task::Demo => demo::run(),
+        Task::Demo { example } if example == "bank" => demo::bank(),
+        Task::Demo { .. } => demo::shop(),
         Task::Test { arguments } => test(&arguments),
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),

@@ -3,6 +3,7 @@
 mod drain;
 mod peers;
 mod report;
+mod writer;
 
 use outbox_dev::{Sandbox, servers::Servers};
 use report::Report;
@@ -21,7 +22,7 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 1] = [("drain", drain::against_peers)];
+const BENCHMARKS: [(&str, Benchmark); 2] = [("drain", drain::against_peers), ("version", writer::versioned_update)];
 
 pub struct Bench {
     servers: Servers,

@@ -56,7 +56,13 @@ pub const CRASHES: [Fault; 6] = [
     }),
     ("crash RabbitMQ", &|rig| {
         rig.nodes.iter_mut().for_each(RabbitMq::crash);
-        thread::scope(|scope| rig.nodes.iter_mut().for_each(|node| drop(scope.spawn(|| node.boot()))));
+        // None can boot until a majority is starting.
+        thread::scope(|scope| {
+            for node in &mut rig.nodes {
+                scope.spawn(|| node.boot());
+                thread::sleep(Duration::from_millis(1500));
+            }
+        });
     }),
 ];
 

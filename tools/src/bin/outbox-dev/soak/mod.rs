@@ -1,5 +1,6 @@
 //! `./dev soak`: seeded faults under load, and then a check of what the databases hold.
 
+mod bank;
 mod chaos;
 pub mod delivery;
 mod sagas;
@@ -20,6 +21,8 @@ enum Name {
     Delivery,
     /// The shop's orders, and payouts through a provider
     Sagas,
+    /// Transfers both ways between few accounts, under locks
+    Bank,
 }
 
 #[derive(clap::Args)]
@@ -47,6 +50,7 @@ pub fn run(args: &Args) -> bool {
     match args.name {
         Name::Delivery => delivery::run(args),
         Name::Sagas => sagas::run(args),
+        Name::Bank => bank::run(args),
     }
 }
 

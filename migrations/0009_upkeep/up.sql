@@ -8,11 +8,17 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     ids integer;
     steps text[];
+    releases integer;
     sagas integer;
 BEGIN
     DELETE FROM outbox.seen WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM outbox.seen WHERE seen_at < now() - keep_ids ORDER BY seen_at LIMIT batch FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS ids = ROW_COUNT;
+
+    DELETE FROM outbox.released WHERE saga_id = ANY (ARRAY(
+        SELECT saga_id FROM outbox.released WHERE at < now() - keep_steps ORDER BY at LIMIT batch));
+    GET DIAGNOSTICS releases = ROW_COUNT;
+    PERFORM outbox.release_stragglers();
 
     steps := ARRAY(
         SELECT step FROM outbox.barrier b WHERE direction = 'do' AND touched_at < now() - keep_steps
@@ -29,7 +35,7 @@ BEGIN
         ORDER BY updated_at LIMIT batch FOR UPDATE SKIP LOCKED) old;
 
     DELETE FROM outbox.handler WHERE seen_at < now() - interval '30 days';
-    RETURN greatest(ids, cardinality(steps), sagas) = batch;
+    RETURN greatest(ids, releases, cardinality(steps), sagas) = batch;
 END $$;
 
 CREATE INDEX saga_unfinished ON outbox.saga (name, version) WHERE state NOT IN ('completed', 'compensated');
@@ -49,11 +55,11 @@ DECLARE
     target text;
 BEGIN
     -- A queue's dead rows are counted, not taken as a share of the table. Truncating would lock writers out.
-    FOREACH target IN ARRAY '{message,parked,blocked_key,inbox,saga_call,alert}'::text[] LOOP
+    FOREACH target IN ARRAY '{message,parked,blocked_key,inbox,saga_call,alert,lock}'::text[] LOOP
         EXECUTE format('ALTER TABLE outbox.%I SET (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000,
             autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)', target);
     END LOOP;
-    FOREACH target IN ARRAY '{seen,barrier,saga,saga_history,dead_letter}'::text[] LOOP
+    FOREACH target IN ARRAY '{seen,barrier,released,saga,saga_history,dead_letter}'::text[] LOOP
         EXECUTE format('ALTER TABLE outbox.%I SET (autovacuum_vacuum_scale_factor = 0.02)', target);
     END LOOP;
 

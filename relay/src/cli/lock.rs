@@ -1,0 +1,64 @@
+//! `outbox-relay lock`.
+
+use anyhow::{Context, Result, ensure};
+use clap::{Subcommand, value_parser};
+use diesel::PgConnection;
+use outbox_lib::admin::locks::{self, Lock};
+
+use super::output::{Consent, Format, age, say, table};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List locks, oldest first, with their holders and waiters
+    List {
+        #[arg(long, default_value = "100", value_parser = value_parser!(i64).range(0..), value_name = "N")]
+        limit: i64,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Take a lock from its saga. Others may then see changes that it later undoes
+    Break {
+        resource: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
+    match command {
+        Command::List { limit, format } => format.print(&locks::list(conn, None, limit)?, |locks| list(locks)),
+        Command::Break { resource, consent } => {
+            let lock = locks::list(conn, Some(&resource), 1)?.pop();
+            let lock =
+                lock.with_context(|| format!("{resource:?} is not locked: `outbox-relay lock list` shows what is"))?;
+            consent.ask(&format!(
+                "The saga {} ({}) may still undo its change to {resource}. Break its lock?",
+                lock.saga, lock.saga_id
+            ))?;
+            ensure!(locks::break_lock(conn, &lock)?, "that saga has let go of it meanwhile");
+            say("The lock is broken.")
+        }
+    }
+}
+
+fn list(locks: &[Lock]) -> String {
+    if locks.is_empty() {
+        return "Nothing is locked.".into();
+    }
+    let rows = locks.iter().flat_map(|lock| {
+        let holder =
+            [lock.resource.clone(), "holds".into(), lock.saga.clone(), lock.saga_id.clone(), age(lock.age_seconds)];
+        let waiters = lock.waiters.as_array().into_iter().flatten().map(|waiter| {
+            let text = |field| waiter[field].as_str().unwrap_or_default().into();
+            [
+                String::new(),
+                "waits".into(),
+                text("saga"),
+                text("saga_id"),
+                age(waiter["age_seconds"].as_f64().unwrap_or_default()),
+            ]
+        });
+        std::iter::once(holder).chain(waiters)
+    });
+    table(["RESOURCE", "", "SAGA", "ID", "FOR"], rows)
+}

@@ -1,0 +1,226 @@
+//! P8: nobody reads or changes what another saga has locked and may still undo.
+
+use std::time::Duration;
+
+use diesel::{connection::SimpleConnection, prelude::*};
+use outbox_dev::{Sandbox, client::Client, http::Webhook, process::Process, wait_for};
+use outbox_lib::{
+    Error, Saga, Worker,
+    prelude::*,
+    saga::{State, Why},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::{Working, sagas::Do, start};
+
+diesel::table! { accounts { id -> BigInt, cents -> BigInt, version -> BigInt } }
+versioned!(accounts::table, accounts::version);
+
+type Account = (i64, i64, i64);
+
+const ACCOUNTS: &str = "CREATE TABLE accounts (id bigint PRIMARY KEY, cents bigint NOT NULL, version bigint NOT NULL);
+    INSERT INTO accounts VALUES (1, 0, 0), (2, 0, 0); SELECT outbox.protect('accounts')";
+
+/// Locks an account of the service `bank`, twice.
+#[derive(Serialize, Deserialize)]
+struct Hold(i64);
+
+impl Message for Hold {
+    const NAME: &str = "hold";
+}
+
+impl Command for Hold {
+    const SERVICE: &str = "bank";
+    type Reply = ();
+}
+
+struct Two {
+    _workers: [Working; 2],
+    _relays: [Process; 2],
+    client: Client,
+    webhook: Webhook,
+    orders: Sandbox,
+    bank: Sandbox,
+}
+
+/// Locks an account, and then waits for a plain participant.
+fn holding(wait: Duration) -> Saga<i64> {
+    Saga::<i64>::named("holding").step("hold", |id| Hold(*id)).lock_wait(wait).pivot("go", |_| Do("go".into())).finish()
+}
+
+fn late_holding() -> Saga<i64> {
+    let saga = Saga::<i64>::named("late").pivot("first", |_| Hold(2));
+    saga.then("hold", |id| Hold(*id)).lock_wait(Duration::from_millis(20)).retries(0).finish()
+}
+
+impl Two {
+    fn new(saga: &Saga<i64>) -> Self {
+        let (orders, webhook) = (Sandbox::new("orders"), Webhook::start());
+        let bank = orders.neighbour("bank");
+        [&orders, &bank].iter().for_each(|service| service.run(ACCOUNTS));
+        let relays =
+            [orders.relay(), bank.relay_with(&[("OUTBOX_ALERT_URL", &webhook.url), ("OUTBOX_MAX_ATTEMPTS", "1")])];
+        let client = orders.client();
+        client.queue("plain").bind("plain", "outbox.commands", "plain");
+        let hold = Worker::new(bank.pool()).command(|conn, Hold(id), _| {
+            let _: [Account; 2] = [accounts::table.find(id).lock(conn)?, accounts::table.find(id).lock(conn)?];
+            Ok(())
+        });
+        Self {
+            _workers: [start(Worker::new(orders.pool()).saga(saga).saga(&late_holding())), start(hold)],
+            _relays: relays,
+            client,
+            webhook,
+            orders,
+            bank,
+        }
+    }
+
+    fn start(&self, saga: &Saga<i64>, key: i64) -> String {
+        self.orders.with_conn(|conn| saga.start(conn, key, &1)).unwrap()
+    }
+}
+
+#[test]
+fn others_are_told_which_saga_and_steps_wait_their_turn_in_order() {
+    let saga = holding(Duration::from_secs(600));
+    let two = Two::new(&saga);
+    let mut ids = vec![two.start(&saga, 0)];
+    let mut go = two.client.get("plain");
+    let conn = &mut two.bank.connect();
+    let is_locked = |error| matches!(error, Error::Locked { saga, saga_id, resource } if saga == "holding" && saga_id == ids[0] && resource == "public.accounts[1]");
+    assert!(is_locked(accounts::table.find(1).read_checked::<Account>(conn).unwrap_err()));
+    assert!(is_locked(
+        accounts::table.find(1).at_version(2).update::<Account, _>(conn, accounts::cents.eq(1)).unwrap_err()
+    ));
+    assert!(is_locked(conn.batch_execute("DELETE FROM accounts").unwrap_err().into()));
+    assert!(
+        matches!(accounts::table.find(1).at_version(0).delete(conn), Err(Error::Conflict { .. })),
+        "locking raised the version"
+    );
+    assert_eq!(accounts::table.find(2).read_checked::<Account>(conn).unwrap(), (2, 0, 0));
+
+    for key in 1..5 {
+        ids.push(two.start(&saga, key));
+        two.bank.wait_for_count("outbox.inbox WHERE waits_for IS NOT NULL AND attempts = 0", key);
+    }
+    let listed = two.bank.cli_json(&["lock", "list"]);
+    assert_eq!((&listed[0]["saga_id"], &listed[0]["waiters"][3]["saga_id"]), (&json!(ids[0]), &json!(ids[4])));
+    for id in &ids[1..] {
+        two.client.reply(&go, "ok", "");
+        go = two.client.get("plain");
+        assert_eq!(&go.header_text("outbox-saga-id"), id);
+    }
+    two.client.reply(&go, "refused", "");
+    two.bank.wait_for_count("outbox.lock", 0);
+    assert_eq!(two.client.depth("plain"), 0, "a service that holds no lock gets no release");
+}
+
+#[test]
+fn a_wait_ends_as_refused_before_the_pivot_and_as_failed_after_it() {
+    let saga = holding(Duration::from_millis(20));
+    let two = Two::new(&saga);
+    two.start(&saga, 0);
+    two.client.get("plain");
+    two.start(&saga, 1);
+    two.start(&late_holding(), 2);
+    let (pool, long) = (two.orders.pool(), Duration::from_secs(60));
+    assert_eq!(
+        saga.wait(&pool, 1, long).unwrap().why,
+        Some(Why::Refused { step: "hold".into(), reason: "it waited too long for a lock".into() })
+    );
+    assert_eq!(late_holding().wait(&pool, 2, long).unwrap().state, State::Stuck);
+    assert_eq!(two.orders.count("outbox.saga_history WHERE event = 'failed'"), 1);
+    assert_eq!(two.bank.count("outbox.lock"), 2, "a stuck saga keeps its locks");
+
+    two.bank.run("UPDATE outbox.lock SET since = now() - interval '1 hour'");
+    two.webhook.wait_for("old_lock");
+    assert!(two.bank.cli_error(&["lock", "break", "public.accounts[1]"]).contains("--yes"));
+    two.bank.cli(&["lock", "break", "public.accounts[1]", "--yes"]);
+    two.orders.with_conn(|conn| late_holding().retry(conn, 2)).unwrap();
+    two.bank.wait_for_count("outbox.lock", 0);
+}
+
+#[test]
+fn a_lock_taken_at_the_start_lasts_to_the_end_and_the_hook_passes_through_it() {
+    let pay = |conn: &mut PgConnection, id: &i64| {
+        diesel::update(accounts::table.find(id)).set(accounts::cents.eq(5)).execute(conn)
+    };
+    let saga = Saga::<i64>::named("local").pivot("go", |_| Do("go".into())).on_completed(pay);
+    let two = Two::new(&saga);
+    let conn = &mut two.orders.connect();
+    assert!(matches!(outbox_lib::lock(conn, "report"), Err(Error::Invalid(_))), "no saga");
+    let mut older = two.orders.connect();
+    older.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
+    let mut start = |key| {
+        conn.transaction(|conn| {
+            saga.start(conn, key, &1)?;
+            outbox_lib::lock(conn, "report")?;
+            assert!(matches!(
+                conn.transaction(|conn| accounts::table
+                    .find(1)
+                    .lock::<Account>(conn)
+                    .and_then(|row| accounts::table.find(1).at_version(row.2).delete(conn))),
+                Err(Error::Invalid(_))
+            ));
+            accounts::table.find(1).lock::<Account>(conn)
+        })
+    };
+    assert_eq!(start(1).unwrap(), (1, 0, 1));
+    assert!(matches!(start(2), Err(Error::Locked { resource, .. }) if resource == "report"));
+    assert!(Error::from(older.batch_execute("UPDATE accounts SET cents = 9").unwrap_err()).is_conflict());
+    two.client.reply(&two.client.get("plain"), "ok", "");
+    assert_eq!(wait_for("the lock to go", || accounts::table.find(1).read_checked::<Account>(conn).ok()).1, 5);
+    assert_eq!(two.orders.count("outbox.lock"), 0);
+}
+
+#[test]
+fn a_release_stops_late_steps_and_frees_what_a_running_one_locked_meanwhile() {
+    let (bank, saga) = (Sandbox::new("bank"), "00000000-0000-0000-0000-000000000001");
+    let arrive = |step: &str| {
+        bank.run(&format!(
+            "SELECT outbox.receive('orders', NULL, 'c', '', '', NULL, NULL, '{{\"outbox-saga-id\": \"\"}}',
+                '{{\"correlation_id\": \"saga:{saga}:{step}:do:0\", \"reply_to\": \"q\"}}', '')"
+        ));
+    };
+    arrive("running");
+    let mut slow = bank.connect();
+    slow.batch_execute("BEGIN; SELECT outbox.take_lock('r'), outbox.complete(id, claim) FROM outbox.claim('{c}') WHERE outbox.begin(id, claim)").unwrap();
+    bank.run(&format!("SELECT outbox.receive('orders', NULL, 'outbox.release', '', '', NULL, NULL, '{{\"outbox-saga-id\": \"{saga}\"}}', NULL, '')"));
+    slow.batch_execute("COMMIT").unwrap();
+    arrive("late");
+    assert_eq!(bank.value("SELECT outbox.begin(id, claim) FROM outbox.claim('{c}')"), false);
+    assert_eq!(bank.count("outbox.lock"), 1);
+    let _relay = bank.relay();
+    bank.wait_for_count("outbox.lock", 0);
+}
+
+#[test]
+fn a_table_must_be_protected_to_be_locked_and_fit_to_be_protected() {
+    let sandbox = Sandbox::new("bank");
+    sandbox.run("CREATE TABLE bare (id int PRIMARY KEY, version int); CREATE TABLE keyless (version int NOT NULL); INSERT INTO bare VALUES (1, 0)");
+    for (sql, words) in [
+        ("SELECT outbox.lock_row(b) FROM bare b", "outbox.protect('bare')"),
+        ("SELECT outbox.protect('bare')", "NOT NULL column version"),
+        ("SELECT outbox.protect('keyless')", "no primary key"),
+    ] {
+        assert!(sandbox.try_run(sql).unwrap_err().contains(words), "{sql}");
+    }
+}
+
+#[test]
+fn a_rows_lock_holds_across_partitions_and_time_zones() {
+    let sandbox = Sandbox::new("bank");
+    sandbox.run(
+        "CREATE TABLE slots (at timestamptz PRIMARY KEY, version int NOT NULL) PARTITION BY RANGE (at);
+         CREATE TABLE all_slots PARTITION OF slots DEFAULT; INSERT INTO slots VALUES ('2030-01-01', 0); SELECT outbox.protect('slots');
+         SELECT outbox.act_for('saga:' || gen_random_uuid() || ':-:do:0'); SELECT outbox.lock_row(s) FROM slots s",
+    );
+    assert!(
+        sandbox
+            .try_run("SET LOCAL timezone = 'Asia/Tokyo'; UPDATE all_slots SET version = 5")
+            .unwrap_err()
+            .contains("is locked")
+    );
+}
