@@ -14,6 +14,6 @@ COPY --from=build /src/target/release/shop-orders /src/target/release/shop-stock
 
 FROM base AS relay
 COPY --from=build /src/target/release/outbox-relay /usr/local/bin/
-HEALTHCHECK --interval=5s --timeout=5s --start-period=10s CMD ["outbox-relay", "status"]
+HEALTHCHECK --interval=5s --timeout=5s --start-period=10s CMD ["outbox-relay", "probe"]
 ENTRYPOINT ["outbox-relay"]
 CMD ["run"]

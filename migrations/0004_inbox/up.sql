@@ -26,7 +26,7 @@ CREATE TABLE outbox.inbox (
     wait_until    timestamptz,
     sender       text NOT NULL,
     message_id   text NOT NULL,
-    name         text NOT NULL,
+    name         text COLLATE "C" NOT NULL,
     exchange     text NOT NULL,
     routing_key  text NOT NULL,
     ordering_key text,
@@ -53,7 +53,7 @@ CREATE INDEX seen_age ON outbox.seen (seen_at);
 
 -- The names that workers have asked for: since when without a break, and when last.
 CREATE TABLE outbox.handler (
-    name    text PRIMARY KEY,
+    name    text COLLATE "C" PRIMARY KEY,
     since   timestamptz NOT NULL DEFAULT now(),
     seen_at timestamptz NOT NULL DEFAULT now()
 );

@@ -45,7 +45,8 @@ RETURN (jsonb_path_query_first(to_jsonb(replace(headers ->> name, 'Z', '+00')), 
 CREATE FUNCTION outbox.send_reply(m outbox.inbox, outcome text, content_type text, body bytea)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    headers jsonb := jsonb_build_object('outbox-outcome', outcome);
+    headers jsonb := jsonb_strip_nulls(jsonb_build_object('outbox-outcome', outcome,
+        'traceparent', m.headers -> 'traceparent', 'tracestate', m.headers -> 'tracestate'));
     by_saga boolean := m.call LIKE 'saga:%' AND m.sender <> '';
 BEGIN
     IF outbox.direction_of(m.call) = 'undo-again' THEN
@@ -251,7 +252,7 @@ DECLARE
 BEGIN
     m.payload := '';
     UPDATE outbox.barrier SET state = 'deferred', command.call = m.call, command.sender = m.sender, command.name = m.name,
-        command.properties = m.properties, generation = outbox.generation_of(m.call)
+        command.properties = m.properties, command.headers = m.headers, generation = outbox.generation_of(m.call)
     WHERE step = outbox.step_of(m.call) AND direction = outbox.direction_of(m.call) AND state IN ('none', 'open');
     PERFORM outbox.remove_from_inbox(id);
 END $$;

@@ -12,6 +12,9 @@ CREATE TABLE outbox.dead_letter (
     origin       text NOT NULL CHECK (origin IN ('outbox', 'inbox', 'saga')),
     reason       text NOT NULL,
     error        text NOT NULL,
+    -- The error without its ids and numbers, to group by.
+    gist         text GENERATED ALWAYS AS (
+        regexp_replace(left(error, 200), '[0-9a-f]{8}-[0-9a-f-]{27}|[0-9]+', '#', 'g')) STORED,
     sender       text,
     message_id   text NOT NULL,
     name         text NOT NULL,
@@ -24,7 +27,7 @@ CREATE TABLE outbox.dead_letter (
     payload      bytea NOT NULL
 );
 CREATE INDEX dead_letter_unannounced ON outbox.dead_letter (announce_at) WHERE announce_at IS NOT NULL;
-CREATE INDEX dead_letter_saga ON outbox.dead_letter (saga_id) WHERE saga_id IS NOT NULL;
+CREATE INDEX dead_letter_saga ON outbox.dead_letter (saga_id);
 
 CREATE FUNCTION outbox.bury_parked(p outbox.parked, reason text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -58,6 +61,31 @@ BEGIN
     END IF;
 END $$;
 
+-- Each name that unclaimed rows have, and when its first may run. It skips through the index.
+CREATE FUNCTION outbox.ready_names() RETURNS TABLE (name text, since timestamptz) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    name := '';
+    LOOP
+        SELECT i.name, run_at INTO name, since FROM outbox.inbox i
+        WHERE i.name >= ready_names.name AND run_at IS NOT NULL AND claim IS NULL AND NOT suspect ORDER BY i.name, run_at LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        RETURN NEXT;
+        -- The least name after this one: names sort by their bytes, and none has a zero.
+        name := name || chr(1);
+    END LOOP;
+END $$;
+
+-- What people have done, kept for a year.
+CREATE TABLE outbox.audit (
+    at      timestamptz NOT NULL DEFAULT clock_timestamp(),
+    who     text NOT NULL,
+    role    text NOT NULL DEFAULT session_user,
+    action  text NOT NULL,
+    targets text[] NOT NULL,
+    why     text
+);
+CREATE INDEX audit_age ON outbox.audit (at);
+
 -- Gives up on rows that have waited an hour for a name that no worker has, while workers were alive.
 CREATE FUNCTION outbox.bury_unhandled(max_rows integer) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
@@ -70,14 +98,9 @@ BEGIN
         RETURN 0;
     END IF;
     FOR waiting IN
-        WITH RECURSIVE names (name) AS (
-            (SELECT name FROM outbox.inbox WHERE run_at IS NOT NULL AND claim IS NULL AND NOT suspect ORDER BY name LIMIT 1)
-            UNION ALL
-            SELECT (SELECT i.name FROM outbox.inbox i
-                    WHERE i.name > names.name AND run_at IS NOT NULL AND claim IS NULL AND NOT suspect ORDER BY i.name LIMIT 1)
-            FROM names WHERE name IS NOT NULL)
         SELECT name FROM (
-            SELECT name FROM names UNION SELECT name FROM outbox.inbox WHERE (claim IS NOT NULL OR suspect) AND run_at <= long_ago) n
+            SELECT name FROM outbox.ready_names()
+            UNION SELECT name FROM outbox.inbox WHERE (claim IS NOT NULL OR suspect) AND run_at <= long_ago) n
         WHERE name NOT LIKE 'outbox.saga:%'
           AND NOT EXISTS (SELECT FROM outbox.handler h WHERE h.name = n.name AND seen_at > long_ago)
     LOOP

@@ -21,6 +21,8 @@ CREATE TABLE outbox.saga (
     -- JSON as text, since jsonb refuses a zero character.
     input      text NOT NULL,
     data       text NOT NULL,
+    -- The W3C trace headers of its start, which all of its messages carry.
+    trace      jsonb NOT NULL DEFAULT '{}',
     UNIQUE (name, key)
 );
 CREATE INDEX saga_by_state ON outbox.saga (state, created_at);
@@ -46,6 +48,7 @@ CREATE TABLE outbox.saga_call (
     held_since   timestamptz,
     -- The last send's place in the outbox, if it goes through the broker.
     position     bigint,
+    -- NULL once the last send has been answered `failed`.
     timeout      interval,
     step         text,
     call         text,
@@ -67,7 +70,7 @@ CREATE FUNCTION outbox.post_to_saga(the_saga uuid, news jsonb, content_type text
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO outbox.inbox (run_at, saga_id, sender, message_id, name, exchange, routing_key, content_type, headers, payload)
-    SELECT clock_timestamp(), s.id, '', s.id, outbox.plan_inbox(s.name, s.version), '', '', content_type, news, body
+    SELECT clock_timestamp(), s.id, '', s.id, outbox.plan_inbox(s.name, s.version), '', '', content_type, news || s.trace, body
     FROM outbox.saga s WHERE s.id = the_saga;
     RETURN FOUND;
 END $$;
@@ -102,7 +105,7 @@ BEGIN
         PERFORM outbox.check_payload(payload);
     END IF;
     service := coalesce(service, me.name);
-    headers := headers || jsonb_build_object('outbox-saga-id', the_saga, 'outbox-step', step_name,
+    headers := headers || coalesce((SELECT trace FROM outbox.saga s WHERE s.id = the_saga), '{}') || jsonb_build_object('outbox-saga-id', the_saga, 'outbox-step', step_name,
         'outbox-first-sent', outbox.rfc3339(coalesce(last.first_sent, moment)), 'outbox-expires', outbox.rfc3339(expires));
     IF service = me.name THEN
         INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type, headers, properties, payload)
@@ -138,7 +141,7 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     soon timestamptz := clock_timestamp() + outbox.backoff(failures, base);
 BEGIN
-    UPDATE outbox.saga_call SET deadline = least(deadline, soon) WHERE saga_id = the_saga AND step = step_name;
+    UPDATE outbox.saga_call SET deadline = least(deadline, soon), timeout = NULL WHERE saga_id = the_saga AND step = step_name;
 END $$;
 
 -- Until when a step's command may still start, or NULL if it no longer can.
@@ -156,7 +159,7 @@ DECLARE
 BEGIN
     FOR late IN SELECT * FROM unnest(calls, seconds) u (call, seconds) LOOP
         UPDATE outbox.saga_call
-        SET deadline = clock_timestamp() + timeout, expires_at = expires_at + make_interval(secs => late.seconds)
+        SET deadline = coalesce(clock_timestamp() + timeout, deadline), expires_at = expires_at + make_interval(secs => late.seconds)
         WHERE ctid = (
             SELECT ctid FROM outbox.saga_call c
             WHERE saga_id = split_part(late.call, ':', 2)::uuid AND step = split_part(late.call, ':', 3)

@@ -73,7 +73,7 @@ DECLARE
     ahead outbox.inbox;
 BEGIN
     IF me IS NULL THEN
-        PERFORM outbox.reject('a lock', 'belongs to a saga: take it in a step''s handler, or in the transaction that starts the saga');
+        PERFORM outbox.reject('a lock', 'belongs to a saga: take it in a step''s handler, or in the writes of start_with');
     ELSIF (octet_length(resource) BETWEEN 1 AND 2000) IS NOT TRUE THEN
         PERFORM outbox.reject('resource', 'must have 1 to 2000 bytes');
     ELSIF own.state IN ('completed', 'compensated') THEN

@@ -34,6 +34,7 @@ BEGIN
         SELECT id FROM outbox.saga WHERE state IN ('completed', 'compensated') AND updated_at < now() - keep_sagas
         ORDER BY updated_at LIMIT batch FOR UPDATE SKIP LOCKED) old;
 
+    DELETE FROM outbox.audit WHERE ctid = ANY (ARRAY(SELECT ctid FROM outbox.audit WHERE at < now() - interval '1 year' LIMIT batch));
     DELETE FROM outbox.handler WHERE seen_at < now() - interval '30 days';
     RETURN greatest(ids, releases, cardinality(steps), sagas) = batch;
 END $$;
@@ -48,6 +49,33 @@ BEGIN
             < now() - interval '30 seconds'
       AND (SELECT true FROM outbox.saga s WHERE s.name = p.name AND s.version = p.version
            AND state NOT IN ('completed', 'compensated') ORDER BY s.name, s.version LIMIT 1);
+END $$;
+
+-- Since when the oldest message that is due has waited, in each direction.
+CREATE FUNCTION outbox.waiting_since(OUT pending timestamptz, OUT inbox timestamptz) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    pending := least(
+        (SELECT created_at FROM outbox.message WHERE due = '-infinity' ORDER BY due, position LIMIT 1),
+        (SELECT due FROM outbox.message WHERE due > '-infinity' AND due <= now() ORDER BY due, position LIMIT 1),
+        (SELECT retry_at FROM outbox.parked WHERE retry_at <= now() ORDER BY retry_at LIMIT 1));
+    inbox := (SELECT min(since) FROM outbox.ready_names() WHERE since <= now());
+END $$;
+
+-- Whatever is wrong now, and lasts until something changes. `status` shows these, and each raises an alert.
+CREATE FUNCTION outbox.troubles() RETURNS TABLE (reason text, name text) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    waiting record := outbox.waiting_since();
+    long_ago timestamptz := now() - (SELECT alert_age FROM outbox.service);
+BEGIN
+    RETURN QUERY SELECT troubled, '' FROM (VALUES
+        ('broker_unreachable', (SELECT broker_lost_at < now() - interval '10 seconds' FROM outbox.lease WHERE expires_at > now())),
+        ('old_outbox', waiting.pending < long_ago),
+        ('old_inbox', waiting.inbox < long_ago),
+        ('dead_letters', EXISTS (SELECT FROM outbox.dead_letter WHERE saga_id IS NULL)),
+        ('stuck_sagas', (SELECT true FROM outbox.saga WHERE state = 'stuck' ORDER BY created_at LIMIT 1)),
+        ('old_lock', (SELECT min(since) FROM outbox.lock) < now() - interval '15 minutes')
+    ) checks (troubled, present) WHERE present
+    UNION ALL SELECT 'unserved_plan', * FROM outbox.unserved_plans();
 END $$;
 
 DO $$

@@ -23,6 +23,7 @@ pub mod schema;
 #[doc(hidden)]
 pub mod sql;
 pub mod testing;
+mod trace;
 mod version;
 mod worker;
 

@@ -17,7 +17,7 @@ use crate::{Error, sql};
 
 /// Locks a named resource until the saga ends.
 ///
-/// Call it in a step's handler, or in the transaction that starts the saga, after `start`. A step
+/// Call it in a step's handler, or in the writes of [`start_with`](crate::Saga::start_with). A step
 /// that gets [`Error::Locked`] and passes it on with `?` waits its turn.
 pub fn lock(conn: &mut PgConnection, resource: &str) -> Result<(), Error> {
     sql::run(conn, "SELECT outbox.take_lock($1)", &[&resource]).map(drop)

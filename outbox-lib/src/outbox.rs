@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use diesel::PgConnection;
 use serde_json::{Map, Value};
 
-use crate::{BoxError, Error, sql};
+use crate::{BoxError, Error, sql, trace};
 
 /// A message about to be enqueued. Get one from [`Message::outgoing`](crate::Message::outgoing),
 /// or make a raw one with [`Outgoing::new`].
@@ -100,7 +100,10 @@ impl Outgoing {
     }
 
     /// Publishes it if, and only if, the transaction commits. Returns the message's id.
-    pub fn enqueue(self, conn: &mut PgConnection) -> Result<String, Error> {
+    pub fn enqueue(mut self, conn: &mut PgConnection) -> Result<String, Error> {
+        if !self.headers.contains_key("traceparent") {
+            self.headers.extend(trace::current());
+        }
         self.check_text()?;
         let payload = self.payload.map_err(Error::encode(&self.routing_key))?;
         let object = |map: Map<_, _>| (!map.is_empty()).then_some(Value::Object(map));

@@ -2,50 +2,37 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use outbox_lib::{row, sql};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::{task, time::Instant};
-use ureq::{Agent, http::Uri, tls};
 
-use crate::daemon::{Retry, Term};
+use crate::{
+    advice,
+    daemon::{Retry, Term},
+    http,
+};
 
 const POLL: Duration = Duration::from_millis(500);
 /// While alerts keep coming, the gap between posts doubles from the first of these to the second.
 const GAPS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 const LINES: usize = 10;
 
-#[derive(Clone)]
-pub struct Webhook {
-    url: Uri,
-    agent: Agent,
-}
+pub struct Webhook(String);
 
 impl Webhook {
     pub fn new(url: &str) -> Result<Self> {
-        let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-        let url = url.ok_or_else(|| anyhow!("OUTBOX_ALERT_URL is not a URL: write it as https://host/path"))?;
-        let tls = tls::TlsConfig::builder().root_certs(tls::RootCerts::PlatformVerifier).build();
-        let config = Agent::config_builder()
-            .timeout_global(Some(Duration::from_secs(10)))
-            .max_redirects(0)
-            .http_status_as_error(false)
-            .tls_config(tls);
-        Ok(Self { url, agent: config.build().into() })
+        let url = url::Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        Ok(Self(url.context("OUTBOX_ALERT_URL is not a URL: write it as https://host/path")?.into()))
     }
 
     async fn post(&self, body: Value) -> Result<()> {
-        let Self { url, agent } = self.clone();
-        let post = move || {
-            agent.post(url).content_type("application/json").send(body.to_string()).map(|response| response.status())
-        };
-        let status = task::spawn_blocking(post).await?.map_err(|error| match error {
-            // The URL is a secret, and these quote it.
-            ureq::Error::BadUri(_) | ureq::Error::RequireHttpsOnly(_) => anyhow!("OUTBOX_ALERT_URL cannot be used"),
-            error => anyhow!("the alert webhook failed: {error}"),
-        })?;
-        ensure!(status.is_success(), "the alert webhook answered {status}");
+        let url = self.0.clone();
+        let (status, _) = task::spawn_blocking(move || http::post_json(&url, &body.to_string()))
+            .await?
+            .context("the alert webhook failed")?;
+        ensure!((200..300).contains(&status), "the alert webhook answered {status}");
         Ok(())
     }
 }
@@ -64,33 +51,23 @@ row! {
 
 impl Group {
     fn sentence(&self) -> String {
-        // Chat tools act on some characters, and names are the users' text.
-        let plain = |c: char| if c.is_alphanumeric() || "_-.:() ".contains(c) { c } else { '?' };
-        let name = String::from_iter(self.name.chars().take(200).map(plain));
-        let saga = format!("outbox-relay saga show {}", self.saga_id.as_deref().unwrap_or("ID"));
-        let (what, advice) = match self.reason.as_str() {
-            "saga_stuck" => ("stuck saga(s)", saga.as_str()),
-            "saga_delayed" => {
-                ("saga(s) held up for over 5 minutes by an unsent command or an unread reply", saga.as_str())
-            }
-            "saga_contradicted" => ("saga(s) got a reply that contradicts what a person resolved", saga.as_str()),
-            "unserved_plan" => {
-                ("plan(s) with unfinished sagas and no live worker", "start a worker that registers that version")
-            }
-            "broker_unreachable" => {
-                return "broker_unreachable: the relay cannot reach RabbitMQ. Next: outbox-relay status".into();
-            }
-            "old_lock" => {
-                return "old_lock: a saga has held a lock for over 15 minutes. Next: outbox-relay lock list".into();
-            }
-            "recovered" => return format!("recovered: `{name}` is over."),
-            "late_success" => {
-                ("step(s) succeeded after being undone or refused", "check that the effect has been reversed")
-            }
-            _ => ("dead letter(s)", "outbox-relay dead list"),
-        };
-        format!("{}: {} {what}, `{name}`. Next: {advice}", self.reason, self.count)
+        let name = inert(&self.name);
+        if self.reason == "recovered" {
+            return format!("recovered: `{name}` is over.");
+        }
+        let (what, next) = advice::about(&self.reason);
+        let subject = if name.is_empty() { String::new() } else { format!(": {} × `{name}`", self.count) };
+        format!(
+            "{}: {what}{subject}. Next: {}",
+            self.reason,
+            next.replace("ID", self.saga_id.as_deref().unwrap_or("ID"))
+        )
     }
+}
+
+/// Users' text that can neither ping nor link in a chat tool. It goes in a code span, which it cannot end.
+fn inert(text: &str) -> String {
+    text.chars().take(200).map(|c| if c.is_alphanumeric() || "_-.:() ".contains(c) { c } else { '?' }).collect()
 }
 
 pub async fn run(term: &Term) -> Result<()> {
@@ -123,6 +100,9 @@ async fn log(term: &Term) -> Result<bool> {
             WHERE id = ANY (ARRAY(SELECT id FROM outbox.alert WHERE NOT logged ORDER BY id LIMIT 20000)) RETURNING *)
         SELECT reason, name, count(*), min(saga_id::text) FROM new GROUP BY 1, 2 ORDER BY 3 DESC";
     let groups: Vec<Group> = term.chores.call(|conn| sql::all(conn, take, &[])).await?;
+    for group in &groups {
+        term.relay.metrics.alerts.get_or_create(&[("reason", group.reason.clone())]).inc_by(group.count.unsigned_abs());
+    }
     for line in lines(&groups) {
         tracing::error!("ALERT {line}");
     }
@@ -131,7 +111,7 @@ async fn log(term: &Term) -> Result<bool> {
 
 /// Returns whether there was anything to post.
 async fn post(term: &Term) -> Result<bool> {
-    let (ids, groups): (Vec<i64>, Vec<Group>) = term
+    let (ids, mut groups): (Vec<i64>, Vec<Group>) = term
         .chores
         .call(|conn| {
             let ids = sql::all(conn, "SELECT id FROM outbox.alert WHERE logged ORDER BY id LIMIT 100000", &[])?;
@@ -144,10 +124,11 @@ async fn post(term: &Term) -> Result<bool> {
         return Ok(false);
     }
     if let Some(webhook) = &term.relay.webhook {
+        groups.iter_mut().for_each(|group| group.name = inert(&group.name));
         let service = &term.relay.broker.topology.service;
         let text = format!("outbox-relay of {service}:\n{}", lines(&groups).join("\n"));
         webhook
-            .post(json!({"text": text, "mrkdwn": false, "service": service, "alerts": groups[..groups.len().min(100)]}))
+            .post(json!({"text": text, "unfurl_links": false, "service": service, "alerts": groups[..groups.len().min(100)]}))
             .await?;
     }
     term.chores.call(move |conn| sql::run(conn, "DELETE FROM outbox.alert WHERE id = ANY ($1)", &[&ids])).await?;

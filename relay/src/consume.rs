@@ -134,6 +134,7 @@ async fn store(term: &Term, database: &Database, messages: Vec<Envelope>) -> Res
             Err(error) => return Err(error),
         }
     }
+    term.relay.metrics.received.inc_by(columns.names.len() as u64);
     markers.iter().for_each(|marker| timers::heard(term, marker));
     Ok(())
 }

@@ -20,6 +20,7 @@ use crate::{
     announce, consume,
     database::{Abandoned, Address, Database},
     lease::{self, Lease},
+    observe::{self, Health, Metrics, health},
     publish, retention, settings, timers, troubles,
 };
 
@@ -32,6 +33,8 @@ pub struct Relay {
     pub address: Address,
     pub broker: Rc<Broker>,
     pub webhook: Option<Webhook>,
+    pub metrics: Metrics,
+    health: Health,
 }
 
 /// One spell of holding the lease: what the duties share.
@@ -59,6 +62,7 @@ impl Term {
 
     /// Sleeps, and returns whether to go on.
     pub async fn rest(&self, time: Duration) -> bool {
+        health::beat();
         timeout(time, self.stopped()).await.is_err()
     }
 }
@@ -70,24 +74,38 @@ pub async fn run(
     settings: settings::Run,
 ) -> Result<()> {
     let webhook = settings.webhook()?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut shutdown = std::pin::pin!(async {
-        select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
-    });
+    let mut shutdown = std::pin::pin!(termination()?);
+    let observed = observe::serve(settings.http.as_deref(), &address).await?;
     let service = select! {
         service = prepare(&address, service, settings.no_migrate) => service?,
         () = &mut shutdown => return Ok(()),
     };
     let broker = Rc::new(Broker::new(addresses, Topology::new(&service, &settings.layout)?));
-    let relay = Rc::new(Relay { settings, address, broker, webhook });
-    let mut lease = Lease::new(&relay.address);
+    let relay = Rc::new(Relay {
+        settings,
+        address,
+        broker,
+        webhook,
+        metrics: observed.metrics.clone(),
+        health: observed.health.clone(),
+    });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
+    observed.service.get_or_init(|| service);
+    relay.health.watch("lease", serve_terms(&relay, shutdown)).await;
+    info!("stopped");
+    Ok(())
+}
+
+async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> + Unpin) {
+    let mut lease = Lease::new(&relay.address);
     loop {
+        relay.metrics.active.set(0);
         let term = select! {
-            term = begin_term(&relay, &mut lease) => term,
+            term = begin_term(relay, &mut lease) => term,
             () = &mut shutdown => break,
         };
         info!("this relay is active");
+        relay.metrics.active.set(1);
         let mut duties = spawn_duties(&term);
         select! {
             () = lease.keep() => warn!("lost the lease"),
@@ -95,17 +113,24 @@ pub async fn run(
             () = &mut shutdown => {
                 term.stopping.send_replace(true);
                 select! {
-                    _ = timeout(STOP_DEADLINE, duties.join_all()) => {}
+                    _ = timeout(STOP_DEADLINE, async { while duties.join_next().await.is_some() {} }) => {}
                     () = lease.keep() => {}
                 }
                 break;
             }
         }
+        duties.shutdown().await;
     }
     // If this fails, the lease runs out by itself.
     drop(timeout(Duration::from_secs(1), lease.release()).await);
-    info!("stopped");
-    Ok(())
+}
+
+/// Resolves on SIGTERM or Ctrl-C.
+pub fn termination() -> Result<impl Future<Output = ()> + use<>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
+    })
 }
 
 /// Waits for the database, migrates it, and returns the service's name.
@@ -158,11 +183,18 @@ async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Rc<Term> {
 async fn try_term(relay: &Rc<Relay>, lease: &mut Lease, has_broker: bool) -> Result<Option<Term>> {
     let Some(fence) = lease.acquire(has_broker).await? else { return Ok(None) };
     let chores = Database::new(&relay.address);
-    let settings::Run { max_attempts, retry_base, max_payload, .. } = relay.settings;
+    let settings::Run { max_attempts, retry_base, max_payload, alert_age, .. } = relay.settings;
     let queue = relay.broker.topology.queue.clone();
-    let record = "UPDATE outbox.service SET queue = $1, max_attempts = $2, retry_base = make_interval(secs => $3), max_payload = $4";
+    let record = "UPDATE outbox.service SET queue = $1, max_attempts = $2, retry_base = make_interval(secs => $3), max_payload = $4,
+        alert_age = make_interval(secs => $5)";
     chores
-        .call(move |conn| sql::run(conn, record, &[&queue, &max_attempts, &sql::seconds(retry_base), &max_payload]))
+        .call(move |conn| {
+            sql::run(
+                conn,
+                record,
+                &[&queue, &max_attempts, &sql::seconds(retry_base), &max_payload, &sql::seconds(alert_age)],
+            )
+        })
         .await?;
     Ok(Some(Term {
         relay: relay.clone(),
@@ -192,7 +224,7 @@ fn spawn_duties(term: &Rc<Term>) -> JoinSet<()> {
 /// Starts a duty afresh after each failure. Returning ends the term.
 async fn supervise(name: &'static str, term: Rc<Term>, duty: impl AsyncFn(&Term) -> Result<()>) {
     let mut retry = Retry::new(name);
-    while let Err(error) = duty(&term).await {
+    while let Err(error) = term.relay.health.watch(name, duty(&term)).await {
         let pause = retry.after(&error);
         if error.is::<Abandoned>() || Trouble::of(error.as_ref()) == Some(Trouble::Fenced) || !term.rest(pause).await {
             return;

@@ -1,14 +1,19 @@
 //! The sidecar that moves a service's messages between its database and RabbitMQ.
 
+mod advice;
 mod alerts;
 mod amqp;
 mod announce;
 mod cli;
+mod console;
 mod consume;
 mod daemon;
 mod database;
+mod doctor;
 mod envelope;
+mod http;
 mod lease;
+mod observe;
 mod publish;
 mod retention;
 mod settings;

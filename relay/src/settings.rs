@@ -102,9 +102,14 @@ pub struct Run {
     /// Stop if the schema is behind, in place of migrating it
     #[arg(long, env = "OUTBOX_NO_MIGRATE", value_parser = BoolishValueParser::new())]
     pub no_migrate: bool,
-    /// off, error, warn, info, debug or trace
-    #[arg(long, env = "OUTBOX_LOG", default_value = "info", value_name = "LEVEL")]
-    pub log: LevelFilter,
+    /// How long a message may wait, in either direction, before that raises an alert
+    #[arg(long, env = "OUTBOX_ALERT_AGE", default_value = "5min", value_parser = duration, value_name = "TIME")]
+    pub alert_age: Duration,
+    /// Where to serve /healthz, /readyz and /metrics [default: 127.0.0.1:9187]
+    #[arg(long, env = "OUTBOX_HTTP", value_name = "ADDRESS")]
+    pub http: Option<String>,
+    #[command(flatten)]
+    pub logging: Logging,
     #[command(flatten)]
     pub layout: Layout,
     #[command(flatten)]
@@ -115,6 +120,21 @@ impl Run {
     pub fn webhook(&self) -> Result<Option<Webhook>> {
         secret("OUTBOX_ALERT_URL", &self.alert_url, &self.alert_url_file)?.map(|url| Webhook::new(&url)).transpose()
     }
+}
+
+#[derive(Args)]
+pub struct Logging {
+    /// off, error, warn, info, debug or trace
+    #[arg(long, env = "OUTBOX_LOG", default_value = "info", value_name = "LEVEL")]
+    pub log: LevelFilter,
+    #[arg(long, env = "OUTBOX_LOG_FORMAT", default_value = "text", ignore_case = true, value_name = "FORMAT")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -21,8 +21,17 @@ const REBIND_EVERY: Duration = Duration::from_secs(30);
 const RETRY_EVERY: Duration = Duration::from_secs(3);
 
 /// Exchanges, patterns, and whether each is still wanted.
-pub fn list(conn: &mut PgConnection) -> Result<Vec<(String, String, bool)>, outbox_lib::Error> {
+fn list(conn: &mut PgConnection) -> Result<Vec<(String, String, bool)>, outbox_lib::Error> {
     sql::all(conn, "SELECT exchange, pattern, wanted FROM outbox.subscription ORDER BY 1, 2", &[])
+}
+
+/// Exchanges and patterns.
+pub fn wanted(conn: &mut PgConnection) -> Result<Vec<(String, String)>, outbox_lib::Error> {
+    Ok(list(conn)?
+        .into_iter()
+        .filter(|(.., wanted)| *wanted)
+        .map(|(exchange, pattern, _)| (exchange, pattern))
+        .collect())
 }
 
 /// Returns only with an error.

@@ -4,24 +4,31 @@ use std::time::Duration;
 
 use anyhow::Result;
 use outbox_lib::sql;
+use tokio::time::timeout;
 
-use crate::daemon::Term;
+use crate::{amqp::DEAD, daemon::Term};
 
 const POLL: Duration = Duration::from_secs(3);
 
 pub async fn run(term: &Term) -> Result<()> {
-    let compare = "WITH present (reason, name) AS (
-            SELECT 'unserved_plan', * FROM outbox.unserved_plans()
-            UNION ALL SELECT 'old_lock', '' WHERE (SELECT min(since) FROM outbox.lock) < now() - interval '15 minutes'
-            UNION ALL SELECT 'broker_unreachable', '' FROM outbox.lease WHERE broker_lost_at < now() - interval '10 seconds'),
+    // Dead letters and stuck sagas have raised their own alerts, so only their end is news.
+    let compare = "WITH present AS (SELECT * FROM outbox.troubles()),
         begun AS (INSERT INTO outbox.trouble SELECT * FROM present ON CONFLICT DO NOTHING RETURNING *),
         ended AS (DELETE FROM outbox.trouble WHERE (reason, name) NOT IN (SELECT * FROM present) RETURNING *)
         INSERT INTO outbox.alert (reason, name)
-        SELECT * FROM begun UNION ALL SELECT 'recovered', trim(reason || ' ' || name) FROM ended";
-    loop {
+        SELECT * FROM begun WHERE reason NOT IN ('dead_letters', 'stuck_sagas')
+        UNION ALL SELECT 'recovered', trim(reason || ' ' || name) FROM ended";
+    for round in 0_u64.. {
         term.chores.call(|conn| sql::run(conn, compare, &[])).await?;
+        if round % 5 == 0
+            && !term.relay.settings.layout.publish_only
+            && let Ok(Ok(queue)) = timeout(Duration::from_secs(2), term.publisher.look_at_queue(DEAD)).await
+        {
+            term.relay.metrics.dead_queue_depth.set(queue.messages.into());
+        }
         if !term.rest(POLL).await {
-            return Ok(());
+            break;
         }
     }
+    Ok(())
 }

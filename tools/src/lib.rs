@@ -2,6 +2,7 @@
 //!
 //! Nothing here is shipped. Its helpers panic, as a failed test would.
 
+pub mod browser;
 pub mod client;
 pub mod http;
 pub mod process;

@@ -109,6 +109,20 @@ pub fn program(name: &str) -> Command {
     command
 }
 
+/// Whether an optional tool is there. A test that needs it is skipped without it, except in CI.
+pub fn is_installed(tool: &str) -> bool {
+    let found = Command::new(tool).arg("--version").output().is_ok();
+    assert!(found || env::var_os("CI").is_none(), "{tool} is not installed");
+    if !found {
+        // Past the test runner, which hides what passing tests print.
+        drop(std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("skipping a test: {tool} is not installed\n").as_bytes(),
+        ));
+    }
+    found
+}
+
 /// Runs a command to its end, and returns what it printed.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {
@@ -205,7 +219,7 @@ impl Drop for Process {
                 ["error", "warn", "fail", "panic", "context"].iter().any(|word| line.to_lowercase().contains(word))
             };
             let lines = Vec::from_iter(log.lines().filter(is_trouble));
-            lines[lines.len().saturating_sub(15)..].iter().for_each(|line| eprintln!("[{}] {line}", self.id()));
+            lines[lines.len().saturating_sub(6)..].iter().for_each(|line| eprintln!("[{}] {line}", self.id()));
         }
         let group = self.group();
         end_group(group, self.end_with, || drop(self.child.try_wait()));

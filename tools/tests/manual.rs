@@ -39,3 +39,13 @@ fn every_setting_is_documented() {
         assert!(page.contains(&format!("`{variable}`")), "{variable}");
     }
 }
+
+#[test]
+fn every_alert_has_a_troubleshooting_entry() {
+    let (page, advice, rules) =
+        (read("docs/troubleshooting.md"), read("relay/src/advice.rs"), read("deploy/prometheus/rules.yml"));
+    let reasons = advice.lines().filter_map(|line| Some(line.trim().strip_prefix('"')?.split_once("\" =>")?.0));
+    for alert in reasons.chain(rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: "))) {
+        assert!(page.contains(&format!("`{alert}`")), "{alert}");
+    }
+}

@@ -70,6 +70,14 @@ fn a_bug_planted_in_the_refund_is_found() {
 }
 
 #[test]
+fn a_saga_that_cannot_succeed_even_with_no_fault_is_reported() {
+    let broken = try_faults(|worker| {
+        worker.command(|_, _: Charge, _| Err::<Receipt, _>("down".into())).command(billing::refund)
+    });
+    assert!(broken.unwrap_err().to_string().contains("with no fault, the saga gives up"));
+}
+
+#[test]
 fn a_test_can_play_the_participants_and_move_time() {
     let saga = orders::place_order(HOUR);
     in_test_transaction(testing::worker().saga(&saga), |kit| {

@@ -4,6 +4,7 @@ use diesel::PgConnection;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::audit::{self, Person};
 use crate::{Error, row, sql};
 
 row! {
@@ -32,7 +33,7 @@ pub fn list(conn: &mut PgConnection, resource: Option<&str>, limit: i64) -> Resu
 }
 
 /// Returns whether that saga still held it.
-pub fn break_lock(conn: &mut PgConnection, lock: &Lock) -> Result<bool, Error> {
+pub fn break_lock(conn: &mut PgConnection, lock: &Lock, person: &Person) -> Result<bool, Error> {
     sql::atomically(conn, |conn| {
         let broken = sql::run(
             conn,
@@ -40,6 +41,9 @@ pub fn break_lock(conn: &mut PgConnection, lock: &Lock) -> Result<bool, Error> {
             &[&lock.resource, &lock.saga_id],
         )?;
         sql::run(conn, "SELECT outbox.wake($1)", &[&lock.resource])?;
+        if broken > 0 {
+            audit::record(conn, person, "lock break", &vec![lock.resource.clone(), lock.saga_id.clone()])?;
+        }
         Ok(broken > 0)
     })
 }

@@ -5,12 +5,21 @@ use diesel::PgConnection;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::{
+    Filter,
+    audit::{self, Person},
+    status::COUNT_LIMIT,
+    timeline,
+};
 pub use crate::saga::operate::fire;
 use crate::{
     Error, row,
-    saga::{HistoryLine, Resolution, instance, operate},
+    saga::{HistoryLine, Resolution, instance, operate, store::from_stored},
     sql,
 };
+
+/// In the order that lists show them.
+pub const STATES: [&str; 5] = ["stuck", "compensating", "running", "completed", "compensated"];
 
 row! {
     #[derive(Serialize)]
@@ -31,19 +40,56 @@ pub struct Whole {
     #[serde(flatten)]
     pub summary: Summary,
     pub data: Option<Value>,
+    /// Why it is stuck.
+    pub problem: Option<String>,
+    pub steps: Vec<timeline::StepView>,
     pub history: Vec<HistoryLine>,
 }
 
 /// Stuck sagas first, then unfinished ones, each kind newest first.
-pub fn list(conn: &mut PgConnection, limit: i64) -> Result<Vec<Summary>, Error> {
+pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<Summary>, Error> {
+    let mut sagas = Vec::new();
+    for state in STATES
+        .iter()
+        .filter(|state| filter.state.as_deref().is_none_or(|wanted| wanted.is_empty() || wanted == **state))
+    {
+        // A key is looked up through the plans' names, since the index begins with the name.
+        sagas.extend(sql::all(
+            conn,
+            "SELECT id::text, name, key, state, step, version, created_at, updated_at FROM outbox.saga
+             WHERE state = $2 AND ($1 ->> 'name' IS NULL OR name = $1 ->> 'name')
+               AND ($1 ->> 'key' IS NULL OR name = ANY (ARRAY(SELECT name FROM outbox.plan)) AND key = $1 ->> 'key')
+               AND ($1 ->> 'step' IS NULL OR step = $1 ->> 'step')
+               AND ($1 ->> 'older_than' IS NULL OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
+               AND ($1 ->> 'newer_than' IS NULL OR created_at > now() - make_interval(secs => ($1 ->> 'newer_than')::float8))
+             ORDER BY created_at DESC LIMIT $3",
+            &[&filter.to_json(), state, &(limit - sagas.len() as i64)],
+        )?);
+    }
+    Ok(sagas)
+}
+
+row! {
+    #[derive(Serialize)]
+    pub struct StuckGroup {
+        pub name: String,
+        pub step: Option<String>,
+        pub count: i64,
+        pub since: DateTime<Utc>,
+    }
+}
+
+pub fn stuck_summary(conn: &mut PgConnection) -> Result<Vec<StuckGroup>, Error> {
     sql::all(
         conn,
-        "SELECT id::text, name, key, state, step, version, created_at, updated_at
-         FROM (VALUES ('stuck', 1), ('running', 2), ('compensating', 2), ('completed', 3), ('compensated', 3)) kind (wanted, rank),
-              LATERAL (SELECT * FROM outbox.saga WHERE state = wanted ORDER BY created_at DESC LIMIT $1) saga
-         ORDER BY rank, created_at DESC LIMIT $1",
-        &[&limit],
+        "SELECT name, step, count(*), min(updated_at) FROM (SELECT * FROM outbox.saga WHERE state = 'stuck' LIMIT $1) stuck
+         GROUP BY 1, 2 ORDER BY 3 DESC LIMIT 20",
+        &[&COUNT_LIMIT],
     )
+}
+
+pub fn has_plan(conn: &mut PgConnection, name: &str) -> Result<bool, Error> {
+    sql::one(conn, "SELECT EXISTS (SELECT FROM outbox.plan WHERE name = $1)", &[&name])
 }
 
 pub fn find(conn: &mut PgConnection, id: &str) -> Result<Summary, Error> {
@@ -60,11 +106,19 @@ pub fn find(conn: &mut PgConnection, id: &str) -> Result<Summary, Error> {
 
 pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
     let summary = find(conn, id)?;
-    let data: String = sql::one(conn, "SELECT data FROM outbox.saga WHERE id = $1::uuid", &[&summary.id])?;
-    Ok(Whole { data: super::readable(data.as_bytes()), history: instance::history(conn, &summary.id)?, summary })
+    let (data, progress, plan, problem): (String, Value, Value, Option<String>) = sql::one(
+        conn,
+        "SELECT data, progress, definition, (SELECT min(error) FROM outbox.dead_letter WHERE saga_id = saga.id)
+         FROM outbox.saga JOIN outbox.plan USING (name, version) WHERE id = $1::uuid",
+        &[&summary.id],
+    )?;
+    let history = instance::history(conn, &summary.id)?;
+    let steps = timeline::steps(&from_stored(plan)?, &from_stored(progress)?, &history, summary.state == "stuck");
+    Ok(Whole { data: super::readable(data.as_bytes()), problem, steps, history, summary })
 }
 
 /// What a person can do to a saga.
+#[derive(Clone)]
 pub enum Action {
     Retry,
     Resolve { resolution: Resolution, force: bool },
@@ -72,11 +126,57 @@ pub enum Action {
     Forget,
 }
 
-pub fn act(conn: &mut PgConnection, id: &str, action: Action) -> Result<(), Error> {
-    operate::on_saga(conn, id, |conn, saga| match action {
-        Action::Retry => operate::retry(conn, saga),
-        Action::Resolve { resolution, force } => operate::resolve(conn, saga, resolution, force),
-        Action::Cancel => operate::cancel(conn, saga),
-        Action::Forget => operate::forget(conn, saga),
+pub fn act(conn: &mut PgConnection, id: &str, action: Action, person: &Person) -> Result<(), Error> {
+    operate::on_saga(conn, id, |conn, saga| {
+        let (name, done) = match action {
+            Action::Retry => ("saga retry", operate::retry(conn, saga)),
+            Action::Cancel => ("saga cancel", operate::cancel(conn, saga)),
+            Action::Forget => ("saga forget", operate::forget(conn, saga)),
+            Action::Resolve { resolution, force } => {
+                let name = match (&resolution, force) {
+                    (Resolution::Ok(_), false) => "saga resolve --ok",
+                    (Resolution::Ok(_), true) => "saga resolve --ok --force",
+                    (Resolution::Refused, false) => "saga resolve --refused",
+                    (Resolution::Refused, true) => "saga resolve --refused --force",
+                };
+                (name, operate::resolve(conn, saga, resolution, force))
+            }
+        };
+        done.and_then(|()| audit::record(conn, person, name, &vec![id.into()]))
     })
+}
+
+/// Acts on each that allows it, and returns how many did. Others may have moved since they were listed.
+pub fn act_on_each(conn: &mut PgConnection, ids: &[String], action: &Action, person: &Person) -> Result<usize, Error> {
+    ids.iter().try_fold(0, |done, id| match act(conn, id, action.clone(), person) {
+        Ok(()) => Ok(done + 1),
+        Err(Error::Invalid(_) | Error::NotFound) => Ok(done),
+        Err(error) => Err(error),
+    })
+}
+
+/// Acts, and returns the saga afterwards. If a worker must read a resolved reply, waits a moment
+/// for that, and returns `None` if none has.
+pub fn act_and_watch(
+    conn: &mut PgConnection,
+    id: &str,
+    action: Action,
+    person: &Person,
+) -> Result<Option<Summary>, Error> {
+    let known = instance::history(conn, id)?.len();
+    let needs_worker = matches!(action, Action::Resolve { .. });
+    act(conn, id, action, person)?;
+    for _ in 0..100 {
+        let new_lines = Vec::from_iter(instance::history(conn, id)?.into_iter().skip(known));
+        if let Some(line) = new_lines.iter().find(|line| line.event == "not resolved") {
+            return Err(Error::Invalid(format!(
+                "the saga is as it was: {}",
+                line.detail.as_deref().unwrap_or_default()
+            )));
+        } else if !needs_worker || !new_lines.is_empty() {
+            return find(conn, id).map(Some);
+        }
+        std::thread::sleep(std::time::Duration::from_millis(30));
+    }
+    Ok(None)
 }

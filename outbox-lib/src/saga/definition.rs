@@ -139,8 +139,10 @@ impl<Data, At> Saga<Data, At> {
 
     fn add_undo(mut self, undo: Builder) -> Self {
         let command = self.code.steps.last().and_then(|step| step.command.as_ref());
+        let has_one = self.code.steps.last().is_some_and(|step| step.undo.is_some());
         // Another service's barrier knows nothing of the step, and would take the undo for needless.
         let elsewhere = command.is_none_or(|command| command.service != undo.service);
+        self.forbid(has_one, format!("{:?} has two undos: give each effect a step of its own", self.last_name()));
         self.forbid(elsewhere, format!("the undo of {:?} must go to the service that runs the step", self.last_name()));
         self.forbid(
             undo.name.len() > 255,
@@ -283,10 +285,12 @@ impl<Data: SagaData, At> Saga<Data, At> {
     }
 
     /// Keeps something of the last step's reply, or of its signal, in the saga's data.
-    pub fn on_reply(self, keep: impl Fn(&mut Data, At::Reply) + Send + Sync + 'static) -> Self
+    pub fn on_reply(mut self, keep: impl Fn(&mut Data, At::Reply) + Send + Sync + 'static) -> Self
     where
         At: InStep<Reply: 'static>,
     {
+        let has_one = self.code.steps.last().is_some_and(|step| step.absorb.is_some());
+        self.forbid(has_one, format!("{:?} has `on_reply` twice: merge them", self.last_name()));
         let (decode, what) = (self.at.decoder(), format!("the reply of {}", self.last_name()));
         self.tune(|step, code| {
             step.reads_reply = step.action != Action::Sleep;
@@ -299,10 +303,14 @@ impl<Data: SagaData, At> Saga<Data, At> {
     }
 
     /// Skips the last step, and its undo, unless the condition holds when its turn comes.
-    pub fn only_if(self, condition: impl Fn(&Data) -> bool + Send + Sync + 'static) -> Self
+    pub fn only_if(mut self, condition: impl Fn(&Data) -> bool + Send + Sync + 'static) -> Self
     where
         At: InStep,
     {
+        let has_one = self.code.steps.last().is_some_and(|step| step.condition.is_some());
+        self.forbid(has_one, format!("{:?} has `only_if` twice: merge them", self.last_name()));
+        let is_pivot = self.code.plan.steps.last().is_some_and(|step| step.kind == Kind::Pivot);
+        self.forbid(is_pivot, "its pivot has `only_if`, but the point of no return cannot be skipped");
         self.tune(|_, code| code.condition = Some(Arc::new(move |data| Ok(condition(&load(data)?)))))
     }
 
@@ -344,6 +352,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
         mut self,
         hook: impl Fn(&mut PgConnection, &Data) -> Result<T, E> + Send + Sync + 'static,
     ) -> Saga<Data> {
+        self.forbid(self.code.on_completed.is_some(), "it has `on_completed` twice: merge them");
         self.edit().on_completed = Some(Arc::new(move |conn, data, ()| hooked(hook(conn, &load(data)?))));
         self.finish()
     }
@@ -353,6 +362,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
         mut self,
         hook: impl Fn(&mut PgConnection, &Data, &Why) -> Result<T, E> + Send + Sync + 'static,
     ) -> Saga<Data> {
+        self.forbid(self.code.on_compensated.is_some(), "it has `on_compensated` twice: merge them");
         self.edit().on_compensated = Some(Arc::new(move |conn, data, why| hooked(hook(conn, &load(data)?, why))));
         self.finish()
     }

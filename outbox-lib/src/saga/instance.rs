@@ -6,7 +6,7 @@ use std::{
 };
 
 use chrono::{DateTime, Utc};
-use diesel::PgConnection;
+use diesel::{Connection, PgConnection};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ use super::{
     store::{Locked, News, from_stored, store_plan},
     transition::Event,
 };
-use crate::{Error, Message, Pool, row, sql};
+use crate::{Error, Message, Pool, row, sql, trace};
 
 /// One saga, as it stood when it was read.
 #[derive(Debug)]
@@ -83,27 +83,60 @@ impl<Data: SagaData, At> Saga<Data, At> {
     /// Starts a saga if, and only if, the transaction commits. Returns its id.
     ///
     /// Starting the same key again with the same data returns the saga that exists. With other
-    /// data, it is an error. The rest of the transaction may take [locks](crate::lock) for it.
+    /// data, it is an error.
     pub fn start(&self, conn: &mut PgConnection, key: impl ToString, data: &Data) -> Result<String, Error> {
-        let (code, key, input) = (self.code(), checked_key(key)?, save(data)?);
-        let plan = &code.plan;
-        sql::atomically(conn, |conn| {
-            store_plan(conn, &code, false)?;
-            let inserted = sql::optional(
-                conn,
-                "INSERT INTO outbox.saga (name, key, version, state, progress, input, data)
-                 VALUES ($1, $2, $3, 'running', $4, $5, $5) ON CONFLICT (name, key) DO NOTHING
-                 RETURNING split_part(outbox.act_for('saga:' || id || ':-:do:0'), ':', 2)",
-                &[&plan.name, &key, &i32::from(plan.version), &json!(Progress::new(plan)), &input],
-            )?;
-            let Some(id) = inserted else { return self.existing(conn, &key, &input) };
-            let mut saga = Locked::new(id, plan, input.clone());
-            if let Some(deadline) = plan.deadline {
-                saga.wait(conn, operate::WHOLE_SAGA, None, deadline)?;
-            }
-            saga.apply(conn, Some(&code), Event::Advance, &[])?;
-            Ok(saga.id)
+        let (key, input) = (checked_key(key)?, save(data)?);
+        sql::atomically(conn, |conn| self.insert(conn, &key, &input, |_, _| Ok(())))
+    }
+
+    /// Like [`start`](Self::start), with writes of your own that commit together with it.
+    ///
+    /// `writes` runs only if the saga is new, so a repeated request changes nothing. It may take
+    /// [locks](crate::lock) for the saga.
+    pub fn start_with<T, E: From<Error> + From<diesel::result::Error>>(
+        &self,
+        conn: &mut PgConnection,
+        key: impl ToString,
+        data: &Data,
+        writes: impl FnOnce(&mut PgConnection) -> Result<T, E>,
+    ) -> Result<String, E> {
+        let (key, input) = (checked_key(key)?, save(data)?);
+        conn.transaction(|conn| {
+            self.insert(conn, &key, &input, |conn, saga| saga.act_for(conn, "do", writes).map(drop))
         })
+    }
+
+    fn insert<E: From<Error>>(
+        &self,
+        conn: &mut PgConnection,
+        key: &str,
+        input: &str,
+        if_new: impl FnOnce(&mut PgConnection, &Locked) -> Result<(), E>,
+    ) -> Result<String, E> {
+        let code = self.code();
+        let plan = &code.plan;
+        store_plan(conn, &code, false)?;
+        let inserted = sql::optional(
+            conn,
+            "INSERT INTO outbox.saga (name, key, version, state, progress, input, data, trace)
+             VALUES ($1, $2, $3, 'running', $4, $5, $5, $6) ON CONFLICT (name, key) DO NOTHING RETURNING id::text",
+            &[
+                &plan.name,
+                &key,
+                &i32::from(plan.version),
+                &json!(Progress::new(plan)),
+                &input,
+                &json!(trace::current()),
+            ],
+        )?;
+        let Some(id) = inserted else { return Ok(self.existing(conn, key, input)?) };
+        let mut saga = Locked::new(id, plan, input.into());
+        if_new(conn, &saga)?;
+        if let Some(deadline) = plan.deadline {
+            saga.wait(conn, operate::WHOLE_SAGA, None, deadline)?;
+        }
+        saga.apply(conn, Some(&code), Event::Advance, &[])?;
+        Ok(saga.id)
     }
 
     fn existing(&self, conn: &mut PgConnection, key: &str, input: &str) -> Result<String, Error> {
@@ -116,7 +149,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
             || same(&first)
             || load::<Data>(&first).and_then(|data| save(&data)).is_ok_and(|text| same(&text))
         {
-            return Locked::act_for(conn, &id, "do").map(|()| id);
+            return Ok(id);
         }
         Err(Error::KeyTaken { saga: name.clone(), key: key.into() })
     }

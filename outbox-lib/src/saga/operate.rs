@@ -16,7 +16,7 @@ use crate::{Error, sql};
 pub const WHOLE_SAGA: &str = "";
 
 /// What really happened to a step.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Resolution {
     /// It took effect. A step with `on_reply` needs its reply.
     Ok(Option<Value>),

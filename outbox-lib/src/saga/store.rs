@@ -117,9 +117,20 @@ impl Locked {
         Ok(())
     }
 
-    /// From here on, the transaction may take this saga's locks, and write what it has locked.
-    pub fn act_for(conn: &mut PgConnection, id: &str, stage: &str) -> Result<(), Error> {
-        sql::run(conn, "SELECT outbox.act_for($1)", &[&format!("saga:{id}:-:{stage}:0")]).map(drop)
+    /// `body` may take this saga's locks, and write what it has locked. If it fails, the caller
+    /// must roll back.
+    pub fn act_for<T, E: From<Error>>(
+        &self,
+        conn: &mut PgConnection,
+        stage: &str,
+        body: impl FnOnce(&mut PgConnection) -> Result<T, E>,
+    ) -> Result<T, E> {
+        // The transaction may be a step of another saga.
+        let begin = "SELECT before, outbox.act_for($1) FROM (SELECT concat(current_setting('outbox.call', true)) OFFSET 0) t (before)";
+        let (before, _): (String, String) = sql::one(conn, begin, &[&format!("saga:{}:-:{stage}:0", self.id)])?;
+        let value = body(conn)?;
+        sql::run(conn, "SELECT set_config('outbox.call', $1, true)", &[&before])?;
+        Ok(value)
     }
 
     pub fn post(&self, conn: &mut PgConnection, news: &News, body: &[u8]) -> Result<(), Error> {
@@ -172,12 +183,10 @@ impl Locked {
             }
             Effect::Finish => match (&self.progress.undoing, closures()?) {
                 (None, Code { on_completed: Some(hook), .. }) => {
-                    Self::act_for(conn, &self.id, "end")?;
-                    hook(conn, &self.data, &())?;
+                    self.act_for(conn, "end", |conn| hook(conn, &self.data, &()))?;
                 }
                 (Some(why), Code { on_compensated: Some(hook), .. }) => {
-                    Self::act_for(conn, &self.id, "end")?;
-                    hook(conn, &self.data, why)?;
+                    self.act_for(conn, "end", |conn| hook(conn, &self.data, why))?;
                 }
                 _ => {}
             },

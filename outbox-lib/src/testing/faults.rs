@@ -37,6 +37,9 @@ const FAULTS: [(Fault, &str); 8] = [
     (Fault::Delayed, "arrives only after the saga has given up on it"),
 ];
 
+const GAVE_UP: &str =
+    "SELECT coalesce(progress -> 'undoing' ?| '{gave_up,deadline}', false) FROM outbox.saga WHERE id = $1::uuid";
+
 /// A step's name, and `do` or `undo`.
 type Target = (String, String);
 
@@ -131,6 +134,9 @@ impl Kit<'_> {
         let unanswered = self.sent.iter().find(|sent| sent.call.is_some() && !self.names.contains(&sent.name));
         let problem = match unanswered {
             Some(sent) => format!("the kit has no handler for {}", sent.name),
+            None if schedule.is_empty() && sql::one(self.conn, GAVE_UP, &[&saga])? => {
+                "with no fault, the saga gives up on a step: look for a failing handler, or a signal that `start` does not give".into()
+            }
             None if !state.is_finished() => format!("the saga never ends: it is {}", state.as_str()),
             None => match catch_unwind(AssertUnwindSafe(|| invariant(self.conn, state))) {
                 Ok(Ok(())) => return Ok(targets),

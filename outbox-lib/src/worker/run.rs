@@ -14,7 +14,7 @@ use super::{
     handler::{Body, Handled, Handler},
     queue::Queue,
 };
-use crate::{Context, Error, error::Trouble, inbox, sql};
+use crate::{Context, Error, error::Trouble, inbox, sql, trace};
 
 /// A paused process keeps a handler's locks no longer than this.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
@@ -98,6 +98,7 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
 
 /// `Err` means that nothing could be recorded, so the message is still claimed.
 pub fn run(link: &mut impl Link, handler: &Handler, job: &Context) -> Result<(), Error> {
+    let _span = trace::handling(job).entered();
     let outcome = match &handler.body {
         Body::InTransaction(body) => in_transaction(link.conn()?, job, |conn| body(conn, job)),
         Body::External(body) => external(link, job, || body(job))?,

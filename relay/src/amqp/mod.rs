@@ -4,6 +4,7 @@ mod address;
 mod consumer;
 mod convert;
 mod filter;
+mod inspect;
 mod publisher;
 mod topology;
 
@@ -16,7 +17,7 @@ pub use consumer::Consumer;
 use lapin::{ConnectionProperties, ErrorKind, protocol::AMQPError};
 pub use publisher::{Outcome, Publisher};
 use tokio::time::timeout;
-pub use topology::{COMMANDS, DLX, Topology};
+pub use topology::{COMMANDS, DEAD, DLX, EVENTS, Topology};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 /// A blocked connection answers nothing, so every request needs a limit of its own.
@@ -32,6 +33,10 @@ pub struct Broker {
 impl Broker {
     pub fn new(addresses: Addresses, topology: Topology) -> Self {
         Self { addresses, preferred: Cell::new(0), topology }
+    }
+
+    pub fn virtual_host(&self) -> &str {
+        self.addresses.virtual_host()
     }
 
     /// Tries each node once.

@@ -70,6 +70,11 @@ impl Publisher {
         self.link(&mut *self.shared.lock().await).await.map(drop)
     }
 
+    pub(super) async fn spare_channel(&self) -> Result<Channel> {
+        let link = self.link(&mut *self.shared.lock().await).await?;
+        super::request(link.connection.create_channel()).await
+    }
+
     /// Whether the broker has stopped reading, for want of memory or disk.
     pub fn is_blocked(&self) -> bool {
         self.shared.try_lock().is_ok_and(|link| link.as_ref().is_some_and(|link| link.connection.status().blocked()))
@@ -137,6 +142,7 @@ impl Link {
         // A blocked broker will answer when it can, and sending again would only make duplicates.
         let mut was_blocked = false;
         loop {
+            crate::observe::health::beat();
             match timeout(CONFIRM_DEADLINE, &mut exchange).await {
                 Ok(Ok(confirms)) => return Ok(outcomes(batch, confirms)),
                 Ok(Err(error)) => {

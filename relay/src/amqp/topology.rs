@@ -51,7 +51,7 @@ impl Topology {
     }
 
     /// Exchanges, patterns and queues.
-    fn bindings(&self) -> [(&str, String, &str); 3] {
+    pub fn bindings(&self) -> [(&str, String, &str); 3] {
         [
             (DLX, "dead.#".into(), DEAD),
             (COMMANDS, self.service.clone(), &self.queue),

@@ -1,26 +1,39 @@
 //! `outbox-relay dead`.
 
-use anyhow::{Result, bail};
-use clap::{Args, Subcommand, value_parser};
+use anyhow::Result;
+use clap::{Args, Subcommand};
 use diesel::PgConnection;
 use outbox_lib::admin::{
-    dead_letters::{self, DeadLetter, Whole},
-    status,
+    Filter,
+    dead_letters::{self, DeadLetter, Group, Whole},
+    status::{self, COUNT_LIMIT},
 };
 
-use super::output::{self, Consent, Format, clipped, say, table};
+use super::{
+    bulk::{Bulk, Common},
+    output::{self, Format, Listing, clipped, say, table},
+};
 
-const BATCH: i64 = 200;
+const REASONS: [&str; 11] = [
+    "unroutable",
+    "nacked",
+    "refused",
+    "handler_failed",
+    "undecodable",
+    "unhandled",
+    "rejected",
+    "expired",
+    "maxlen",
+    "delivery_limit",
+    "saga_stuck",
+];
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Group dead letters by reason, name and error, with the messages held behind each group
+    Summary(Query),
     /// List dead letters, oldest first
-    List {
-        #[arg(long, default_value = "100", value_parser = value_parser!(i64).range(0..), value_name = "N")]
-        limit: i64,
-        #[command(flatten)]
-        format: Format,
-    },
+    List(Query),
     /// Show one, with its headers and payload
     Show {
         id: i64,
@@ -34,20 +47,47 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Choice {
-    #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "ID")]
-    ids: Vec<i64>,
-    /// Every dead letter, except those of stuck sagas
-    #[arg(long)]
-    all: bool,
+pub struct Filters {
     #[command(flatten)]
-    consent: Consent,
+    common: Common,
+    #[arg(long, value_parser = REASONS)]
+    reason: Option<String>,
+    /// Part of the error, or the error as `dead summary --json` gives it
+    #[arg(long, value_name = "TEXT")]
+    error: Option<String>,
+}
+
+impl Filters {
+    fn filter(&self) -> Filter {
+        Filter { reason: self.reason.clone(), error: self.error.clone(), ..self.common.filter() }
+    }
+}
+
+#[derive(Args)]
+pub struct Query {
+    #[command(flatten)]
+    listing: Listing,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Args)]
+pub struct Choice {
+    #[arg(value_name = "ID")]
+    ids: Vec<i64>,
+    #[command(flatten)]
+    bulk: Bulk,
+    #[command(flatten)]
+    filters: Filters,
 }
 
 pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     match command {
-        Command::List { limit, format } => {
-            format.print(&dead_letters::list(conn, 0, limit)?, |letters| list(letters, limit))
+        Command::Summary(Query { listing, filters }) => {
+            listing.print(dead_letters::summary(conn, &filters.filter(), listing.limit)?, "dead letters", summary)
+        }
+        Command::List(Query { listing, filters }) => {
+            listing.print(dead_letters::list(conn, &filters.filter(), 0, listing.limit)?, "dead letters", list)
         }
         Command::Show { id, format } => format.print(&dead_letters::show(conn, id)?, show),
         Command::Replay(choice) => close(conn, &choice, true),
@@ -55,10 +95,26 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     }
 }
 
-fn list(letters: &[DeadLetter], limit: i64) -> String {
-    if letters.is_empty() {
-        return "There are no dead letters.".into();
-    }
+fn summary(groups: &[Group]) -> String {
+    let rows = groups.iter().map(|g| {
+        [
+            g.count.to_string(),
+            g.held.to_string(),
+            g.reason.clone(),
+            g.name.clone(),
+            output::since(g.last),
+            clipped(&g.error, 120),
+        ]
+    });
+    let partial = groups.iter().map(|group| group.count).sum::<i64>() >= COUNT_LIMIT;
+    format!(
+        "{}\n\n{}Mend the cause, then: outbox-relay dead replay --reason REASON --name NAME",
+        table(["COUNT", "HELD", "REASON", "NAME", "LAST", "ERROR"], rows),
+        if partial { format!("These are the newest {COUNT_LIMIT}. ") } else { String::new() }
+    )
+}
+
+fn list(letters: &[DeadLetter]) -> String {
     let rows = letters.iter().map(|l| {
         [
             l.id.to_string(),
@@ -69,8 +125,7 @@ fn list(letters: &[DeadLetter], limit: i64) -> String {
             clipped(&l.error, 80),
         ]
     });
-    let more = if letters.len() as i64 == limit { "\nThere may be more: raise --limit." } else { "" };
-    table(["ID", "DIED", "NAME", "REASON", "TRIES", "ERROR"], rows) + more
+    table(["ID", "DIED", "NAME", "REASON", "TRIES", "ERROR"], rows)
 }
 
 fn show(Whole { letter, contents, payload }: &Whole) -> String {
@@ -98,40 +153,19 @@ fn show(Whole { letter, contents, payload }: &Whole) -> String {
     format!("{fields}\n\npayload, {} bytes:\n{}", contents.bytes.len(), output::printable(&clipped(&body, 10_000)))
 }
 
-fn close(conn: &mut PgConnection, choice: &Choice, replay: bool) -> Result<()> {
-    let (verb, done) = if replay { ("Replay", "Replayed") } else { ("Discard, for good,", "Discarded") };
-    let mut closed = 0;
-    if choice.all {
-        // Letters that die during this, again or anew, are not taken.
-        let (count, last) = dead_letters::extent(conn)?;
-        if count > 0 {
-            choice.consent.ask(&format!("{verb} all {count} dead letters?"))?;
-        }
-        let mut after = 0;
-        while after < last {
-            let ids = Vec::from_iter(
-                dead_letters::list(conn, after, BATCH)?.iter().map(|letter| letter.id).filter(|id| *id <= last),
-            );
-            after = ids.last().copied().unwrap_or(last);
-            closed += dead_letters::close(conn, &ids, replay)?;
-        }
-    } else {
-        for id in &choice.ids {
-            if let Some(saga) = dead_letters::find(conn, *id)?.saga_id {
-                bail!(
-                    "the dead letter {id} is a stuck saga's, and closes when that moves: use `outbox-relay saga retry {saga}`, or resolve or cancel it"
-                );
-            }
-        }
-        if !replay {
-            choice.consent.ask(&format!("{verb} {} dead letter(s)?", choice.ids.len()))?;
-        }
-        closed = dead_letters::close(conn, &choice.ids, replay)?;
+fn close(conn: &mut PgConnection, Choice { ids, bulk, filters }: &Choice, replay: bool) -> Result<()> {
+    let chooses = bulk.chooses(!ids.is_empty(), &filters.filter())?;
+    dead_letters::check(conn, ids)?;
+    let ids = if chooses { dead_letters::choose(conn, &filters.filter(), bulk.limit)? } else { ids.clone() };
+    let (verb, done) = if replay { ("replay", "Replayed") } else { ("discard, for good,", "Discarded") };
+    let what = format!("{verb} {} dead letter(s)", ids.len());
+    if let Some(closed) = bulk
+        .run(&what, chooses || !replay, &ids, |batch, person| Ok(dead_letters::close(conn, batch, replay, person)?))?
+    {
+        say(&format!("{done} {closed} dead letter(s)."))?;
     }
-    let left = if choice.all && status::status(conn)?.sagas_stuck > 0 {
-        " Those of stuck sagas close when their sagas move: see `outbox-relay saga list`."
-    } else {
-        ""
-    };
-    say(&format!("{done} {closed} dead letter(s).{left}"))
+    if chooses && status::status(conn)?.sagas_stuck > 0 {
+        say("Those of stuck sagas close when their sagas move: see `outbox-relay saga list --state stuck`.")?;
+    }
+    Ok(())
 }

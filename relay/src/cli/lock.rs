@@ -1,50 +1,45 @@
 //! `outbox-relay lock`.
 
 use anyhow::{Context, Result, ensure};
-use clap::{Subcommand, value_parser};
+use clap::Subcommand;
 use diesel::PgConnection;
 use outbox_lib::admin::locks::{self, Lock};
 
-use super::output::{Consent, Format, age, say, table};
+use super::{
+    bulk::Signature,
+    output::{Listing, age, say, table},
+};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// List locks, oldest first, with their holders and waiters
-    List {
-        #[arg(long, default_value = "100", value_parser = value_parser!(i64).range(0..), value_name = "N")]
-        limit: i64,
-        #[command(flatten)]
-        format: Format,
-    },
+    List(Listing),
     /// Take a lock from its saga. Others may then see changes that it later undoes
     Break {
         resource: String,
         #[command(flatten)]
-        consent: Consent,
+        signature: Signature,
     },
 }
 
 pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     match command {
-        Command::List { limit, format } => format.print(&locks::list(conn, None, limit)?, |locks| list(locks)),
-        Command::Break { resource, consent } => {
+        Command::List(listing) => listing.print(locks::list(conn, None, listing.limit)?, "locks", list),
+        Command::Break { resource, signature } => {
             let lock = locks::list(conn, Some(&resource), 1)?.pop();
             let lock =
                 lock.with_context(|| format!("{resource:?} is not locked: `outbox-relay lock list` shows what is"))?;
-            consent.ask(&format!(
+            signature.consent.ask(&format!(
                 "The saga {} ({}) may still undo its change to {resource}. Break its lock?",
                 lock.saga, lock.saga_id
             ))?;
-            ensure!(locks::break_lock(conn, &lock)?, "that saga has let go of it meanwhile");
+            ensure!(locks::break_lock(conn, &lock, &signature.person())?, "that saga has let go of it meanwhile");
             say("The lock is broken.")
         }
     }
 }
 
 fn list(locks: &[Lock]) -> String {
-    if locks.is_empty() {
-        return "Nothing is locked.".into();
-    }
     let rows = locks.iter().flat_map(|lock| {
         let holder =
             [lock.resource.clone(), "holds".into(), lock.saga.clone(), lock.saga_id.clone(), age(lock.age_seconds)];

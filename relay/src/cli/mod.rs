@@ -1,6 +1,7 @@
 //! The command line.
 
 mod arguments;
+mod bulk;
 mod dead;
 mod lock;
 pub mod output;
@@ -13,15 +14,15 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use diesel::PgConnection;
-use outbox_lib::schema;
+use outbox_lib::{admin::audit, schema};
 use output::say;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
     amqp::Topology,
-    daemon,
+    console, daemon, doctor, http, observe,
     settings::{self, Connections},
     subscriptions,
 };
@@ -57,6 +58,19 @@ enum Command {
     /// Look at sagas' locks, and break one
     #[command(subcommand)]
     Lock(lock::Command),
+    /// List what people have done, newest first
+    Audit(output::Listing),
+    /// Check both servers for whatever would break a promise
+    Doctor(doctor::Args),
+    /// Serve the web console
+    Console(console::Args),
+    /// Exit with 0 if the relay at OUTBOX_HTTP is healthy, for a container's health check
+    Probe {
+        #[arg(long, env = "OUTBOX_HTTP", default_value = observe::DEFAULT_ADDRESS, value_name = "ADDRESS")]
+        http: String,
+    },
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// What the relay needs on the broker
     #[command(subcommand)]
     Topology(TopologyCommand),
@@ -85,7 +99,36 @@ pub fn run() -> Result<ExitCode> {
     let connections = &cli.connections;
     match cli.command {
         Command::Migrate { print_sql } => migrate(connections, print_sql)?,
-        Command::Run(settings) => run_daemon(connections, settings)?,
+        Command::Run(settings) => {
+            start_logging(&settings.logging);
+            block_on(daemon::run(
+                connections.database()?,
+                connections.broker()?,
+                connections.service().map(Into::into),
+                settings,
+            ))?;
+        }
+        Command::Console(args) => {
+            start_logging(&args.logging);
+            let service = schema::check(&mut connections.database()?.connect()?, connections.service())?;
+            block_on(console::run(connections.database()?, service, &args))?;
+        }
+        Command::Doctor(args) => return block_on(doctor::run(connections, &args)),
+        Command::Audit(listing) => {
+            listing.print(audit::list(&mut open(connections)?, listing.limit)?, "actions", audit_table)?
+        }
+        Command::Probe { http } => {
+            let (status, body) = http::get(&format!(
+                "http://{}/healthz",
+                http.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
+            ))?;
+            anyhow::ensure!(status == 200, "{}", body.trim());
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "outbox-relay", &mut script);
+            say(&String::from_utf8_lossy(&script))?;
+        }
         Command::Status(args) => return status::run(&mut open(connections)?, &args),
         Command::Dead(command) => dead::run(&mut open(connections)?, command)?,
         Command::Lock(command) => lock::run(&mut open(connections)?, command)?,
@@ -119,22 +162,38 @@ fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
     say(&schema::script(schema::version(conn)?, connections.service().unwrap_or(&database))?)
 }
 
-fn run_daemon(connections: &Connections, settings: settings::Run) -> Result<()> {
+fn start_logging(logging: &settings::Logging) {
     // Other crates stay silent at every level: their traces hold passwords and payloads.
-    let ours = Targets::new().with_targets(["outbox_relay", "outbox_lib"].map(|target| (target, settings.log)));
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false);
+    let ours = Targets::new().with_targets(["outbox_relay", "outbox_lib"].map(|target| (target, logging.log)));
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    let lines = match logging.log_format {
+        settings::LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+        settings::LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
     tracing_subscriber::registry().with(lines).with(ours).init();
+}
 
-    let daemon =
-        daemon::run(connections.database()?, connections.broker()?, connections.service().map(Into::into), settings);
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ended = tokio::task::LocalSet::new().block_on(&runtime, daemon);
+    let ended = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A thread may be stuck on a frozen connection.
     runtime.shutdown_background();
     ended
+}
+
+fn audit_table(entries: &[audit::Entry]) -> String {
+    let rows = entries.iter().map(|entry| {
+        let targets =
+            if entry.targets.len() > 3 { format!("{} of them", entry.targets.len()) } else { entry.targets.join(" ") };
+        [
+            output::time(entry.at),
+            entry.who.clone(),
+            entry.action.clone(),
+            targets,
+            entry.why.clone().unwrap_or_default(),
+        ]
+    });
+    output::table(["WHEN", "WHO", "WHAT", "TO", "WHY"], rows)
 }
 
 fn print_topology(
@@ -145,15 +204,12 @@ fn print_topology(
 ) -> Result<()> {
     let (service, subscriptions) = if connections.has_database() {
         let conn = &mut connections.database()?.connect()?;
-        (schema::check(conn, connections.service())?, subscriptions::list(conn)?)
+        (schema::check(conn, connections.service())?, subscriptions::wanted(conn)?)
     } else {
         (connections.service().context("set DATABASE_URL, or else OUTBOX_SERVICE")?.into(), Vec::new())
     };
-    let wanted = Vec::from_iter(
-        subscriptions.into_iter().filter(|(.., wanted)| *wanted).map(|(exchange, pattern, _)| (exchange, pattern)),
-    );
     let broker = connections.has_broker().then(|| connections.broker()).transpose()?;
     let user = user.as_deref().or(broker.as_ref().map(|broker| broker.user())).unwrap_or(&service);
     let vhost = broker.as_ref().map_or("/", |broker| broker.virtual_host());
-    say(&output::json(&Topology::new(&service, layout)?.definitions(vhost, user, &wanted, publishes_to))?)
+    say(&output::json(&Topology::new(&service, layout)?.definitions(vhost, user, &subscriptions, publishes_to))?)
 }

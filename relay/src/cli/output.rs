@@ -21,6 +21,29 @@ impl Format {
     }
 }
 
+#[derive(Args)]
+pub struct Listing {
+    #[arg(long, default_value = "100", value_parser = clap::value_parser!(i64).range(0..), value_name = "N")]
+    pub limit: i64,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Listing {
+    pub fn print<T: Serialize>(
+        &self,
+        items: Vec<T>,
+        what: &str,
+        for_people: impl FnOnce(&[T]) -> String,
+    ) -> Result<()> {
+        self.format.print(&items, |items| match items.len() as i64 {
+            0 => format!("No {what} were found."),
+            count if count == self.limit => for_people(items) + "\nThere may be more: raise --limit.",
+            _ => for_people(items),
+        })
+    }
+}
+
 /// JSON in which no character can act on a terminal.
 pub fn json(value: &impl Serialize) -> Result<String> {
     let escape = |c: char| if c != '\n' && is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
@@ -49,6 +72,10 @@ pub fn clipped(text: &str, length: usize) -> String {
 
 pub fn time(time: DateTime<Utc>) -> String {
     time.format("%Y-%m-%d %H:%M:%S UTC").to_string()
+}
+
+pub fn since(time: DateTime<Utc>) -> String {
+    format!("{} ago", age((Utc::now() - time).as_seconds_f64()))
 }
 
 /// A duration in its one largest unit.

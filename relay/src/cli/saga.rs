@@ -1,42 +1,42 @@
 //! `outbox-relay saga`.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
-
-use anyhow::{Context, Result, bail};
-use clap::{Args, Subcommand, value_parser};
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
 use diesel::PgConnection;
 use outbox_lib::{
-    admin::sagas::{self, Action, Summary, Whole},
+    admin::{
+        Filter,
+        sagas::{self, Action, STATES, Summary, Whole},
+    },
     saga::Resolution,
 };
 
-use super::output::{self, Consent, Format, clipped, printable, say, table};
+use super::{
+    bulk::{Bulk, Common, Signature},
+    output::{self, Format, Listing, clipped, printable, say, table},
+};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// List sagas: stuck ones first, then unfinished ones, newest first
     List {
-        #[arg(long, default_value = "100", value_parser = value_parser!(i64).range(0..), value_name = "N")]
-        limit: i64,
         #[command(flatten)]
-        format: Format,
+        listing: Listing,
+        #[command(flatten)]
+        filters: Filters,
     },
-    /// Show one, with its data and history
+    /// Show one, with its steps, data and timeline
     Show {
         id: String,
         #[command(flatten)]
         format: Format,
     },
-    /// Give a stuck saga a fresh budget of retries
-    Retry(Target),
+    /// Give stuck sagas a fresh budget of retries
+    Retry(Choice),
     /// State what really happened to the step that a saga waits for
     #[command(group = clap::ArgGroup::new("outcome").required(true))]
     Resolve {
-        #[command(flatten)]
-        target: Target,
+        id: String,
         /// It took effect. Give its reply, if the saga reads one
         #[arg(long, group = "outcome", value_name = "JSON")]
         ok: Option<Option<String>>,
@@ -46,67 +46,119 @@ pub enum Command {
         /// Even though a command that nobody answered may still start
         #[arg(long)]
         force: bool,
+        #[command(flatten)]
+        signature: Signature,
     },
-    /// Undo a saga that has not sent its pivot
-    Cancel(Target),
-    /// Delete a finished saga now, with its data and history
-    Forget(Target),
+    /// Undo sagas that have not sent their pivot
+    Cancel(Choice),
+    /// Delete finished sagas now, with their data and history
+    Forget(Choice),
 }
 
 #[derive(Args)]
-pub struct Target {
-    id: String,
+pub struct Filters {
     #[command(flatten)]
-    consent: Consent,
+    common: Common,
+    #[arg(long, value_parser = STATES)]
+    state: Option<String>,
+    /// The step that the saga waits for
+    #[arg(long)]
+    step: Option<String>,
+}
+
+impl Filters {
+    fn filter(&self) -> Filter {
+        Filter { state: self.state.clone(), step: self.step.clone(), ..self.common.filter() }
+    }
+}
+
+#[derive(Args)]
+pub struct Choice {
+    #[arg(value_name = "ID")]
+    ids: Vec<String>,
+    #[command(flatten)]
+    bulk: Bulk,
+    #[command(flatten)]
+    filters: Filters,
 }
 
 pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
-    let (target, action, question) = match command {
-        Command::List { limit, format } => return format.print(&sagas::list(conn, limit)?, |sagas| list(sagas, limit)),
-        Command::Show { id, format } => return format.print(&sagas::show(conn, &id)?, show),
-        Command::Retry(target) => (target, Action::Retry, None),
-        Command::Cancel(target) => (target, Action::Cancel, Some("Undo")),
-        Command::Forget(target) => (target, Action::Forget, Some("Delete, for good,")),
-        Command::Resolve { target, ok: Some(reply), force, .. } => {
-            let reply = reply
-                .map(|json| serde_json::from_str(&json))
-                .transpose()
-                .context("the reply after --ok is not JSON")?;
-            (
-                target,
-                Action::Resolve { resolution: Resolution::Ok(reply), force },
-                Some("Count as done the current step of"),
-            )
+    match command {
+        Command::List { listing, filters } => {
+            listing.print(sagas::list(conn, &filters.filter(), listing.limit)?, "sagas", list)
         }
-        Command::Resolve { target, force, .. } => (
-            target,
-            Action::Resolve { resolution: Resolution::Refused, force },
-            Some("Count as refused the current step of"),
-        ),
+        Command::Show { id, format } => format.print(&sagas::show(conn, &id)?, show),
+        Command::Retry(choice) => act(conn, &choice, Action::Retry, "retry", &["stuck"]),
+        Command::Cancel(choice) => act(conn, &choice, Action::Cancel, "undo", &["stuck", "running"]),
+        Command::Forget(choice) => {
+            act(conn, &choice, Action::Forget, "delete, for good,", &["completed", "compensated"])
+        }
+        Command::Resolve { id, ok, force, signature, .. } => {
+            let saga = sagas::find(conn, &id)?;
+            let (resolution, word) = match ok {
+                Some(reply) => {
+                    let reply = reply
+                        .map(|json| serde_json::from_str(&json))
+                        .transpose()
+                        .context("the reply after --ok is not JSON")?;
+                    (Resolution::Ok(reply), "done")
+                }
+                None => (Resolution::Refused, "refused"),
+            };
+            signature.consent.ask(&format!(
+                "{} {:?} is {}. Count that step as {word}?",
+                saga.name,
+                saga.key,
+                standing(&saga)
+            ))?;
+            match sagas::act_and_watch(conn, &saga.id, Action::Resolve { resolution, force }, &signature.person())? {
+                Some(after) => say(&format!("The saga is now {}.", standing(&after))),
+                None => say("The saga will move when a worker has read the reply. `saga show` tells if it could not."),
+            }
+        }
+    }
+}
+
+/// `states` are those in which the action can apply.
+fn act(
+    conn: &mut PgConnection,
+    Choice { ids, bulk, filters }: &Choice,
+    action: Action,
+    verb: &str,
+    states: &[&str],
+) -> Result<()> {
+    let (filter, limit) = (filters.filter(), bulk.limit.unwrap_or(i64::MAX));
+    let chooses = bulk.chooses(!ids.is_empty(), &filter)?;
+    let mut chosen = ids.iter().map(|id| sagas::find(conn, id)).collect::<Result<Vec<_>, _>>()?;
+    for state in states.iter().filter(|state| chooses && filter.state.as_deref().is_none_or(|wanted| wanted == **state))
+    {
+        chosen.extend(sagas::list(
+            conn,
+            &Filter { state: Some((*state).into()), ..filter.clone() },
+            limit - chosen.len() as i64,
+        )?);
+    }
+    let what = match chosen.as_slice() {
+        [saga] => format!("{verb} {} {:?}, which is {}", saga.name, saga.key, standing(saga)),
+        many => format!("{verb} {} sagas", many.len()),
     };
-    let before = sagas::show(conn, &target.id)?;
-    let saga = &before.summary;
-    if let Some(question) = question {
-        target.consent.ask(&format!("{question} {} {:?}, now {}?", saga.name, saga.key, standing(saga)))?;
-    }
-    if matches!(action, Action::Forget) {
-        sagas::act(conn, &saga.id, action)?;
-        return say("The saga has been forgotten.");
-    }
-    let needs_worker = matches!(action, Action::Resolve { .. });
-    sagas::act(conn, &saga.id, action)?;
-    let asked = Instant::now();
-    loop {
-        let after = sagas::show(conn, &saga.id)?;
-        let new_lines = after.history.get(before.history.len()..).unwrap_or_default();
-        if let Some(line) = new_lines.iter().find(|line| line.event == "not resolved") {
-            bail!("the saga is as it was: {}", line.detail.as_deref().unwrap_or_default());
-        } else if !needs_worker || !new_lines.is_empty() {
-            return say(&format!("The saga is now {}.", standing(&after.summary)));
-        } else if asked.elapsed() > Duration::from_secs(3) {
-            return say("The saga will move when a worker has read the reply. `saga show` tells if it could not.");
+    let ids = Vec::from_iter(chosen.into_iter().map(|saga| saga.id));
+    let done = bulk.run(&what, chooses || !matches!(action, Action::Retry), &ids, |batch, person| {
+        if chooses {
+            return Ok(sagas::act_on_each(conn, batch, &action, person)?);
         }
-        thread::sleep(Duration::from_millis(20));
+        batch.iter().try_for_each(|id| sagas::act(conn, id, action.clone(), person))?;
+        Ok(batch.len())
+    })?;
+    match (done, ids.as_slice()) {
+        (None, _) => Ok(()),
+        (Some(1), [id]) if !matches!(action, Action::Forget) => {
+            say(&format!("The saga is now {}.", standing(&sagas::find(conn, id)?)))
+        }
+        (Some(done), _) if done < ids.len() => {
+            say(&format!("Done for {done} sagas. The other {} do not allow it.", ids.len() - done))
+        }
+        (Some(done), _) => say(&format!("Done for {done} saga(s).")),
     }
 }
 
@@ -114,10 +166,7 @@ fn standing(saga: &Summary) -> String {
     saga.step.as_ref().map_or(saga.state.clone(), |step| format!("{} at {step}", saga.state))
 }
 
-fn list(sagas: &[Summary], limit: i64) -> String {
-    if sagas.is_empty() {
-        return "There are no sagas.".into();
-    }
+fn list(sagas: &[Summary]) -> String {
     let rows = sagas.iter().map(|s| {
         [
             s.id.clone(),
@@ -128,11 +177,27 @@ fn list(sagas: &[Summary], limit: i64) -> String {
             output::time(s.created_at),
         ]
     });
-    let more = if sagas.len() as i64 == limit { "\nThere may be more: raise --limit." } else { "" };
-    table(["ID", "NAME", "KEY", "STATE", "STEP", "STARTED"], rows) + more
+    table(["ID", "NAME", "KEY", "STATE", "STEP", "STARTED"], rows)
 }
 
-fn show(Whole { summary, data, history }: &Whole) -> String {
+fn show(Whole { summary, data, problem, steps, history }: &Whole) -> String {
+    let steps = steps.iter().map(|view| {
+        let undo = view.undo.as_ref().filter(|undo| undo.state != "ahead").map(|undo| format!(", undo {}", undo.state));
+        format!(
+            "{}{} ({}{})",
+            view.name,
+            if view.is_pivot { "*" } else { "" },
+            view.step.state,
+            undo.unwrap_or_default()
+        )
+    });
+    let facts = [
+        ("started", Some(output::time(summary.created_at))),
+        ("steps", Some(Vec::from_iter(steps).join(" > "))),
+        ("data", data.as_ref().map(|data| clipped(&data.to_string(), 2000))),
+        ("problem", problem.clone()),
+        ("next", problem.as_ref().map(|_| format!("mend the cause, then: outbox-relay saga retry {}", summary.id))),
+    ];
     let lines = history.iter().map(|line| {
         let since = format!("+{:.3}s", (line.at - summary.created_at).as_seconds_f64());
         [
@@ -143,13 +208,15 @@ fn show(Whole { summary, data, history }: &Whole) -> String {
         ]
     });
     format!(
-        "{} {:?} (version {}) is {}. It started at {}.\ndata: {}\n\n{}",
-        summary.name,
-        summary.key,
-        summary.version,
-        standing(summary),
-        output::time(summary.created_at),
-        printable(&clipped(&data.as_ref().map(ToString::to_string).unwrap_or_default(), 2000)),
+        "{}\n{}\n\n{}",
+        printable(&format!(
+            "{} {:?} (version {}) is {}.",
+            summary.name,
+            summary.key,
+            summary.version,
+            standing(summary)
+        )),
+        table(["", ""], facts.into_iter().filter_map(|(label, value)| Some([label.into(), value?]))),
         table(["TIME", "STEP", "EVENT", "DETAIL"], lines)
     )
 }

@@ -1,4 +1,4 @@
-//! `outbox-relay status`.
+//! `outbox-relay status`: whether all is well and, if not, what to do.
 
 use std::process::ExitCode;
 
@@ -7,10 +7,14 @@ use diesel::PgConnection;
 use outbox_lib::admin::status::{self, COUNT_LIMIT, Retrying, Status};
 use serde::Serialize;
 
-use super::output::{Format, clipped, table};
+use super::output::{Format, age, clipped, printable, table};
+use crate::advice;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Exit with 1 unless all is well
+    #[arg(long)]
+    check: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -19,34 +23,56 @@ pub struct Args {
 struct Report {
     #[serde(flatten)]
     status: Status,
+    ok: bool,
+    troubles: Vec<Trouble>,
     retrying: Vec<Retrying>,
 }
 
+#[derive(Serialize)]
+struct Trouble {
+    reason: String,
+    text: String,
+    next: &'static str,
+}
+
 pub fn run(conn: &mut PgConnection, args: &Args) -> Result<ExitCode> {
-    let report = Report { status: status::status(conn)?, retrying: status::retrying(conn)? };
-    args.format.print(&report, |Report { status, retrying }| {
-        let count = |count: i64| format!("{count}{}", if count == COUNT_LIMIT { "+" } else { "" });
-        let lines = [
-            ("service", status.service.clone()),
-            ("relay", if status.relay_active { "active" } else { "none is active" }.into()),
-            (
-                "broker",
-                status.broker_error.clone().unwrap_or(if status.relay_active { "connected" } else { "unknown" }.into()),
-            ),
-            ("pending", count(status.pending)),
-            ("inbox", count(status.inbox)),
-            ("dead letters", count(status.dead)),
-            ("sagas running", count(status.sagas_running)),
-            ("sagas stuck", count(status.sagas_stuck)),
-        ];
-        let mut text = table(["", ""], lines.map(|(label, value)| [label.into(), value]));
-        if !retrying.is_empty() {
-            let rows = retrying
-                .iter()
-                .map(|r| [r.count.to_string(), r.direction.clone(), r.name.clone(), clipped(&r.error, 200)]);
-            text += &format!("\n\n{}", table(["RETRYING", "WAY", "NAME", "ERROR"], rows));
-        }
-        text
-    })?;
-    Ok(ExitCode::SUCCESS)
+    let troubles = Vec::from_iter(status::troubles(conn)?.into_iter().map(|(reason, name)| {
+        let (text, next) = advice::about(&reason);
+        Trouble { text: if name.is_empty() { text.into() } else { format!("{text}: {name}") }, reason, next }
+    }));
+    let report =
+        Report { status: status::status(conn)?, ok: troubles.is_empty(), troubles, retrying: status::retrying(conn)? };
+    args.format.print(&report, describe)?;
+    Ok(if args.check && !report.ok { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn describe(Report { status, ok, troubles, retrying }: &Report) -> String {
+    let mut text = format!("{}: {}\n", status.service, if *ok { "all is well." } else { "needs a person." });
+    for Trouble { text: what, next, .. } in troubles {
+        text += &format!("  ! {}. Next: {next}\n", printable(what));
+    }
+    let count = |count: i64| format!("{}{count}", if count >= COUNT_LIMIT { "about " } else { "" });
+    let waiting = |number, oldest: f64| {
+        if oldest >= 1.0 { format!("{}, the oldest for {}", count(number), age(oldest)) } else { count(number) }
+    };
+    let lines = [
+        ("relay", if status.relay_active { "active" } else { "none is active" }.into()),
+        (
+            "broker",
+            status.broker_error.clone().unwrap_or(if status.relay_active { "connected" } else { "unknown" }.into()),
+        ),
+        ("pending", waiting(status.pending, status.oldest_pending_seconds)),
+        ("inbox", waiting(status.inbox, status.oldest_inbox_seconds)),
+        ("dead letters", count(status.dead)),
+        ("blocked keys", count(status.blocked_keys)),
+        ("sagas", format!("{} running, {} stuck", count(status.sagas_running), count(status.sagas_stuck))),
+        ("locks", count(status.locks)),
+    ];
+    text += &format!("\n{}", table(["", ""], lines.map(|(label, value)| [label.into(), value])));
+    if !retrying.is_empty() {
+        let rows =
+            retrying.iter().map(|r| [r.count.to_string(), r.direction.clone(), r.name.clone(), clipped(&r.error, 200)]);
+        text += &format!("\n\n{}", table(["RETRYING", "WAY", "NAME", "ERROR"], rows));
+    }
+    text
 }

@@ -40,15 +40,30 @@ impl Database {
         Self { address: address.clone(), deadline, session: Mutex::default() }
     }
 
-    /// Runs `body` on a blocking thread, at READ COMMITTED.
-    ///
-    /// Behind a frozen proxy no socket option ever fires. So at the deadline, the thread and its
-    /// connection are left behind.
+    /// Runs statements that need not commit together, at READ COMMITTED.
     pub async fn call<T: Send + 'static>(
         &self,
         body: impl FnOnce(&mut PgConnection) -> Result<T, outbox_lib::Error> + Send + 'static,
     ) -> Result<T> {
+        self.on_thread(|conn, calls| calls.run(conn, body)).await
+    }
+
+    /// For work that only reads, or begins its own transactions.
+    pub async fn call_as_it_is<T: Send + 'static>(
+        &self,
+        body: impl FnOnce(&mut PgConnection) -> Result<T, outbox_lib::Error> + Send + 'static,
+    ) -> Result<T> {
+        self.on_thread(|conn, _| body(conn)).await
+    }
+
+    /// Behind a frozen proxy no socket option ever fires. So at the deadline, the thread and its
+    /// connection are left behind.
+    async fn on_thread<T: Send + 'static>(
+        &self,
+        body: impl FnOnce(&mut PgConnection, &Calls) -> Result<T, outbox_lib::Error> + Send + 'static,
+    ) -> Result<T> {
         let mut session = self.session.lock().await;
+        crate::observe::health::beat();
         let (mut conn, calls) = match session.take() {
             Some(open) => open,
             None => {
@@ -61,7 +76,7 @@ impl Database {
                 time::timeout(DEADLINE, connect).await.map_err(|_| anyhow::anyhow!(Abandoned.to_string()))???
             }
         };
-        let work = task::spawn_blocking(move || calls.run(&mut conn, body).map(|value| (value, (conn, calls))));
+        let work = task::spawn_blocking(move || body(&mut conn, &calls).map(|value| (value, (conn, calls))));
         let (value, open) = time::timeout(self.deadline, work).await.map_err(|_| Abandoned)???;
         *session = Some(open);
         Ok(value)

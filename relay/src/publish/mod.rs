@@ -97,5 +97,17 @@ async fn fly(term: &Term, mut batch: Vec<Row>) -> Result<(Vec<Row>, Vec<Outcome>
     let outcomes = term.publisher.send(&Vec::from_iter(batch.iter().map(|row| &row.envelope))).await?;
     // A blocked broker may have held a command for long.
     batch.iter_mut().for_each(Row::put_off_expiry);
+    let metrics = &term.relay.metrics;
+    for (row, outcome) in batch.iter().zip(&outcomes) {
+        match outcome {
+            Outcome::Sent => {
+                metrics.published.inc();
+                metrics.publish_seconds.observe(row.age().as_seconds_f64());
+            }
+            Outcome::Failed { reason, .. } => {
+                _ = metrics.publish_failures.get_or_create(&[("reason", (*reason).into())]).inc()
+            }
+        }
+    }
     Ok((batch, outcomes))
 }

@@ -153,22 +153,25 @@ fn a_lock_taken_at_the_start_lasts_to_the_end_and_the_hook_passes_through_it() {
     assert!(matches!(outbox_lib::lock(conn, "report"), Err(Error::Invalid(_))), "no saga");
     let mut older = two.orders.connect();
     older.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
-    let mut start = |key| {
-        conn.transaction(|conn| {
-            saga.start(conn, key, &1)?;
+    let start = |conn: &mut PgConnection, key| {
+        saga.start_with(conn, key, &1, |conn| {
             outbox_lib::lock(conn, "report")?;
+            // Starting another saga on the way does not change whose the locks are.
+            Saga::<i64>::named("child").sleep("nap", Duration::from_secs(600)).start(conn, key, &0)?;
+            assert_eq!(accounts::table.find(1).lock::<Account>(conn)?, (1, 0, 1));
             assert!(matches!(
-                conn.transaction(|conn| accounts::table
-                    .find(1)
-                    .lock::<Account>(conn)
-                    .and_then(|row| accounts::table.find(1).at_version(row.2).delete(conn))),
+                conn.transaction(|conn| accounts::table.find(1).at_version(1).delete(conn)),
                 Err(Error::Invalid(_))
             ));
-            accounts::table.find(1).lock::<Account>(conn)
+            Ok::<_, Error>(())
         })
     };
-    assert_eq!(start(1).unwrap(), (1, 0, 1));
-    assert!(matches!(start(2), Err(Error::Locked { resource, .. }) if resource == "report"));
+    start(conn, 1).unwrap();
+    assert_eq!(two.orders.column("SELECT DISTINCT saga_name FROM outbox.lock"), json!(["local"]));
+    assert!(matches!(start(conn, 2), Err(Error::Locked { resource, .. }) if resource == "report"));
+    let repeat =
+        conn.transaction(|conn| start(conn, 1).and_then(|_| accounts::table.find(1).read_checked::<Account>(conn)));
+    assert!(matches!(repeat, Err(Error::Locked { .. })), "a repeated start is no way through the lock");
     assert!(Error::from(older.batch_execute("UPDATE accounts SET cents = 9").unwrap_err()).is_conflict());
     two.client.reply(&two.client.get("plain"), "ok", "");
     assert_eq!(wait_for("the lock to go", || accounts::table.find(1).read_checked::<Account>(conn).ok()).1, 5);

@@ -8,12 +8,14 @@ mod handlers;
 mod infrastructure;
 mod limits;
 mod locks;
+mod night;
 mod ordering;
 mod outages;
 mod publishing;
 mod sagas;
 mod steps;
 mod version;
+mod watching;
 
 use diesel::{PgConnection, RunQueryDsl, sql_types::BigInt};
 use outbox_dev::Sandbox;

@@ -271,6 +271,9 @@ fn duplicate_failures_count_once_and_a_reply_with_no_outcome_is_one() {
     let bare = lapin::BasicProperties::default().with_correlation_id(command.correlation_id().into());
     (0..10).for_each(|_| assert!(stage.client.publish("outbox.commands", "orders", bare.clone(), b"7")));
     stage.sandbox.wait_for_count("outbox.saga_call WHERE deadline < now() + '5 minutes'", 1);
+    // The reply may overtake the relay's note that the command left late.
+    stage.sandbox.run("SELECT outbox.sent_late(ARRAY[call], '{1}') FROM outbox.saga_call");
+    assert_eq!(stage.sandbox.count("outbox.saga_call WHERE deadline < now() + '5 minutes'"), 1);
     stage.client.reply(&command, "ok", "");
     stage.expect("b");
     let notes = stage.sandbox.column("SELECT detail FROM outbox.saga_history WHERE event IN ('failed', 'sent again')");

@@ -159,6 +159,8 @@ fn mistakes_in_a_definition_are_named() {
     let sandbox = outbox_dev::Sandbox::new("orders");
     for (saga, words) in [
         (named().finish(), "no steps"),
+        (named().step("a", says("")).undo(says("")).undo(says("")).finish(), "two undos"),
+        (named().pivot("a", says("")).only_if(|_| true).finish(), "cannot be skipped"),
         (named().step("a", says("")).step("a", says("")).finish(), "two steps are named"),
         (named().step("a:b", says("")).finish(), "letters, digits"),
         (named().local("a", |_, _| Ok(())).undo(says("")).finish(), "must go to the service that runs the step"),

@@ -13,7 +13,7 @@ use nix::unistd::{Uid, User};
 
 use super::{certificates::Certificates, folder_named_by, password};
 use crate::{
-    process::{Folder, Process, Signal, free_port, output},
+    process::{Folder, Process, Signal, free_port, is_installed, output},
     wait_until,
 };
 
@@ -154,9 +154,7 @@ impl Postgres {
 /// PgBouncer in transaction mode in front of this database, and the URL that goes through it.
 /// `None` if it is not installed.
 pub fn pgbouncer(database_url: &str) -> Option<((Process, Folder), String)> {
-    let program = ["pgbouncer", "/usr/sbin/pgbouncer"]
-        .into_iter()
-        .find(|name| Command::new(name).arg("--version").output().is_ok())?;
+    is_installed("pgbouncer").then_some(())?;
     let (mut url, folder, port) = (url::Url::parse(database_url).ok()?, Folder::create(), free_port());
     let users = folder.write("users", format!("\"{}\" \"{}\"\n", url.username(), url.password()?));
     let settings = format!(
@@ -168,7 +166,7 @@ pub fn pgbouncer(database_url: &str) -> Option<((Process, Folder), String)> {
     );
     let settings = folder.write("pgbouncer.ini", settings);
     [&users, &settings].into_iter().for_each(|path| hand_over(path));
-    let process = Process::spawn(unprivileged(Command::new(program), &folder).arg(settings));
+    let process = Process::spawn(unprivileged(Command::new("pgbouncer"), &folder).arg(settings));
     url.set_host(Some("127.0.0.1")).ok()?;
     url.set_port(Some(port)).ok()?;
     wait_until("PgBouncer to start", || PgConnection::establish(url.as_str()).is_ok());

@@ -112,7 +112,7 @@ impl RabbitMq {
         let mut since = Instant::now();
         wait_up_to(Duration::from_secs(300), "RabbitMQ to start", || {
             // Nodes of a crashed cluster that boot at the same moment can hang.
-            if since.elapsed() > Duration::from_secs(40) {
+            if since.elapsed() > Duration::from_secs(75) {
                 process.signal(Signal::SIGKILL);
                 process.wait();
                 (process, since) = (Process::spawn(&mut self.command("rabbitmq-server")), Instant::now());

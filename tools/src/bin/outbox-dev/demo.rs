@@ -6,7 +6,7 @@ use diesel::prelude::*;
 use outbox_dev::{
     Sandbox,
     http::Webhook,
-    process::{Process, program},
+    process::{Process, free_port, program},
     servers::Servers,
     shop::Orders,
 };
@@ -20,7 +20,7 @@ pub fn bank() -> bool {
     Process::spawn_aloud(program("bank-anomalies").env("DATABASE_URL", &sandbox.database_url)).wait().success()
 }
 
-pub fn shop() -> bool {
+pub fn shop(stay: bool) -> bool {
     println!("Starting PostgreSQL, RabbitMQ, and three services with a database and a relay each.");
     let servers = Servers::start();
     let orders = Sandbox::on(servers.addresses.clone(), "orders");
@@ -74,11 +74,34 @@ pub fn shop() -> bool {
     assert_eq!((balance(), &orders.cli_json(&["status"])["dead"]), (money - 800, &json!(0)));
     println!("   The order completes, charged once and invoiced once. Its dead letter is gone.");
 
+    if stay {
+        keep_trading(&orders, &billing, &shop);
+    }
     println!("\nAll as expected. Try next:");
+    println!("  ./dev demo --stay              the same, and then the web console");
     println!("  examples/balance/src/main.rs   the smallest whole program");
     println!("  examples/shop/src/orders.rs    the saga that just ran");
     println!("  ./dev test, ./dev bench        the promises, and the speed");
     true
+}
+
+fn keep_trading(orders: &Sandbox, billing: &Sandbox, shop: &Orders) -> ! {
+    let address = format!("127.0.0.1:{}", free_port());
+    let console = Process::spawn(&mut orders.command(&["console", "--listen", &address]));
+    console.wait_for_log("the console is at");
+    println!("\nAll as expected. The shop stays open until Ctrl-C. Now and then, its printer jams.");
+    println!("  The console: http://{address}/?span=10+min");
+    println!("  The CLI:     DATABASE_URL={} target/debug/outbox-relay status", orders.database_url);
+    let mut id = 100;
+    loop {
+        id += 1;
+        billing.run(&format!("UPDATE printers SET jammed = {}", id % 120 < 5));
+        shop.post(id, fastrand::i64(1..=100), if id % 9 == 0 { "piano" } else { "tea" }, fastrand::i64(100..900));
+        if id % 50 == 5 {
+            orders.run(&format!("SELECT outbox.enqueue('order.exported', jsonb_build_object('order', {id}))"));
+        }
+        thread::sleep(std::time::Duration::from_millis(fastrand::u64(200..1500)));
+    }
 }
 
 fn story(orders: &Sandbox, order: i64) -> String {

@@ -27,6 +27,9 @@ enum Task {
     Demo {
         #[arg(default_value = "shop", value_parser = ["shop", "bank"])]
         example: String,
+        /// Leave the shop running under light traffic, with its console
+        #[arg(long)]
+        stay: bool,
     },
     /// Run the tests. Further arguments go to `cargo test`
     Test {
@@ -46,8 +49,8 @@ enum Task {
 fn main() {
     let task = Cli::parse().task;
     let passed = panic::catch_unwind(|| match task {
-        Task::Demo { example } if example == "bank" => demo::bank(),
-        Task::Demo { .. } => demo::shop(),
+        Task::Demo { example, .. } if example == "bank" => demo::bank(),
+        Task::Demo { stay, .. } => demo::shop(stay),
         Task::Test { arguments } => test(&arguments),
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     process::Command,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
 };
@@ -18,6 +19,8 @@ use outbox_dev::{
 };
 
 use super::Args;
+
+static LOAD_WAITS: AtomicBool = AtomicBool::new(false);
 
 /// A process that is started again whenever it has been killed.
 struct Member {
@@ -82,7 +85,10 @@ pub const INFRASTRUCTURE: [Fault; 7] = [
         let node = rig.random.usize(..rig.nodes.len());
         rig.nodes[node].crash();
         rig.linger(5);
+        // On a small machine, a node that boots under full load takes minutes.
+        LOAD_WAITS.store(true, SeqCst);
         rig.nodes[node].boot();
+        LOAD_WAITS.store(false, SeqCst);
     }),
     ("promote a standby", &Rig::fail_over),
 ];
@@ -234,7 +240,7 @@ pub fn keep_at(
 ) {
     while !done() {
         if let Ok(conn) = &mut PgConnection::establish(url) {
-            while !done() && work(conn).is_ok() {}
+            while !done() && !LOAD_WAITS.load(SeqCst) && work(conn).is_ok() {}
         }
         thread::sleep(Duration::from_millis(100));
     }

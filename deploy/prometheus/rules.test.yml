@@ -1,0 +1,69 @@
+# promtool test rules rules.test.yml
+rule_files: [rules.yml]
+evaluation_interval: 1m
+tests:
+  - name: a healthy active relay and its standby raise nothing
+    interval: 1m
+    input_series:
+      - { series: 'outbox_relay_active{outbox_service="orders",instance="a"}', values: 1+0x30 }
+      - { series: 'outbox_relay_active{outbox_service="orders",instance="b"}', values: 0+0x30 }
+      - { series: 'outbox_broker_up{outbox_service="orders"}', values: 1+0x30 }
+      - { series: 'outbox_dead_letters{outbox_service="orders"}', values: 0+0x30 }
+      - { series: 'outbox_sagas{outbox_service="orders",state="stuck"}', values: 0+0x30 }
+      - { series: 'outbox_sagas{outbox_service="orders",state="running"}', values: 9+0x30 }
+      - { series: 'outbox_pending_oldest_seconds{outbox_service="orders"}', values: 2+0x30 }
+    alert_rule_test:
+      - { alertname: OutboxSagaStuck, eval_time: 25m, exp_alerts: [] }
+      - { alertname: OutboxDeadLetters, eval_time: 25m, exp_alerts: [] }
+      - { alertname: OutboxNoActiveRelay, eval_time: 25m, exp_alerts: [] }
+      - { alertname: OutboxRelayGone, eval_time: 25m, exp_alerts: [] }
+      - { alertname: OutboxBrokerUnreachable, eval_time: 25m, exp_alerts: [] }
+      - { alertname: OutboxOldOutbox, eval_time: 25m, exp_alerts: [] }
+      - { alertname: OutboxOldInbox, eval_time: 25m, exp_alerts: [] }
+  - name: each trouble raises its alert once
+    interval: 1m
+    input_series:
+      - { series: 'outbox_relay_active{outbox_service="orders"}', values: 0+0x30 }
+      - { series: 'outbox_relay_active{outbox_service="billing"}', values: 1+0x15 }
+      - { series: 'outbox_broker_up{outbox_service="orders"}', values: 0+0x30 }
+      - { series: 'outbox_dead_letters{outbox_service="orders",instance="a"}', values: 5+0x30 }
+      - { series: 'outbox_dead_letters{outbox_service="orders",instance="b"}', values: 5+0x30 }
+      - { series: 'outbox_sagas{outbox_service="orders",state="stuck"}', values: 2+0x30 }
+      - { series: 'outbox_pending_oldest_seconds{outbox_service="orders"}', values: 0+60x30 }
+      - { series: 'outbox_inbox_oldest_seconds{outbox_service="orders"}', values: 0+60x30 }
+    alert_rule_test:
+      - alertname: OutboxSagaStuck
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: orders }
+            exp_annotations: { summary: "orders has 2 stuck sagas. Next: outbox-relay saga list --state stuck" }
+      - alertname: OutboxDeadLetters
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: orders }
+            exp_annotations: { summary: "orders has 3 dead letters. Next: outbox-relay dead summary" }
+      - alertname: OutboxNoActiveRelay
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: orders }
+            exp_annotations: { summary: "No relay of orders is active. Next: outbox-relay doctor" }
+      - alertname: OutboxRelayGone
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: billing }
+            exp_annotations: { summary: "No relay of billing answers. Next: start outbox-relay run" }
+      - alertname: OutboxBrokerUnreachable
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: orders }
+            exp_annotations: { summary: "The relay of orders cannot reach RabbitMQ. Next: outbox-relay doctor" }
+      - alertname: OutboxOldOutbox
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, outbox_service: orders }
+            exp_annotations: { summary: "Messages of orders have waited over 5 minutes to be published. Next: outbox-relay doctor" }
+      - alertname: OutboxOldInbox
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, outbox_service: orders }
+            exp_annotations: { summary: "Messages for orders have waited over 5 minutes for a worker. Next: outbox-relay doctor" }

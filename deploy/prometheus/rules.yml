@@ -1,0 +1,43 @@
+# Alert rules for outbox-relay. docs/troubleshooting.md has an entry for each.
+# Every relay of a service reports the same database, so the rules take the maximum.
+groups:
+  - name: outbox
+    rules:
+      - alert: OutboxSagaStuck
+        expr: max by (outbox_service) (outbox_sagas{state="stuck"}) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.outbox_service }} has {{ $value }} stuck sagas. Next: outbox-relay saga list --state stuck"
+      - alert: OutboxDeadLetters
+        expr: max by (outbox_service) (outbox_dead_letters) - max by (outbox_service) (outbox_sagas{state="stuck"}) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.outbox_service }} has {{ $value }} dead letters. Next: outbox-relay dead summary"
+      - alert: OutboxNoActiveRelay
+        expr: max by (outbox_service) (outbox_relay_active) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No relay of {{ $labels.outbox_service }} is active. Next: outbox-relay doctor"
+      - alert: OutboxRelayGone
+        expr: group by (outbox_service) (outbox_relay_active offset 15m) unless group by (outbox_service) (outbox_relay_active)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No relay of {{ $labels.outbox_service }} answers. Next: start outbox-relay run"
+      - alert: OutboxBrokerUnreachable
+        expr: max by (outbox_service) (outbox_broker_up) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The relay of {{ $labels.outbox_service }} cannot reach RabbitMQ. Next: outbox-relay doctor"
+      - alert: OutboxOldOutbox
+        expr: max by (outbox_service) (outbox_pending_oldest_seconds) > 300
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages of {{ $labels.outbox_service }} have waited over 5 minutes to be published. Next: outbox-relay doctor"
+      - alert: OutboxOldInbox
+        expr: max by (outbox_service) (outbox_inbox_oldest_seconds) > 300
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages for {{ $labels.outbox_service }} have waited over 5 minutes for a worker. Next: outbox-relay doctor"

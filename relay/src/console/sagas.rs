@@ -1,0 +1,215 @@
+//! The pages of sagas.
+
+use axum::{
+    Extension, Form,
+    extract::{Path, Query},
+    http::StatusCode,
+    response::Redirect,
+};
+use chrono::{DateTime, Utc};
+use maud::{Markup, html};
+use outbox_lib::{
+    admin::{
+        Filter,
+        audit::Person,
+        sagas::{self, Action, STATES, Summary, Whole},
+        timeline::{Leg, StepView},
+    },
+    saga::Resolution,
+};
+use serde::Deserialize;
+
+use super::{
+    Console, PAGE, PER_CLICK, Problem, Shared, done,
+    guard::Visitor,
+    layout::{self, action, badge, table, when},
+    link,
+};
+use crate::cli::output::{age, clipped};
+
+const RETRY: &str =
+    "The stuck step is sent again, with a fresh budget of retries. A step that has taken effect never runs twice.";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Verb {
+    Retry,
+    Ok,
+    Refused,
+    Cancel,
+}
+
+#[derive(Deserialize)]
+pub struct Order {
+    action: Verb,
+    why: Option<String>,
+    reply: Option<String>,
+    force: Option<String>,
+    /// The saga's state and step as the page showed them.
+    seen: Option<String>,
+}
+
+pub fn rows(sagas: &[Summary]) -> Markup {
+    let rows = sagas.iter().map(|saga| {
+        html! {
+            td { a href={ "/sagas/" (saga.id) } { (saga.name) " " (clipped(&saga.key, 60)) } }
+            td { (badge(&saga.state)) }
+            td { (saga.step.as_deref().unwrap_or_default()) }
+            td { (when(saga.created_at)) }
+            td { (when(saga.updated_at)) }
+        }
+    });
+    table(&["Saga", "State", "Step", "Started", "Last moved"], "No sagas were found.", rows)
+}
+
+pub async fn list(console: Shared, Query(filter): Query<Filter>) -> Result<Markup, Problem> {
+    let wanted = filter.clone();
+    let found = console.ask(move |conn| sagas::list(conn, &wanted, PAGE)).await?;
+    let [name, step, key] = [&filter.name, &filter.step, &filter.key].map(|value| value.as_deref().unwrap_or_default());
+    let with_state = |path, state| link(path, &[("state", state), ("name", name), ("step", step), ("key", key)]);
+    let content = html! {
+        .split {
+            h1.wrap { "Sagas" @if !name.is_empty() { ": " (name) } @if !step.is_empty() { " at " (step) } }
+            .actions {
+                @if found.iter().any(|saga| saga.state == "stuck") { (action(&console, &with_state("/sagas/retry", ""), "retry", "Retry all that are stuck", RETRY, html! {})) }
+            }
+        }
+        section.card {
+            nav.spans {
+                a.here[filter.state.is_none()] href=(with_state("/sagas", "")) { "all" }
+                @for state in STATES { a.here[filter.state.as_deref() == Some(state)] href=(with_state("/sagas", state)) { (state) } }
+            }
+            (rows(&found))
+            @if found.len() as i64 == PAGE { p.quiet { "These are the first " (PAGE) ". Search for a key to find another." } }
+        }
+    };
+    Ok(layout::page(&console, "/sagas", "Sagas", content))
+}
+
+pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Problem> {
+    let Whole { summary, data, problem, steps, history } =
+        console.ask(move |conn| sagas::show(conn, &id.replace('\0', ""))).await?;
+    let lines = history.iter().map(|line| {
+        html! {
+            td.count { "+" (span(summary.created_at, line.at)) }
+            td { (line.step.as_deref().unwrap_or_default()) }
+            td { (line.event) }
+            td.error { (line.detail.as_deref().unwrap_or_default()) }
+        }
+    });
+    let content = html! {
+        .split { h1.wrap { (summary.name) " " span.quiet { (summary.key) } " " (badge(&summary.state)) } .actions { (actions(&console, &summary, &steps)) } }
+        p.quiet { "Version " (summary.version) ", started " (when(summary.created_at)) ". " code { (summary.id) } }
+        @if let Some(problem) = problem { section.verdict.bad { p.wrap { (problem) } } }
+        section.card {
+            ol.flow { @for stage in steps.chunk_by(|a, b| a.stage == b.stage) { li { @for step in stage { (draw(step)) } } } }
+        }
+        .columns {
+            section.card { h2 { "Timeline" } (table(&["Time", "Step", "Event", "Detail"], "", lines)) }
+            section.card { h2 { "Data" } (layout::json(&data.unwrap_or_default())) }
+        }
+    };
+    Ok(layout::page(&console, "/sagas", &summary.name, content))
+}
+
+fn standing(saga: &Summary) -> String {
+    format!("{} {}", saga.state, saga.step.as_deref().unwrap_or_default())
+}
+
+/// Only what the saga allows now.
+fn actions(console: &Console, saga: &Summary, steps: &[StepView]) -> Markup {
+    let here = format!("/sagas/{}", saga.id);
+    let seen = html! { input type="hidden" name="seen" value=(standing(saga)); };
+    let force =
+        html! { (seen) label.check { input type="checkbox" name="force"; "Even if its command may still start" } };
+    let reply =
+        html! { label { "Its reply, as JSON, if the saga reads one" textarea name="reply" rows="2" {} } (force) };
+    let turned_back = saga.state == "compensating"
+        || steps.iter().any(|view| view.undo.as_ref().is_some_and(|undo| undo.state != "ahead"));
+    let past_pivot = steps.iter().any(|view| view.is_pivot && !["ahead", "refused"].contains(&view.step.state));
+    html! {
+        @if saga.state == "stuck" {
+            (action(console, &here, "retry", "Retry", RETRY, seen.clone()))
+            (action(console, &here, "ok", "Resolve as done", "You state that the step took effect. The saga goes on from there.", reply))
+            (action(console, &here, "refused", "Resolve as refused", "You state that the step had no effect, and will have none.", force))
+        }
+        @if ["running", "stuck"].contains(&saga.state.as_str()) && !past_pivot && !turned_back {
+            (action(console, &here, "cancel", "Cancel", "Every step so far is undone.", seen))
+        }
+    }
+}
+
+fn draw(view: &StepView) -> Markup {
+    let facts = |leg: &Leg| {
+        html! {
+            small {
+                (leg.state)
+                @if let Some(began) = leg.began { " · " (span(began, leg.ended.unwrap_or_else(Utc::now))) }
+                @if leg.sends > 1 { " · " (leg.sends) " sends" }
+            }
+        }
+    };
+    html! {
+        .step.(view.step.state) {
+            strong { (view.name) @if view.is_pivot { " " span.badge title="The point of no return" { "pivot" } } }
+            code { (view.action) }
+            (facts(&view.step))
+        }
+        @if let Some(undo) = &view.undo { .step.undo.(undo.state) { strong { "↩ undo" } @if undo.state != "ahead" { (facts(undo)) } } }
+    }
+}
+
+fn span(from: DateTime<Utc>, to: DateTime<Utc>) -> String {
+    match (to - from).as_seconds_f64() {
+        seconds if seconds < 1.0 => format!("{:.0} ms", seconds.max(0.0) * 1000.0),
+        seconds if seconds < 60.0 => format!("{seconds:.1} s"),
+        seconds => age(seconds),
+    }
+}
+
+pub async fn act(
+    console: Shared,
+    Extension(Visitor(who)): Extension<Visitor>,
+    Path(id): Path<String>,
+    Form(order): Form<Order>,
+) -> Result<Redirect, Problem> {
+    let reply =
+        order.reply.as_deref().map(str::trim).filter(|reply| !reply.is_empty()).map(serde_json::from_str).transpose();
+    let reply =
+        reply.map_err(|error| Problem(StatusCode::UNPROCESSABLE_ENTITY, format!("The reply is not JSON: {error}")))?;
+    let force = order.force.is_some();
+    let action = match order.action {
+        Verb::Retry => Action::Retry,
+        Verb::Cancel => Action::Cancel,
+        Verb::Ok => Action::Resolve { resolution: Resolution::Ok(reply), force },
+        Verb::Refused => Action::Resolve { resolution: Resolution::Refused, force },
+    };
+    let act = move |conn: &mut _| {
+        let saga = sagas::find(conn, &id.replace('\0', ""))?;
+        if order.seen != Some(standing(&saga)) {
+            return Err(outbox_lib::Error::Invalid(
+                "The saga has moved since that page was drawn, so nothing was done. Look at it again.".into(),
+            ));
+        }
+        sagas::act_and_watch(conn, &saga.id, action, &Person { who, why: order.why }).map(|_| saga.id)
+    };
+    Ok(Redirect::to(&format!("/sagas/{}", console.ask(act).await?)))
+}
+
+pub async fn retry_many(
+    console: Shared,
+    Extension(Visitor(who)): Extension<Visitor>,
+    Query(filter): Query<Filter>,
+    Form(order): Form<Order>,
+) -> Result<Redirect, Problem> {
+    let retry = move |conn: &mut _| {
+        let stuck = sagas::list(conn, &Filter { state: Some("stuck".into()), ..filter }, PER_CLICK / 5)?;
+        sagas::act_on_each(
+            conn,
+            &Vec::from_iter(stuck.into_iter().map(|saga| saga.id)),
+            &Action::Retry,
+            &Person { who, why: order.why },
+        )
+    };
+    console.ask(retry).await.map(done)
+}
