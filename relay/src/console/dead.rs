@@ -52,11 +52,11 @@ pub fn groups(groups: &[Group]) -> Markup {
             td { a href=(link("/dead", &[("reason", &group.reason), ("name", &group.name), ("error", &group.error)])) { (clipped(&group.name, 60)) } }
             td { (badge(&group.reason)) }
             td.error { (group.error) }
-            td.count { (number(group.held)) }
+            td { @if group.held > 0 { (number(group.held)) " held" } }
             td { (when(group.last)) }
         }
     });
-    table(&["Count", "Name", "Reason", "Error", "Held behind", "Last"], "", rows)
+    table(&["Count", "Name", "Reason", "Error", "Behind them", "Last"], "", rows)
 }
 
 pub fn rows(letters: &[DeadLetter]) -> Markup {

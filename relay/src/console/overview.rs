@@ -77,7 +77,7 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, P
 }
 
 fn tiles(status: &Status) -> Markup {
-    let oldest = |seconds: f64| if seconds >= 1.0 { format!("oldest {}", age(seconds)) } else { "no delay".into() };
+    let oldest = |seconds: f64| if seconds >= 1.0 { format!("oldest {}", age(seconds)) } else { "none overdue".into() };
     let dead = (status.dead - status.sagas_stuck).max(0);
     let tiles = [
         ("To publish", status.pending, oldest(status.oldest_pending_seconds), None, false),

@@ -77,11 +77,7 @@ pub fn time(bench: &Bench, sandbox: &Sandbox, count: u32, queue: FieldTable, set
     let client = sandbox.client();
     client.queue_with("drain", queue);
     let relay = sandbox.spawn_relay(settings);
-    let pids = [
-        Some(relay.id()),
-        bench.servers.postgres.as_ref().and_then(|s| s.pid()),
-        bench.servers.rabbitmq.as_ref().and_then(|s| s.pid()),
-    ];
+    let pids = [Some(relay.id()), bench.postgres_pid(), bench.servers.rabbitmq.as_ref().and_then(|s| s.pid())];
     let head = depth_reaches(&client, 1);
     let (start, before) = (Instant::now(), pids.map(cpu_time));
     let messages = f64::from(depth_reaches(&client, count) - head);

@@ -1,11 +1,15 @@
 //! `./dev bench`: times the product and its peers in one run, in alternating rounds.
 
 mod drain;
+mod growth;
+mod handling;
+mod latency;
 mod peers;
 mod report;
+mod wide;
 mod writer;
 
-use outbox_dev::{Sandbox, servers::Servers};
+use outbox_dev::{Sandbox, process::Process, servers::Servers};
 use report::Report;
 
 #[derive(clap::Args)]
@@ -22,7 +26,20 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 2] = [("drain", drain::against_peers), ("version", writer::versioned_update)];
+const BENCHMARKS: [(&str, Benchmark); 12] = [
+    ("drain", drain::against_peers),
+    ("latency", latency::steady),
+    ("idle", latency::idle),
+    ("writer", writer::transaction),
+    ("version", writer::versioned_update),
+    ("inbox", handling::inbox),
+    ("sagas", handling::sagas),
+    ("neighbours", latency::neighbours),
+    ("failover", latency::failover),
+    ("growth", growth::rates),
+    ("operator", growth::operator),
+    ("wide", wide::run),
+];
 
 pub struct Bench {
     servers: Servers,
@@ -30,6 +47,17 @@ pub struct Bench {
 }
 
 impl Bench {
+    /// One with default settings, once it is publishing.
+    fn relay(&self, sandbox: &Sandbox) -> Process {
+        let relay = sandbox.spawn_relay(&[]);
+        relay.wait_for_log("publishing");
+        relay
+    }
+
+    fn postgres_pid(&self) -> Option<u32> {
+        self.servers.postgres.as_ref()?.pid()
+    }
+
     fn sandbox(&self, service: &str) -> Sandbox {
         Sandbox::on(self.servers.addresses.clone(), service)
     }

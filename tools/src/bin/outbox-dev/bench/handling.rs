@@ -1,0 +1,166 @@
+//! Handlers and sagas.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    thread,
+    time::{Duration, Instant},
+};
+
+use outbox_dev::{Sandbox, process::Process, sandbox::pool, wait_up_to};
+use outbox_lib::{Command, Message, Running, Saga, Worker, saga::State};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Bench, peers,
+    report::{Report, Series},
+};
+
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// A step that does nothing but count, as the peer's does.
+#[derive(Serialize, Deserialize)]
+struct Increment<const REMOTE: bool>(i64);
+
+impl<const REMOTE: bool> Message for Increment<REMOTE> {
+    const NAME: &str = "increment";
+}
+
+impl<const REMOTE: bool> Command for Increment<REMOTE> {
+    const SERVICE: &str = if REMOTE { "other" } else { "orders" };
+    type Reply = i64;
+}
+
+/// From the queue to a committed handler that does nothing, in messages a second.
+pub fn inbox_rate(bench: &Bench, count: u32, threads: Option<usize>) -> f64 {
+    let sandbox = bench.sandbox("orders");
+    let sender = sandbox.neighbour("sender");
+    bench.relay(&sandbox).stop();
+    sender.run(&format!(
+        "SELECT count(outbox.enqueue('orders', rpad(n::text, 256), 'outbox.commands', properties => '{{\"type\": \"increment\"}}'))
+         FROM generate_series(1, {count}) n"
+    ));
+    let publisher = bench.relay(&sender);
+    wait_up_to(PATIENCE, "the queue to fill", || (sender.count("outbox.message") == 0).then_some(()));
+    drop(publisher);
+
+    static HANDLED: AtomicU64 = AtomicU64::new(0);
+    HANDLED.store(0, SeqCst);
+    let worker = Worker::new(pool(&sandbox.database_url, 70))
+        .command(|_, _: Increment<false>, _| Ok(HANDLED.fetch_add(1, SeqCst) as i64));
+    let running = threads.into_iter().fold(worker, Worker::threads).start().expect("a worker");
+    let (_relay, start) = (bench.relay(&sandbox), Instant::now());
+    wait_up_to(PATIENCE, "the handlers", || {
+        (HANDLED.load(SeqCst) >= count.into() && sandbox.count("outbox.inbox") == 0).then_some(())
+    });
+    let rate = f64::from(count) / start.elapsed().as_secs_f64();
+    running.stop(PATIENCE);
+    assert_eq!(sandbox.count("outbox.seen"), i64::from(count));
+    rate
+}
+
+pub fn inbox(bench: &Bench, report: &mut Report) {
+    let rate = Series::from_iter((0..bench.rounds).map(|_| inbox_rate(bench, 20_000, None)))
+        .show("queue to inbox to handler committed", "/s");
+    report.at_least("messages handled a second", rate, 5000.0);
+}
+
+/// Services that run sagas of counting steps.
+pub struct Sagas {
+    workers: Vec<Running>,
+    _relays: Vec<Process>,
+    saga: Saga<i64>,
+    steps: i64,
+    started: AtomicU64,
+    pub orders: Sandbox,
+    _other: Sandbox,
+}
+
+impl Sagas {
+    pub fn new<const REMOTE: bool>(bench: &Bench, steps: i64) -> Self {
+        let step = |number: &i64| Increment::<REMOTE>(*number);
+        let first = Saga::<i64>::named("count").step("0", step).on_reply(|number, reply| *number = reply);
+        let saga = (1..steps)
+            .fold(first, |saga, name| saga.step(&name.to_string(), step).on_reply(|number, reply| *number = reply))
+            .finish();
+        let orders = bench.sandbox("orders");
+        let other = orders.neighbour("other");
+        let worker = |service: &Sandbox| Worker::new(pool(&service.database_url, 10));
+        let participant = |worker: Worker| worker.command(|_, Increment::<REMOTE>(number), _| Ok(number + 1));
+        let workers = if REMOTE {
+            vec![worker(&orders).saga(&saga), participant(worker(&other))]
+        } else {
+            vec![participant(worker(&orders).saga(&saga))]
+        };
+        Self {
+            workers: workers.into_iter().map(|worker| worker.start().expect("a worker")).collect(),
+            _relays: [&orders, &other]
+                .iter()
+                .take(1 + usize::from(REMOTE))
+                .map(|service| bench.relay(service))
+                .collect(),
+            saga,
+            steps,
+            started: AtomicU64::new(0),
+            orders,
+            _other: other,
+        }
+    }
+
+    /// Sagas a second, from the first start to the last end.
+    pub fn rate(&self, count: u64) -> f64 {
+        let (start, mut connections) = (Instant::now(), [(); 4].map(|()| self.orders.connect()));
+        thread::scope(|scope| {
+            for conn in &mut connections {
+                scope.spawn(|| {
+                    (0..count / 4).for_each(|_| {
+                        drop(self.saga.start(conn, self.started.fetch_add(1, SeqCst), &0).expect("a start"))
+                    })
+                });
+            }
+        });
+        let unfinished = "outbox.saga WHERE name = 'count' AND state NOT IN ('completed', 'compensated')";
+        wait_up_to(PATIENCE, "the sagas", || (self.orders.count(unfinished) == 0).then_some(()));
+        let rate = count as f64 / start.elapsed().as_secs_f64();
+        let right = format!("outbox.saga WHERE name = 'count' AND state = 'completed' AND data = '{}'", self.steps);
+        assert_eq!(self.orders.count(&right).unsigned_abs(), self.started.load(SeqCst));
+        rate
+    }
+
+    /// The median milliseconds of one saga at a time.
+    pub fn alone(&self) -> f64 {
+        let pool = self.orders.pool();
+        let waits = (0..50).map(|_| {
+            let (key, start) = (self.started.fetch_add(1, SeqCst), Instant::now());
+            self.saga.start(&mut pool.get().expect("a connection"), key, &0).expect("a start");
+            assert_eq!(self.saga.wait(&pool, key, PATIENCE).expect("the saga").state, State::Completed);
+            start.elapsed().as_secs_f64() * 1000.0
+        });
+        Series::from_iter(waits).median()
+    }
+}
+
+impl Drop for Sagas {
+    fn drop(&mut self) {
+        self.workers.drain(..).for_each(|worker| _ = worker.stop(PATIENCE));
+    }
+}
+
+pub fn sagas(bench: &Bench, report: &mut Report) {
+    let rounds = Vec::from_iter((0..bench.rounds).map(|_| {
+        let dbos = peers::python(&bench.sandbox("peer"), "dbos_saga.py", &["600"]);
+        let both = |sagas: Sagas| [sagas.rate(2000), sagas.alone()];
+        let dbos = ["per_second", "alone_median_ms"].map(|field| dbos[field].as_f64().unwrap_or(f64::NAN));
+        [dbos, both(Sagas::new::<true>(bench, 3)), both(Sagas::new::<false>(bench, 3))]
+    }));
+    let [dbos, remote, local] =
+        [(0, "DBOS, in one process"), (1, "sagas across two services"), (2, "sagas within one service")].map(
+            |(who, label)| {
+                [(0, label, "/s"), (1, "    one at a time", "ms")].map(|(what, label, unit)| {
+                    Series::from_iter(rounds.iter().map(|round| round[who][what])).show(label, unit)
+                })
+            },
+        );
+    report.at_least("sagas through the broker, × DBOS", remote[0] / dbos[0], 2.0);
+    report.at_most("one saga through the broker, ms", remote[1], 30.0);
+    report.at_least("sagas within one service, × DBOS", local[0] / dbos[0], 4.0);
+}
