@@ -30,6 +30,7 @@ tests:
       - { series: 'outbox_dead_letters{outbox_service="orders",instance="b"}', values: 5+0x30 }
       - { series: 'outbox_sagas{outbox_service="orders",state="stuck"}', values: 2+0x30 }
       - { series: 'outbox_pending_oldest_seconds{outbox_service="orders"}', values: 0+60x30 }
+      - { series: 'outbox_webhook_failing{outbox_service="orders"}', values: 1+0x30 }
       - { series: 'outbox_inbox_oldest_seconds{outbox_service="orders"}', values: 0+60x30 }
     alert_rule_test:
       - alertname: OutboxSagaStuck
@@ -67,3 +68,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, outbox_service: orders }
             exp_annotations: { summary: "Messages for orders have waited over 5 minutes for a worker. Next: outbox-relay doctor" }
+      - alertname: OutboxWebhookFailing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, outbox_service: orders }
+            exp_annotations: { summary: "Alerts of orders do not get through to the webhook. Next: check OUTBOX_ALERT_URL" }

@@ -41,3 +41,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Messages for {{ $labels.outbox_service }} have waited over 5 minutes for a worker. Next: outbox-relay doctor"
+      - alert: OutboxWebhookFailing
+        expr: max by (outbox_service) (outbox_webhook_failing) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Alerts of {{ $labels.outbox_service }} do not get through to the webhook. Next: check OUTBOX_ALERT_URL"

@@ -9,6 +9,7 @@ CREATE TABLE outbox.service (
     retry_base   interval NOT NULL DEFAULT '1 second',
     max_payload  integer NOT NULL DEFAULT 16777216,
     alert_age    interval NOT NULL DEFAULT '5 minutes',
+    webhook_is_failing boolean NOT NULL DEFAULT false,
     -- A step first sent before this may have lost its barrier record to retention.
     barrier_horizon timestamptz NOT NULL DEFAULT '-infinity'
 );

@@ -182,18 +182,21 @@ END $$;
 CREATE TYPE outbox.claimed AS (
     id bigint, claim uuid, name text, payload bytea, content_type text, headers jsonb, properties jsonb, sender text,
     message_id text, ordering_key text, attempt integer, idempotency_key text, reply_token text, saga_id uuid,
-    suspect boolean
+    suspect boolean, ready_at timestamptz
 );
 
 -- Claims rows that can run now. Commit this before handling them. `alone` says that the caller's
--- process runs nothing else, so that it can be given a suspect.
+-- process runs nothing else, so that it can be given a suspect. `since` skips rows that were ready
+-- before then, and with them the deleted ones that an old snapshot keeps in the index.
 CREATE FUNCTION outbox.claim(
-    names text[], max_rows integer DEFAULT 1, hold interval DEFAULT '30 seconds', alone boolean DEFAULT true
+    names text[], max_rows integer DEFAULT 1, hold interval DEFAULT '30 seconds', alone boolean DEFAULT true,
+    since timestamptz DEFAULT NULL
 ) RETURNS SETOF outbox.claimed LANGUAGE plpgsql AS $$
 DECLARE
     token uuid := gen_random_uuid();
     moment timestamptz;
     ids bigint[];
+    oldest timestamptz;
 BEGIN
     IF (SELECT count(*) FROM outbox.handler h WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds')
         < cardinality(names)
@@ -208,12 +211,13 @@ BEGIN
     END IF;
     IF ids IS NULL THEN
         -- Names take turns, so that a flood of one does not starve the others.
-        SELECT array_agg(id) INTO ids FROM (
-            SELECT id, size, sum(size) OVER (ORDER BY turn, run_at, id ROWS UNBOUNDED PRECEDING) AS total
+        SELECT array_agg(id), min(run_at) INTO ids, oldest FROM (
+            SELECT id, run_at, size, sum(size) OVER (ORDER BY turn, run_at, id ROWS UNBOUNDED PRECEDING) AS total
             FROM unnest(names) wanted, LATERAL (
                 SELECT *, row_number() OVER (ORDER BY run_at, id) AS turn FROM (
                     SELECT i.id, run_at, octet_length(i.payload) AS size FROM outbox.inbox i
-                    WHERE i.name = wanted AND run_at <= moment AND i.claim IS NULL AND NOT i.suspect
+                    WHERE i.name = wanted AND run_at BETWEEN coalesce(claim.since, '-infinity') AND moment
+                      AND i.claim IS NULL AND NOT i.suspect
                     ORDER BY run_at, i.id LIMIT max_rows FOR UPDATE SKIP LOCKED) oldest) ready
             ORDER BY turn, run_at, id LIMIT max_rows) batch
         WHERE total - size < 8388608;
@@ -222,7 +226,7 @@ BEGIN
         RETURN QUERY
         UPDATE outbox.inbox i SET claim = token, claimed_at = moment, run_at = moment + hold WHERE i.id = ANY (ids)
         RETURNING i.id, i.claim, i.name, i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id,
-            i.ordering_key, i.attempts + 1, coalesce(i.call, i.sender || ':' || i.message_id), i.call, i.saga_id, i.suspect;
+            i.ordering_key, i.attempts + 1, coalesce(i.call, i.sender || ':' || i.message_id), i.call, i.saga_id, i.suspect, oldest;
     END IF;
 END $$;
 

@@ -78,6 +78,8 @@ END $$;
 -- What people have done, kept for a year.
 CREATE TABLE outbox.audit (
     at      timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- The same for all batches of one command.
+    command bigint NOT NULL,
     who     text NOT NULL,
     role    text NOT NULL DEFAULT session_user,
     action  text NOT NULL,
@@ -120,13 +122,14 @@ BEGIN
 END $$;
 
 -- Puts a dead letter back in its old place, or gives that place up. Leaves a stuck saga's alone.
-CREATE FUNCTION outbox.close_dead_letter(letter bigint, replay boolean) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Returns what it was, for the audit log, or NULL if it did nothing.
+CREATE FUNCTION outbox.close_dead_letter(letter bigint, replay boolean) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     d outbox.dead_letter;
 BEGIN
     DELETE FROM outbox.dead_letter WHERE id = letter AND origin <> 'saga' RETURNING * INTO d;
     IF NOT FOUND THEN
-        RETURN false;
+        RETURN NULL;
     ELSIF d.origin = 'outbox' THEN
         UPDATE outbox.parked
         SET state = CASE WHEN replay THEN 'pending' ELSE 'discarded' END, attempts = 0, error = NULL, retry_at = now(),
@@ -138,5 +141,5 @@ BEGIN
     ELSE
         PERFORM outbox.remove_from_inbox(d.place);
     END IF;
-    RETURN true;
+    RETURN concat_ws(' ', '#' || d.id, d.name, d.message_id, d.ordering_key);
 END $$;

@@ -73,6 +73,7 @@ BEGIN
         ('old_inbox', waiting.inbox < long_ago),
         ('dead_letters', EXISTS (SELECT FROM outbox.dead_letter WHERE saga_id IS NULL)),
         ('stuck_sagas', (SELECT true FROM outbox.saga WHERE state = 'stuck' ORDER BY created_at LIMIT 1)),
+        ('webhook_failing', (SELECT webhook_is_failing FROM outbox.service)),
         ('old_lock', (SELECT min(since) FROM outbox.lock) < now() - interval '15 minutes')
     ) checks (troubled, present) WHERE present
     UNION ALL SELECT 'unserved_plan', * FROM outbox.unserved_plans();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use diesel::PgConnection;
 use serde::Serialize;
 use serde_json::Value;
@@ -29,6 +30,8 @@ row! {
         pub(crate) call: Option<String>,
         pub(crate) saga_id: Option<String>,
         pub(crate) suspect: bool,
+        /// When the oldest row of its batch became ready.
+        pub(crate) ready_at: Option<DateTime<Utc>>,
     }
 }
 
@@ -117,15 +120,16 @@ pub(crate) fn claim(
     names: &Vec<String>,
     most: usize,
     alone: bool,
+    since: Option<DateTime<Utc>>,
 ) -> Result<Vec<Context>, Error> {
     // A claim that a crash loses no longer stands, so its commit need not wait for the disk.
     sql::all(
         conn,
         "SELECT id, claim::text, name, payload, content_type, headers, properties, sender, message_id, ordering_key,
-             attempt, idempotency_key, reply_token, saga_id::text, suspect
-         FROM set_config('synchronous_commit', 'off', true), outbox.claim($1, $2, make_interval(secs => $3), $4)
+             attempt, idempotency_key, reply_token, saga_id::text, suspect, ready_at
+         FROM set_config('synchronous_commit', 'off', true), outbox.claim($1, $2, make_interval(secs => $3), $4, $5)
          ORDER BY id",
-        &[names, &i32::try_from(most).unwrap_or(i32::MAX), &HOLD, &alone],
+        &[names, &i32::try_from(most).unwrap_or(i32::MAX), &HOLD, &alone, &since],
     )
 }
 

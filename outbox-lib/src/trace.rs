@@ -7,7 +7,7 @@ use crate::Context;
 
 /// The span that a handler runs in.
 pub fn handling(job: &Context) -> Span {
-    let span = tracing::info_span!("handle", name = ?job.name, id = ?job.message_id(), otel.kind = "consumer");
+    let span = tracing::info_span!("handle", name = job.name, id = job.message_id(), otel.kind = "consumer");
     #[cfg(feature = "opentelemetry")]
     w3c::continue_from(&span, job);
     span

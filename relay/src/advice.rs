@@ -13,6 +13,9 @@ pub fn about(reason: &str) -> (&'static str, &'static str) {
         "stuck_sagas" => ("Stuck sagas wait for a person", "outbox-relay saga list --state stuck"),
         "old_lock" => ("A saga has held a lock for over 15 minutes", "outbox-relay lock list"),
         "unserved_plan" => ("Unfinished sagas have no live worker", "start a worker that registers that version"),
+        "webhook_failing" => {
+            ("Alerts do not get through to the webhook", "check OUTBOX_ALERT_URL; the relay's log has the error")
+        }
         "saga_stuck" => ("Sagas got stuck", "outbox-relay saga show ID"),
         "saga_delayed" => ("Sagas are held up by an unsent command or an unread reply", "outbox-relay status"),
         "saga_contradicted" => ("A reply contradicts what a person resolved", "outbox-relay saga show ID"),

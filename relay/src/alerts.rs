@@ -81,7 +81,12 @@ pub async fn run(term: &Term) -> Result<()> {
             if next_post.elapsed() > gap {
                 gap = GAPS.0;
             }
-            match post(term).await {
+            let posted = post(term).await;
+            let (note, is_failing) =
+                ("UPDATE outbox.service SET webhook_is_failing = $1 WHERE webhook_is_failing <> $1", posted.is_err());
+            term.relay.metrics.webhook_failing.set(is_failing.into());
+            term.chores.call(move |conn| sql::run(conn, note, &[&is_failing])).await?;
+            match posted {
                 Ok(false) => owed = false,
                 Ok(true) => (next_post, gap) = (Instant::now() + gap, GAPS.1.min(gap * 2)),
                 Err(error) => next_post = Instant::now() + 3 * retry.after(&error),

@@ -65,7 +65,7 @@ async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {
         }
     }
     if let Some(Outcome::Failed { error, .. }) = outcomes.iter().find(|outcome| !matches!(outcome, Outcome::Sent)) {
-        tracing::warn!(?error, "cannot announce a dead letter; trying again");
+        tracing::warn!(error, "cannot announce a dead letter; trying again");
     }
     let sent = Vec::from_iter(
         ids.iter().zip(&outcomes).filter(|(_, outcome)| matches!(outcome, Outcome::Sent)).map(|(id, _)| *id),

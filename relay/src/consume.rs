@@ -51,15 +51,17 @@ async fn consume_until_full(term: &Term, database: &Database, consumer: &Consume
         consumer.cancel().await
     };
     let drain = async {
-        let mut checked = Instant::now();
+        let mut next_check = Instant::now() + CHECK_EVERY;
         while let Some(delivery) = deliveries.next().await? {
             store(term, database, delivery.messages).await?;
             consumer.ack(delivery.receipt).await?;
-            if checked.elapsed() > CHECK_EVERY {
-                checked = Instant::now();
+            let now = Instant::now();
+            if now > next_check {
                 if runnable(database).await? >= i64::from(FULL) {
                     full.notify_one();
                 }
+                // An old snapshot makes counting slow.
+                next_check = now + CHECK_EVERY.max(now.elapsed() * 20);
             }
         }
         if !cancelled.get() {

@@ -249,7 +249,7 @@ impl Retry {
     pub fn after(&mut self, error: &anyhow::Error) -> Duration {
         let error = format!("{error:#}");
         if self.logged.as_ref().is_none_or(|(at, text)| *text != error || at.elapsed() > Duration::from_secs(30)) {
-            warn!(duty = self.duty, ?error, "trying again");
+            warn!(duty = self.duty, error, "trying again");
             self.logged = Some((Instant::now(), error));
         }
         if std::mem::replace(&mut self.last, Instant::now()).elapsed() > Duration::from_secs(5) {

@@ -60,7 +60,12 @@ async fn apply(
     if term.relay.broker.topology.declares {
         match consumer.bind(&exchange, &pattern, wanted).await {
             Err(error) if error.is::<Refusal>() => {
-                tracing::warn!(?exchange, ?pattern, error = ?error.to_string(), "cannot apply a subscription; trying again");
+                tracing::warn!(
+                    exchange,
+                    pattern,
+                    error = error.to_string(),
+                    "cannot apply a subscription; trying again"
+                );
                 return Ok(RETRY_EVERY);
             }
             bound => bound?,

@@ -16,7 +16,7 @@ pub async fn run(term: &Term) -> Result<()> {
         begun AS (INSERT INTO outbox.trouble SELECT * FROM present ON CONFLICT DO NOTHING RETURNING *),
         ended AS (DELETE FROM outbox.trouble WHERE (reason, name) NOT IN (SELECT * FROM present) RETURNING *)
         INSERT INTO outbox.alert (reason, name)
-        SELECT * FROM begun WHERE reason NOT IN ('dead_letters', 'stuck_sagas')
+        SELECT * FROM begun WHERE reason NOT IN ('dead_letters', 'stuck_sagas', 'webhook_failing')
         UNION ALL SELECT 'recovered', trim(reason || ' ' || name) FROM ended";
     for round in 0_u64.. {
         term.chores.call(|conn| sql::run(conn, compare, &[])).await?;

@@ -6,10 +6,17 @@ use serde::Serialize;
 
 use crate::{Error, row, sql};
 
-#[derive(Clone)]
+/// Who gives one command, and why.
 pub struct Person {
-    pub who: String,
-    pub why: Option<String>,
+    who: String,
+    why: Option<String>,
+    command: i64,
+}
+
+impl Person {
+    pub fn new(who: String, why: Option<String>) -> Self {
+        Self { who, why, command: fastrand::i64(..) }
+    }
 }
 
 row! {
@@ -19,6 +26,8 @@ row! {
         pub who: String,
         pub role: String,
         pub action: String,
+        pub count: i64,
+        /// The first few. The table has them all.
         pub targets: Vec<String>,
         pub why: Option<String>,
     }
@@ -32,11 +41,17 @@ pub(super) fn record(
     targets: &Vec<String>,
 ) -> Result<(), Error> {
     let why = person.why.as_deref().filter(|why| !why.is_empty()).map(sql::storable);
-    let record = "INSERT INTO outbox.audit (who, action, targets, why) VALUES (left($1, 200), $2, $3, left($4, 2000))";
-    sql::run(conn, record, &[&sql::storable(&person.who), &action, targets, &why]).map(drop)
+    let record = "INSERT INTO outbox.audit (who, action, targets, why, command) VALUES (left($1, 200), $2, $3, left($4, 2000), $5)";
+    sql::run(conn, record, &[&sql::storable(&person.who), &action, targets, &why, &person.command]).map(drop)
 }
 
-/// Newest first.
+/// One entry for each command, newest first.
 pub fn list(conn: &mut PgConnection, limit: i64) -> Result<Vec<Entry>, Error> {
-    sql::all(conn, "SELECT at, who, role, action, targets, why FROM outbox.audit ORDER BY at DESC LIMIT $1", &[&limit])
+    sql::all(
+        conn,
+        "SELECT min(at), who, role, action, sum(cardinality(targets)), min(targets[:5]), why
+         FROM (SELECT * FROM outbox.audit ORDER BY at DESC LIMIT greatest($1, 20000)) recent
+         GROUP BY command, who, role, action, why ORDER BY 1 DESC LIMIT $1",
+        &[&limit],
+    )
 }

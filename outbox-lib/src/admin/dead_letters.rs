@@ -21,7 +21,8 @@ macro_rules! matching {
         " FROM outbox.dead_letter WHERE ($1 ->> 'name' IS NULL OR name = $1 ->> 'name')
             AND ($1 ->> 'key' IS NULL OR ordering_key = $1 ->> 'key')
             AND ($1 ->> 'reason' IS NULL OR reason = $1 ->> 'reason')
-            AND ($1 ->> 'error' IS NULL OR gist = $1 ->> 'error' OR strpos(error, $1 ->> 'error') > 0)
+            AND ($1 ->> 'error' IS NULL OR strpos(error, $1 ->> 'error') > 0)
+            AND ($1 ->> 'group' IS NULL OR gist = $1 ->> 'group')
             AND ($1 ->> 'search' IS NULL OR message_id = $1 ->> 'search' OR ordering_key = $1 ->> 'search'
                 OR reason = $1 ->> 'search' OR strpos(name, $1 ->> 'search') > 0 OR strpos(error, $1 ->> 'search') > 0)
             AND ($1 ->> 'older_than' IS NULL OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
@@ -67,7 +68,8 @@ pub struct Whole {
     pub letter: DeadLetter,
     #[serde(flatten)]
     pub contents: Contents,
-    pub payload: Option<Value>,
+    /// Exactly as stored, if it is text.
+    pub payload: Option<String>,
 }
 
 row! {
@@ -92,7 +94,7 @@ pub fn list(conn: &mut PgConnection, filter: &Filter, after: i64, limit: i64) ->
         matching!(),
         "AND id > $2 ORDER BY id LIMIT $3"
     );
-    sql::all(conn, list, &[&filter.to_json(), &after, &limit])
+    sql::all(conn, list, &[&filter.to_json()?, &after, &limit])
 }
 
 /// Largest first. It covers the newest [`COUNT_LIMIT`] that match, so that it is quick at any size.
@@ -109,7 +111,7 @@ pub fn summary(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<V
         "ORDER BY id DESC LIMIT $3) letters LEFT JOIN held USING (origin, ordering_key)
          GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1, 2 LIMIT $2"
     );
-    sql::all(conn, summary, &[&filter.to_json(), &limit, &COUNT_LIMIT])
+    sql::all(conn, summary, &[&filter.to_json()?, &limit, &COUNT_LIMIT])
 }
 
 pub fn find(conn: &mut PgConnection, id: i64) -> Result<DeadLetter, Error> {
@@ -126,14 +128,14 @@ pub fn show(conn: &mut PgConnection, id: i64) -> Result<Whole, Error> {
          FROM outbox.dead_letter WHERE id = $1",
         &[&id],
     )?;
-    Ok(Whole { letter, payload: super::readable(&contents.bytes), contents })
+    Ok(Whole { letter, payload: String::from_utf8(contents.bytes.clone()).ok(), contents })
 }
 
 /// The ids that a bulk action takes, oldest first. They are fixed before it begins, so one that
 /// dies again is not taken twice. Stuck sagas are left out.
 pub fn choose(conn: &mut PgConnection, filter: &Filter, limit: Option<i64>) -> Result<Vec<i64>, Error> {
     let choose = concat!("SELECT ARRAY(SELECT id", matching!(), "AND origin <> 'saga' ORDER BY id LIMIT $2)");
-    sql::one(conn, choose, &[&filter.to_json(), &limit])
+    sql::one(conn, choose, &[&filter.to_json()?, &limit])
 }
 
 /// Checks ids that a person has named.
@@ -148,7 +150,7 @@ pub fn check(conn: &mut PgConnection, ids: &[i64]) -> Result<(), Error> {
 
 /// Replays or discards these, a batch at a time. Returns how many were still there.
 pub fn close(conn: &mut PgConnection, ids: &[i64], replay: bool, person: &Person) -> Result<usize, Error> {
-    let close = "SELECT id::text FROM unnest($1) id WHERE outbox.close_dead_letter(id, $2)";
+    let close = "SELECT closed FROM unnest($1) id, outbox.close_dead_letter(id, $2) closed WHERE closed IS NOT NULL";
     ids.chunks(BATCH as usize).try_fold(0, |total, batch| {
         sql::atomically(conn, |conn| {
             let closed: Vec<String> = sql::all(conn, close, &[&batch.to_vec(), &replay])?;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::sql;
+use crate::{Error, sql};
 
 /// Which dead letters or sagas are meant. Whatever is set must match.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -21,8 +21,10 @@ pub struct Filter {
     pub name: Option<String>,
     pub key: Option<String>,
     pub reason: Option<String>,
-    /// Part of the error, or a summary's gist of it.
+    /// Part of the error.
     pub error: Option<String>,
+    /// The error of one of a summary's groups.
+    pub group: Option<String>,
     pub state: Option<String>,
     pub step: Option<String>,
     /// Part of a name, a key, an id or an error.
@@ -38,24 +40,19 @@ impl Filter {
         *self == Self::default()
     }
 
-    /// For the queries, and for the audit log.
-    fn to_json(&self) -> Value {
+    fn to_json(&self) -> Result<Value, Error> {
         let mut json = json!(self);
+        // An unset shell variable must not widen the choice to everything.
+        let is_empty = |(name, value): &(&String, &Value)| {
+            *name != "group" && value.as_str().is_some_and(|text| text.is_empty() || text.contains('\0'))
+        };
+        if let Some((name, _)) = json.as_object().into_iter().flatten().find(is_empty) {
+            return Err(Error::Invalid(format!(
+                "the filter {name} is empty or has a zero character: give it a value, or leave it out"
+            )));
+        }
         json["older_than"] = json!(self.older_than.map(sql::seconds));
         json["newer_than"] = json!(self.newer_than.map(sql::seconds));
-        if let Value::Object(fields) = &mut json {
-            fields.retain(|_, value| !value.is_null() && value != "");
-            fields.values_mut().for_each(|value| {
-                if let Value::String(text) = value {
-                    *text = sql::storable(text)
-                }
-            });
-        }
-        json
+        Ok(json)
     }
-}
-
-/// A payload for people: its JSON, or else its text. `None` if it is binary.
-fn readable(payload: &[u8]) -> Option<Value> {
-    serde_json::from_slice(payload).ok().or_else(|| Some(str::from_utf8(payload).ok()?.into()))
 }

@@ -49,10 +49,7 @@ pub struct Whole {
 /// Stuck sagas first, then unfinished ones, each kind newest first.
 pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<Summary>, Error> {
     let mut sagas = Vec::new();
-    for state in STATES
-        .iter()
-        .filter(|state| filter.state.as_deref().is_none_or(|wanted| wanted.is_empty() || wanted == **state))
-    {
+    for state in STATES.iter().filter(|state| filter.state.as_deref().is_none_or(|wanted| wanted == **state)) {
         // A key is looked up through the plans' names, since the index begins with the name.
         sagas.extend(sql::all(
             conn,
@@ -63,7 +60,7 @@ pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<
                AND ($1 ->> 'older_than' IS NULL OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
                AND ($1 ->> 'newer_than' IS NULL OR created_at > now() - make_interval(secs => ($1 ->> 'newer_than')::float8))
              ORDER BY created_at DESC LIMIT $3",
-            &[&filter.to_json(), state, &(limit - sagas.len() as i64)],
+            &[&filter.to_json()?, state, &(limit - sagas.len() as i64)],
         )?);
     }
     Ok(sagas)
@@ -114,7 +111,7 @@ pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
     )?;
     let history = instance::history(conn, &summary.id)?;
     let steps = timeline::steps(&from_stored(plan)?, &from_stored(progress)?, &history, summary.state == "stuck");
-    Ok(Whole { data: super::readable(data.as_bytes()), problem, steps, history, summary })
+    Ok(Whole { data: serde_json::from_str(&data).ok(), problem, steps, history, summary })
 }
 
 /// What a person can do to a saga.
@@ -144,6 +141,16 @@ pub fn act(conn: &mut PgConnection, id: &str, action: Action, person: &Person) -
         };
         done.and_then(|()| audit::record(conn, person, name, &vec![id.into()]))
     })
+}
+
+/// Whether the saga allows the action now. It tries it, and rolls back.
+pub fn rehearse(conn: &mut PgConnection, id: &str, action: Action) -> Result<(), Error> {
+    let mut outcome = Ok(());
+    let _: Result<(), Error> = sql::transaction(conn, std::time::Duration::from_secs(5), |conn| {
+        outcome = act(conn, id, action, &Person::new(String::new(), None));
+        Err(Error::NotFound)
+    });
+    outcome
 }
 
 /// Acts on each that allows it, and returns how many did. Others may have moved since they were listed.

@@ -56,7 +56,7 @@ pub fn status(conn: &mut PgConnection) -> Result<Status, Error> {
 
 /// The reason and the subject of each thing that is wrong now.
 pub fn troubles(conn: &mut PgConnection) -> Result<Vec<(String, String)>, Error> {
-    let troubles = "SELECT 'no_relay', '' FROM outbox.lease WHERE expires_at < now() - interval '2 seconds'
+    let troubles = "SELECT 'no_relay', '' FROM outbox.lease WHERE expires_at <= now()
         UNION ALL SELECT 'broker_unreachable', '' FROM outbox.lease WHERE expires_at > now() AND broker_error IS NOT NULL
         UNION ALL SELECT * FROM outbox.troubles() WHERE reason <> 'broker_unreachable'";
     sql::all(conn, troubles, &[])

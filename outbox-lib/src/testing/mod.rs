@@ -146,7 +146,7 @@ impl<'a> Kit<'a> {
             // The test's transaction outlives those that these settings were meant for.
             self.conn.batch_execute("SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL outbox.call = ''")?;
             self.publish()?;
-            if let Some(job) = inbox::claim(self.conn, &self.names, 1, false)?.pop() {
+            if let Some(job) = inbox::claim(self.conn, &self.names, 1, false, None)?.pop() {
                 outside_has_acted = false;
                 if let Some(handler) = self.handlers.get(&job.name)
                     && meddle(self.conn, &job)?

@@ -5,14 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+use chrono::{DateTime, Utc};
 use diesel::PgConnection;
 
 use super::{Handlers, Pool, queue::Queue, run};
-use crate::{Error, inbox, sql};
+use crate::{Context, Error, inbox, sql};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const BUSY_POLL: Duration = Duration::from_millis(1);
 const IDLE_POLL: Duration = Duration::from_millis(20);
+const SLOW_SWEEP: Duration = Duration::from_millis(10);
 const MAX_BATCH: usize = 256;
 /// How long other work pauses so that suspects run alone. A slow handler must not stop the rest.
 const CLEARING_LIMIT: Duration = Duration::from_secs(2);
@@ -21,6 +23,32 @@ const CLEARING_LIMIT: Duration = Duration::from_secs(2);
 struct Group {
     names: Vec<String>,
     limit: Option<usize>,
+    /// Where the last batch began.
+    bookmark: Option<DateTime<Utc>>,
+    next_sweep: Instant,
+}
+
+impl Group {
+    fn new(names: Vec<String>, limit: Option<usize>) -> Self {
+        Self { names, limit, bookmark: None, next_sweep: Instant::now() }
+    }
+
+    fn room(&self, busy: usize) -> usize {
+        self.limit.map_or(usize::MAX, |limit| limit.saturating_sub(busy))
+    }
+
+    /// Only a claim from the start of the index finds every late commit. An old snapshot makes
+    /// that slow, and then most claims go on from the bookmark instead.
+    fn claim(&mut self, conn: &mut PgConnection, most: usize) -> Result<Vec<Context>, Error> {
+        let began = Instant::now();
+        let since = self.bookmark.filter(|_| began < self.next_sweep).map(|time| time - SLOW_SWEEP * 5);
+        let jobs = inbox::claim(conn, &self.names, most, false, since)?;
+        if since.is_none() && began.elapsed() > SLOW_SWEEP {
+            self.next_sweep = began + began.elapsed() * 10;
+        }
+        self.bookmark = jobs.first().and_then(|job| job.ready_at).or(self.bookmark);
+        Ok(jobs)
+    }
 }
 
 struct Dispatcher<'a> {
@@ -36,8 +64,8 @@ pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, threads: usize)
     let (limited, free): (Vec<_>, Vec<_>) = handlers.values().partition(|handler| handler.concurrency.is_some());
     let groups = limited
         .iter()
-        .map(|handler| Group { names: vec![handler.name.clone()], limit: handler.concurrency })
-        .chain((!free.is_empty()).then(|| Group { names: free.iter().map(|h| h.name.clone()).collect(), limit: None }))
+        .map(|handler| Group::new(vec![handler.name.clone()], handler.concurrency))
+        .chain((!free.is_empty()).then(|| Group::new(free.iter().map(|handler| handler.name.clone()).collect(), None)))
         .collect();
     let mut dispatcher =
         Dispatcher { queue, names: handlers.keys().cloned().collect(), groups, threads, clearing: None };
@@ -126,28 +154,32 @@ impl Dispatcher<'_> {
         let batch = self.threads.saturating_sub(state.held.len()).max(MAX_BATCH.min(2 * finished.saturating_sub(1)));
         drop(state);
 
-        let wants_suspect = self.clearing.is_some() && !suspect_runs;
+        if self.clearing.is_some() && !suspect_runs && self.claim_suspect(conn, calls, &busy)? {
+            return Ok(true);
+        }
         let mut found = finished > 0;
-        for alone in [true, false].into_iter().skip(usize::from(!wants_suspect)) {
-            for (index, group) in self.groups.iter().enumerate() {
-                let room = group.limit.map_or(batch, |limit| limit.saturating_sub(busy[index]).min(batch));
-                if room == 0 {
-                    continue;
-                }
-                let jobs =
-                    calls.run(conn, |conn| inbox::claim(conn, &group.names, if alone { 0 } else { room }, alone))?;
-                let got_any = !jobs.is_empty();
+        for (index, group) in self.groups.iter_mut().enumerate() {
+            let room = group.room(busy[index]).min(batch);
+            if room > 0 {
+                let jobs = calls.run(conn, |conn| group.claim(conn, room))?;
+                found |= !jobs.is_empty();
                 self.queue.push(index, jobs);
-                found |= got_any;
-                if alone && got_any {
-                    self.clearing = Some(Instant::now());
-                    return Ok(true);
-                }
-            }
-            if alone {
-                self.clearing = None;
             }
         }
         Ok(found)
+    }
+
+    /// Returns whether there was one. If not, the pause for suspects is over.
+    fn claim_suspect(&mut self, conn: &mut PgConnection, calls: &sql::Calls, busy: &[usize]) -> Result<bool, Error> {
+        for (index, group) in self.groups.iter().enumerate().filter(|(index, group)| group.room(busy[*index]) > 0) {
+            let suspect = calls.run(conn, |conn| inbox::claim(conn, &group.names, 0, true, None))?;
+            if !suspect.is_empty() {
+                self.queue.push(index, suspect);
+                self.clearing = Some(Instant::now());
+                return Ok(true);
+            }
+        }
+        self.clearing = None;
+        Ok(false)
     }
 }

@@ -74,7 +74,7 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
             Ok(()) => false,
             Err(error) if Trouble::of(&error) == Some(Trouble::ClaimLost) => false,
             Err(error) => {
-                tracing::warn!(name = ?job.name, id = ?job.message_id(), %error, "cannot record a handler's result");
+                tracing::warn!(name = job.name, id = job.message_id(), %error, "cannot record a handler's result");
                 let broke_its_connection =
                     link.conn.as_mut().is_some_and(|(conn, _)| conn.batch_execute("SELECT 1").is_err());
                 link.release();
@@ -195,7 +195,10 @@ fn record_failure(conn: &mut PgConnection, handler: &Handler, job: &Context, fai
         };
         // The error's text may quote the payload, so it goes to the database and not to the log.
         tracing::warn!(
-            name = ?job.name, id = ?job.message_id(), attempt = job.attempt(), reason,
+            name = job.name,
+            id = job.message_id(),
+            attempt = job.attempt(),
+            reason,
             "a message failed; `outbox-relay status` shows the error"
         );
         inbox::fail(conn, job, reason, &format!("{failure:?}"), policy)

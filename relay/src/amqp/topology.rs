@@ -90,7 +90,11 @@ impl Topology {
                 .await
             {
                 Err(error) if code_of(&error) == Some(PRECONDITION_FAILED) => {
-                    tracing::warn!(queue = name, error = ?error.to_string(), "the queue exists with other arguments; using it as it is");
+                    tracing::warn!(
+                        queue = name,
+                        error = error.to_string(),
+                        "the queue exists with other arguments; using it as it is"
+                    );
                     channel = request(connection.create_channel()).await?;
                 }
                 declared => drop(declared?),

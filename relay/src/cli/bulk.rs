@@ -55,8 +55,8 @@ pub struct Signature {
 
 impl Signature {
     pub fn person(&self) -> Person {
-        let login = ["SUDO_USER", "USER", "LOGNAME"].iter().find_map(|name| env::var(name).ok());
-        Person { who: self.operator.clone().or(login).unwrap_or("unknown".into()), why: self.why.clone() }
+        let login = || env::var("SUDO_USER").ok().or_else(|| whoami::username().ok());
+        Person::new(self.operator.clone().or_else(login).unwrap_or("unknown".into()), self.why.clone())
     }
 }
 
@@ -81,12 +81,6 @@ pub struct Bulk {
 impl Bulk {
     /// Whether the targets are to be chosen by the filter, and not by id.
     pub fn chooses(&self, has_ids: bool, filter: &Filter) -> Result<bool> {
-        let given = [&filter.name, &filter.key, &filter.reason, &filter.error, &filter.state, &filter.step];
-        // An unset shell variable must not widen the choice to everything.
-        anyhow::ensure!(
-            !given.iter().any(|value| value.as_deref() == Some("")),
-            "a filter is empty: give it a value, or leave it out"
-        );
         match (has_ids, self.all || !filter.is_empty()) {
             (true, true) => anyhow::bail!("give ids or filters, not both"),
             (false, false) => anyhow::bail!("say which: give ids, filters, or --all"),

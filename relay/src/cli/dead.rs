@@ -52,14 +52,22 @@ pub struct Filters {
     common: Common,
     #[arg(long, value_parser = REASONS)]
     reason: Option<String>,
-    /// Part of the error, or the error as `dead summary --json` gives it
+    /// Exactly the error of one group, as `dead summary` gives it
+    #[arg(long, value_name = "TEXT")]
+    group: Option<String>,
+    /// Part of the error
     #[arg(long, value_name = "TEXT")]
     error: Option<String>,
 }
 
 impl Filters {
     fn filter(&self) -> Filter {
-        Filter { reason: self.reason.clone(), error: self.error.clone(), ..self.common.filter() }
+        Filter {
+            reason: self.reason.clone(),
+            error: self.error.clone(),
+            group: self.group.clone(),
+            ..self.common.filter()
+        }
     }
 }
 
@@ -103,14 +111,23 @@ fn summary(groups: &[Group]) -> String {
             g.reason.clone(),
             g.name.clone(),
             output::since(g.last),
-            clipped(&g.error, 120),
+            g.error.clone(),
         ]
     });
+    let advice = |sagas, command| {
+        if groups.iter().any(|group| (group.reason == "saga_stuck") == sagas) {
+            format!("\n  {command}")
+        } else {
+            String::new()
+        }
+    };
     let partial = groups.iter().map(|group| group.count).sum::<i64>() >= COUNT_LIMIT;
     format!(
-        "{}\n\n{}Mend the cause, then: outbox-relay dead replay --reason REASON --name NAME",
+        "{}\n\n{}Mend the cause, then:{}{}",
         table(["COUNT", "HELD", "REASON", "NAME", "LAST", "ERROR"], rows),
-        if partial { format!("These are the newest {COUNT_LIMIT}. ") } else { String::new() }
+        if partial { format!("These are the newest {COUNT_LIMIT}. ") } else { String::new() },
+        advice(false, "outbox-relay dead replay --reason REASON --name NAME"),
+        advice(true, "outbox-relay saga retry --all, or see outbox-relay saga list --state stuck")
     )
 }
 
@@ -147,7 +164,7 @@ fn show(Whole { letter, contents, payload }: &Whole) -> String {
         ("headers", json(&contents.headers)),
         ("properties", json(&contents.properties)),
     ];
-    let body = json(payload).unwrap_or_else(|| format!("(base64) {}", contents.payload_base64));
+    let body = payload.clone().unwrap_or_else(|| format!("(base64) {}", contents.payload_base64));
     let fields =
         table(["", ""], fields.into_iter().filter_map(|(label, value)| Some([label.into(), clipped(&value?, 2000)])));
     format!("{fields}\n\npayload, {} bytes:\n{}", contents.bytes.len(), output::printable(&clipped(&body, 10_000)))

@@ -183,8 +183,7 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 
 fn audit_table(entries: &[audit::Entry]) -> String {
     let rows = entries.iter().map(|entry| {
-        let targets =
-            if entry.targets.len() > 3 { format!("{} of them", entry.targets.len()) } else { entry.targets.join(" ") };
+        let targets = if entry.count > 1 { format!("{} of them", entry.count) } else { entry.targets.join(" ") };
         [
             output::time(entry.at),
             entry.who.clone(),

@@ -138,6 +138,20 @@ fn act(
             limit - chosen.len() as i64,
         )?);
     }
+    // So that the question, and a dry run, speak only of what can be done.
+    let (mut allowed, mut objections) = (Vec::new(), Vec::new());
+    for saga in chosen {
+        match sagas::rehearse(conn, &saga.id, action.clone()) {
+            Ok(()) => allowed.push(saga),
+            Err(outbox_lib::Error::Invalid(objection)) if chooses => objections.push(objection),
+            Err(outbox_lib::Error::NotFound) if chooses => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    if let Some(first) = objections.first() {
+        say(&format!("{} do not allow it. For one, {first}.", objections.len()))?;
+    }
+    let chosen = allowed;
     let what = match chosen.as_slice() {
         [saga] => format!("{verb} {} {:?}, which is {}", saga.name, saga.key, standing(saga)),
         many => format!("{verb} {} sagas", many.len()),
@@ -156,7 +170,7 @@ fn act(
             say(&format!("The saga is now {}.", standing(&sagas::find(conn, id)?)))
         }
         (Some(done), _) if done < ids.len() => {
-            say(&format!("Done for {done} sagas. The other {} do not allow it.", ids.len() - done))
+            say(&format!("Done for {done} sagas. The other {} have moved meanwhile.", ids.len() - done))
         }
         (Some(done), _) => say(&format!("Done for {done} saga(s).")),
     }

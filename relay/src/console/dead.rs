@@ -49,7 +49,7 @@ pub fn groups(groups: &[Group]) -> Markup {
     let rows = groups.iter().map(|group| {
         html! {
             td.count { (number(group.count)) }
-            td { a href=(link("/dead", &[("reason", &group.reason), ("name", &group.name), ("error", &group.error)])) { (clipped(&group.name, 60)) } }
+            td { a href=(link("/dead", &[("reason", &group.reason), ("name", &group.name), ("group", &group.error)])) { (clipped(&group.name, 60)) } }
             td { (badge(&group.reason)) }
             td.error { (group.error) }
             td { @if group.held > 0 { (number(group.held)) " held" } }
@@ -78,6 +78,7 @@ fn query(filter: &Filter) -> Vec<(&str, &str)> {
         ("reason", &filter.reason),
         ("name", &filter.name),
         ("error", &filter.error),
+        ("group", &filter.group),
         ("key", &filter.key),
         ("search", &filter.search),
     ];
@@ -165,7 +166,7 @@ pub async fn page(console: Shared, Path(id): Path<i64>) -> Result<Markup, Proble
             }
             section.card {
                 h2 { "Payload, " (number(contents.bytes.len() as i64)) " bytes" @if payload.is_none() { ", in base64" } }
-                (layout::json(&payload.unwrap_or_else(|| contents.payload_base64.into())))
+                (layout::json(&payload.unwrap_or(contents.payload_base64).into()))
             }
         }
     };
@@ -180,7 +181,7 @@ pub async fn act(
 ) -> Result<Redirect, Problem> {
     let close = move |conn: &mut _| {
         dead_letters::check(conn, &[id])?;
-        dead_letters::close(conn, &[id], matches!(order.action, Verb::Replay), &Person { who, why: order.why })
+        dead_letters::close(conn, &[id], matches!(order.action, Verb::Replay), &Person::new(who, order.why))
     };
     console.ask(close).await.map(done)
 }
@@ -195,7 +196,7 @@ pub async fn act_on_many(
         let mut ids = dead_letters::choose(conn, &filter, Some(PER_CLICK))?;
         // The person has not seen those that died since the page was drawn.
         ids.retain(|id| *id <= order.up_to.unwrap_or(0));
-        dead_letters::close(conn, &ids, matches!(order.action, Verb::Replay), &Person { who, why: order.why })
+        dead_letters::close(conn, &ids, matches!(order.action, Verb::Replay), &Person::new(who, order.why))
     };
     console.ask(close).await.map(done)
 }

@@ -143,6 +143,9 @@ pub struct Search {
 
 pub async fn search(console: Shared, Query(Search { q }): Query<Search>) -> Result<Response, Problem> {
     let text = q.trim().replace('\0', "");
+    if text.is_empty() {
+        return Ok(Redirect::to("/").into_response());
+    }
     let wanted = text.clone();
     let (by_id, found, letters) = console
         .ask(move |conn| {
@@ -173,7 +176,7 @@ pub async fn audit(console: Shared) -> Result<Markup, Problem> {
             td { (when(entry.at)) }
             td { (entry.who) }
             td { code { (entry.action) } }
-            td.wrap { @if entry.targets.len() > 2 { (entry.targets.len()) " of them" } @else { (entry.targets.join(" ")) } }
+            td.wrap { @if entry.count > 1 { (number(entry.count)) " of them" } @else { (entry.targets.join(" ")) } }
             td.wrap { (entry.why.as_deref().unwrap_or_default()) }
         }
     });

@@ -191,7 +191,7 @@ pub async fn act(
                 "The saga has moved since that page was drawn, so nothing was done. Look at it again.".into(),
             ));
         }
-        sagas::act_and_watch(conn, &saga.id, action, &Person { who, why: order.why }).map(|_| saga.id)
+        sagas::act_and_watch(conn, &saga.id, action, &Person::new(who, order.why)).map(|_| saga.id)
     };
     Ok(Redirect::to(&format!("/sagas/{}", console.ask(act).await?)))
 }
@@ -208,7 +208,7 @@ pub async fn retry_many(
             conn,
             &Vec::from_iter(stuck.into_iter().map(|saga| saga.id)),
             &Action::Retry,
-            &Person { who, why: order.why },
+            &Person::new(who, order.why),
         )
     };
     console.ask(retry).await.map(done)

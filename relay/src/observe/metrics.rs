@@ -26,6 +26,7 @@ pub struct Metrics {
     pub received: Counter,
     pub alerts: ByReason,
     pub dead_queue_depth: Gauge,
+    pub webhook_failing: Gauge,
 }
 
 impl Metrics {
@@ -38,6 +39,7 @@ impl Metrics {
             received: Counter::default(),
             alerts: Family::default(),
             dead_queue_depth: Gauge::default(),
+            webhook_failing: Gauge::default(),
         }
     }
 
@@ -56,6 +58,11 @@ impl Metrics {
         registry.register("received", "Deliveries stored", self.received.clone());
         registry.register("alerts", "Alerts raised", self.alerts.clone());
         if self.active.get() == 1 {
+            registry.register(
+                "webhook_failing",
+                "Whether the last post of alerts failed",
+                self.webhook_failing.clone(),
+            );
             registry.register(
                 "dead_queue_depth",
                 "Announcements in the queue outbox.dead",

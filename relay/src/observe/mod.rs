@@ -63,7 +63,10 @@ pub async fn serve(listen: Option<&str>, database: &Address) -> Result<Arc<Obser
             Some(listener) => listener,
             None => default_listener().await,
         };
-        tracing::info!(address = ?listener.local_addr().ok().map(|address| address.to_string()).unwrap_or_default(), "serving probes and metrics");
+        tracing::info!(
+            address = listener.local_addr().ok().map(|address| address.to_string()).unwrap_or_default(),
+            "serving probes and metrics"
+        );
         axum::serve(listener, routes).await
     });
     Ok(observed)

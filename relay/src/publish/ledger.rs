@@ -1,5 +1,7 @@
 //! What has happened to messages since the database was last told.
 
+use std::collections::BTreeMap;
+
 use diesel::{PgConnection, data_types::PgTimestamp};
 use outbox_lib::{Error, sql};
 
@@ -97,8 +99,11 @@ impl Ledger {
                 &[&fence, &parked_done.positions, &parked_done.created],
             )?;
         }
-        if let Some((reason, error)) = self.reasons.first().zip(self.errors.first()) {
-            tracing::warn!(count = self.reasons.len(), reason, ?error, "messages were not delivered");
+        if !failed.positions.is_empty() {
+            for (reason, error) in BTreeMap::from_iter(self.reasons.iter().zip(&self.errors)) {
+                let count = self.reasons.iter().filter(|other| *other == reason).count();
+                tracing::warn!(count, reason, error, "messages were not delivered");
+            }
             let fail = "SELECT outbox.fail_parked($1, $2, $3, $4, $5)";
             sql::run(conn, fail, &[&fence, &failed.positions, &failed.created, &self.reasons, &self.errors])?;
         }

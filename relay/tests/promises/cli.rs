@@ -45,6 +45,9 @@ fn dead_letters_are_shown_as_text_and_discarded_only_when_asked() {
     ] {
         assert!(text.contains("evil") && !text.contains('\x1b') && !text.contains("\nforged"), "{text}");
     }
+    let odd = r#"{"n":12345678901234567890123,"a":1.10,"a":2}"#;
+    sandbox.run(&format!("UPDATE outbox.dead_letter SET payload = '{odd}' WHERE id = 2"));
+    assert!(sandbox.cli(&["dead", "show", "2"]).contains(odd));
     assert_eq!(sandbox.cli_json(&["dead", "list", "--limit", "2"]).as_array().unwrap().len(), 2);
     assert!(sandbox.cli_error(&["dead", "discard", "--all"]).contains("--yes"));
     assert!(sandbox.cli_error(&["dead", "discard", "1", "77", "--yes"]).contains("no dead letter 77"));

@@ -89,9 +89,12 @@ fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
     sandbox.run(
         "INSERT INTO outbox.message (exchange, routing_key, payload) SELECT '', '', '' FROM generate_series(1, 20000)",
     );
+    sandbox
+        .run("SELECT outbox.receive('', NULL, 'n', '', '', NULL, NULL, NULL, NULL, '') FROM generate_series(1, 2000)");
     let mut report = sandbox.connect();
     report.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
-    sandbox.run("DELETE FROM outbox.message");
+    sandbox.run("DELETE FROM outbox.message; DELETE FROM outbox.inbox; SELECT outbox.attend('{n}')");
+    assert!(rows_read(&sandbox, "SELECT count(*) FROM outbox.claim('{n}', alone => false, since => now())") < 50);
     assert!(
         rows_read(
             &sandbox,

@@ -95,9 +95,12 @@ fn through_the_cli() {
         orders.cli(&["dead", "discard", "--reason", "refused", "--dry-run"]).contains("would discard, for good, 1500")
     );
     assert!(orders.cli(&["dead", "discard", "--older-than", "1h", "--yes"]).contains("Discarded 0"));
-    assert!(orders.cli_error(&["dead", "discard", "--name", "", "--yes"]).contains("a filter is empty"));
+    assert!(orders.cli_error(&["dead", "discard", "--name", "", "--yes"]).contains("the filter name is empty"));
     assert!(orders.cli_error(&["dead", "replay", "--name", "tick"]).contains("--yes"));
-    assert!(orders.cli(&["saga", "cancel", "--all", "--yes"]).contains("200 do not allow it"));
+    let rehearsal = orders.cli(&["saga", "cancel", "--all", "--dry-run"]);
+    assert!(rehearsal.contains("pivot has been sent") && rehearsal.contains("would undo 0"), "{rehearsal}");
+    assert!(orders.cli_error(&["saga", "forget", &saga, "--dry-run"]).contains("has not ended"));
+    assert!(orders.cli(&["dead", "discard", "--group", "no queue is bound", "--dry-run"]).contains(" 0 dead"));
     assert_eq!(orders.count("outbox.dead_letter"), 5200);
 
     night.mend_the_causes();
@@ -107,7 +110,7 @@ fn through_the_cli() {
             .cli(&[
                 "dead",
                 "replay",
-                "--error",
+                "--group",
                 groups[2]["error"].as_str().unwrap(),
                 "--limit",
                 "20",
@@ -121,13 +124,12 @@ fn through_the_cli() {
     orders.cli(&["dead", "replay", "--all", "--yes", "--operator", "on call", "--why", "the queues are back"]);
     orders.cli(&["saga", "retry", "--name", "place_order", "--step", "invoice", "--yes"]);
     night.is_over(1500);
-    let audit = orders.cli_json(&["audit", "--limit", "1000"]);
-    let signed = audit
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|entry| entry["who"] == "on call" && entry["why"] == "the queues are back");
-    assert_eq!(signed.map(|entry| entry["targets"].as_array().unwrap().len()).sum::<usize>(), 4980);
+    let audit = orders.cli_json(&["audit"]);
+    assert_eq!(
+        json!([audit[0]["count"], audit[1]["count"], audit[1]["who"], audit[1]["why"], audit[2]["count"]]),
+        json!([200, 4980, "on call", "the queues are back", 20])
+    );
+    assert!(audit[2]["targets"][0].as_str().unwrap().contains(" tick "));
     assert!(orders.cli(&["completions", "bash"]).contains("replay"));
 }
 

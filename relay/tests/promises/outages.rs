@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use outbox_dev::{
     Sandbox,
+    client::block_on,
     process::{Signal, free_port},
     proxy::Proxy,
     sandbox::pool,
@@ -102,6 +103,34 @@ fn a_deleted_queue_and_exchange_come_back_with_their_bindings() {
     relay.wait_for_log("cancelled the consumer");
     tick(&sandbox, 10);
     sandbox.wait_for_count("outbox.inbox", 10);
+}
+
+#[test]
+fn a_message_that_is_requeued_again_and_again_is_neither_dropped_nor_overtaken() {
+    let sandbox = ticking();
+    sandbox.relay().stop();
+    let client = sandbox.client();
+    ["1", "2"].iter().for_each(|body| assert!(client.publish("", "outbox.clock", Default::default(), body.as_bytes())));
+    for _ in 0..25 {
+        // As a relay that dies before its ack.
+        let doomed = sandbox.client();
+        let mut deliveries = block_on(doomed.channel.basic_consume(
+            "outbox.clock".into(),
+            "".into(),
+            Default::default(),
+            Default::default(),
+        ))
+        .unwrap();
+        assert_eq!(block_on(futures_util::StreamExt::next(&mut deliveries)).unwrap().unwrap().data, b"1");
+        block_on(doomed.channel.close(200, "".into())).unwrap();
+        wait_until("the requeue", || client.depth("outbox.clock") == 2);
+    }
+    let _relay = sandbox.relay();
+    sandbox.wait_for_count("outbox.inbox", 2);
+    assert_eq!(
+        sandbox.column("SELECT encode(payload, 'escape') FROM outbox.inbox ORDER BY id"),
+        serde_json::json!(["1", "2"])
+    );
 }
 
 #[test]

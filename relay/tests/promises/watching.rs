@@ -65,11 +65,12 @@ fn an_alert_outlasts_a_crash_and_users_text_cannot_ping_or_link() {
     send(&sandbox, "`<!channel> @here <http://x.test|y>", "", "");
     relay.wait_for_log("webhook answered");
     assert!(relay.log().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
+    wait_until("status to tell", || sandbox.cli(&["status"]).contains("do not get through"));
     drop(relay);
     webhook.set_failing(false);
     let _relay = sandbox.relay_with(&settings);
     assert!(webhook.wait_for("unroutable").contains("`???channel? ?here ?http:??x.test?y?`"));
-    sandbox.wait_for_count("outbox.trouble", 1);
+    sandbox.wait_for_count("outbox.trouble WHERE reason = 'dead_letters'", 1);
     sandbox.cli(&["dead", "discard", "--all", "--yes"]);
     webhook.wait_for("`dead_letters` is over");
 }

@@ -240,7 +240,8 @@ pub fn keep_at(
 ) {
     while !done() {
         if let Ok(conn) = &mut PgConnection::establish(url) {
-            while !done() && !LOAD_WAITS.load(SeqCst) && work(conn).is_ok() {}
+            let is_over = || done() || LOAD_WAITS.load(SeqCst);
+            while !is_over() && work(conn).is_ok() {}
         }
         thread::sleep(Duration::from_millis(100));
     }
