@@ -20,6 +20,7 @@ struct Link {
 #[derive(Default)]
 struct State {
     links: Vec<Arc<Link>>,
+    target: (String, u16),
     down: bool,
     closed: bool,
 }
@@ -56,7 +57,7 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
         let port = listener.local_addr().expect("an address").port();
         let _ = (url.set_host(Some("127.0.0.1")), url.set_port(Some(port)));
-        let proxy = Self { url: url.into(), port, state: Arc::default() };
+        let proxy = Self { url: url.into(), port, state: Arc::new(Mutex::new(State { target, ..State::default() })) };
         let state = proxy.state.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -64,7 +65,9 @@ impl Proxy {
                 if state.closed {
                     return;
                 }
-                let Some(server) = (!state.down).then(|| TcpStream::connect(&target).ok()).flatten() else { continue };
+                let Some(server) = (!state.down).then(|| TcpStream::connect(&state.target).ok()).flatten() else {
+                    continue;
+                };
                 let link = Arc::new(Link { ends: [client, server], frozen: AtomicBool::new(false) });
                 pump(link.clone(), 0, delay, edit);
                 pump(link.clone(), 1, delay, |_| {});
@@ -77,6 +80,11 @@ impl Proxy {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("the proxy's state")
+    }
+
+    /// Sends new connections to another port.
+    pub fn redirect(&self, port: u16) {
+        self.state().target.1 = port;
     }
 
     /// Closes every connection, and refuses new ones until `mend`.

@@ -1,6 +1,6 @@
 //! `DATABASE_URL`, and how to keep its password out of errors.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use diesel::{Connection, PgConnection, connection::CacheSize};
 
 /// libpq lets later settings win, so the user's own override these.
@@ -18,7 +18,9 @@ const DEFAULTS: [&str; 8] = [
 
 #[derive(Clone)]
 pub struct Address {
-    conninfo: String,
+    /// With each of the URL's hosts first. libpq goes on to the next host if one refuses, but not
+    /// if a proxy in front of a dead one accepts and then hangs up.
+    conninfos: Vec<String>,
     /// The words of whatever may be a password.
     secrets: Vec<String>,
 }
@@ -29,7 +31,7 @@ impl Address {
             // A stray space or `&` may have split it, so take all up to the next setting's `=`.
             rest.trim_start().strip_prefix('=')?.split('=').next()
         }));
-        let conninfo = if let Some(rest) = text.strip_prefix("postgres://").or(text.strip_prefix("postgresql://")) {
+        let conninfos = if let Some(rest) = text.strip_prefix("postgres://").or(text.strip_prefix("postgresql://")) {
             let login = rest.split('/').next().and_then(|authority| authority.find('@')).map_or(0, |at| at + 1);
             let (place, query) = rest[login..].split_once('?').unwrap_or((&rest[login..], ""));
             if place.contains('@') {
@@ -37,20 +39,29 @@ impl Address {
             }
             secrets.extend(rest.rsplit_once('@').and_then(|(login, _)| Some(login.split_once(':')?.1)));
             let settings = DEFAULTS.into_iter().chain(Some(query).filter(|query| !query.is_empty()));
-            format!("postgresql://{}{place}?{}", &rest[..login], Vec::from_iter(settings).join("&"))
+            let settings = Vec::from_iter(settings).join("&");
+            let (hosts, name) = place.split_once('/').unwrap_or((place, ""));
+            let hosts = Vec::from_iter(hosts.split(','));
+            let starting_at = |first| [&hosts[first..], &hosts[..first]].concat().join(",");
+            (0..hosts.len())
+                .map(|first| format!("postgresql://{}{}/{name}?{settings}", &rest[..login], starting_at(first)))
+                .collect()
         } else if text.contains('=') && !text.split('=').next().is_some_and(|key| key.contains([':', '"', '\''])) {
-            format!("{} {text}", DEFAULTS.join(" "))
+            vec![format!("{} {text}", DEFAULTS.join(" "))]
         } else {
             bail!(
                 "DATABASE_URL is not a connection string: write it as postgres://user:password@host/name, with no quotes"
             );
         };
         let words = secrets.iter().flat_map(|secret| secret.split(|c: char| !c.is_alphanumeric()));
-        Ok(Self { conninfo, secrets: words.filter(|word| !word.is_empty()).map(Into::into).collect() })
+        Ok(Self { conninfos, secrets: words.filter(|word| !word.is_empty()).map(Into::into).collect() })
     }
 
     pub fn connect(&self) -> Result<PgConnection> {
-        let mut conn = PgConnection::establish(&self.conninfo)
+        let mut tries = self.conninfos.iter().map(|conninfo| PgConnection::establish(conninfo));
+        let first = tries.next().context("DATABASE_URL names no host")?;
+        let mut conn = first
+            .or_else(|error| tries.find(Result::is_ok).unwrap_or(Err(error)))
             .map_err(|error| anyhow!("cannot connect to DATABASE_URL: {}", self.scrub(&error.to_string())))?;
         // Named statements break behind older poolers. The plans that matter are cached in the
         // schema's functions.

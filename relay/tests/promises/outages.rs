@@ -190,6 +190,17 @@ fn a_promoted_standby_that_issues_the_same_positions_again_loses_nothing() {
 }
 
 #[test]
+fn a_host_that_accepts_and_hangs_up_does_not_hide_the_next_one() {
+    let sandbox = ticking();
+    let dead = Proxy::to(&sandbox.database_url);
+    dead.cut();
+    let _relay = sandbox
+        .relay_with(&[("DATABASE_URL", &sandbox.database_url.replace('@', &format!("@127.0.0.1:{},", dead.port)))]);
+    tick(&sandbox, 1);
+    sandbox.wait_for_count("outbox.inbox", 1);
+}
+
+#[test]
 fn a_row_is_deleted_only_by_position_and_identity() {
     let sandbox = Sandbox::new("orders");
     send(&sandbox, "q", "kept", "");

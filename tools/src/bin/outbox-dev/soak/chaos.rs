@@ -228,6 +228,8 @@ impl Rig {
         conn.batch_execute("CREATE TABLE caught_up (); DROP TABLE caught_up").expect("a replicated commit");
         self.postgres.crash();
         standby.promote();
+        // The services reach the primary as through a load balancer. The relays must find it.
+        self.service_database.iter().for_each(|link| link.redirect(standby.port));
         self.postgres = standby;
     }
 }
