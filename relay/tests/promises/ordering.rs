@@ -18,7 +18,7 @@ fn an_outgoing_dead_letter_holds_its_key_until_it_is_replayed_or_discarded() {
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();
     client.exchange("x", lapin::ExchangeKind::Direct).queue("q").bind("q", "x", "open");
-    let relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "2")]);
+    let mut relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "2")]);
     let enqueue = |route: &str, body: &str, key: &str| {
         sandbox.run(&format!("SELECT outbox.enqueue('{route}', '{body}', 'x', '{key}')"))
     };
@@ -28,7 +28,7 @@ fn an_outgoing_dead_letter_holds_its_key_until_it_is_replayed_or_discarded() {
         enqueue(route, body, key);
     }
     sandbox.wait_for_count("outbox.dead_letter", 1);
-    drop(relay);
+    relay.stop();
     let _relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "2")]);
     enqueue("open", "a5", "a");
     enqueue("open", "b2", "b");

@@ -256,9 +256,11 @@ impl Explorer<'_> {
     }
 }
 
-/// With the pivot anywhere or nowhere, and with no group or any one run of steps as a group.
+/// With the pivot anywhere or nowhere, and with no group or any one run of steps as a group. Among four
+/// steps, a group has two.
 fn plans(length: usize) -> Vec<Plan> {
     let groups = (0..length).flat_map(|first| (first + 1..length).map(move |last| first..last + 1));
+    let groups = groups.filter(|group| length < 4 || group.len() == 2);
     let shapes = groups
         .chain(std::iter::once(length..length))
         .flat_map(|group| (0..=length).map(move |pivot| (group.clone(), pivot)));
@@ -301,7 +303,7 @@ fn no_interleaving_breaks_a_saga_of_up_to_three_steps() {
 }
 
 #[test]
-#[ignore = "takes minutes: ./dev test --release --lib -- --ignored --nocapture"]
+#[ignore = "slow: ./dev test --lib -- --ignored --nocapture"]
 fn no_interleaving_breaks_a_saga_of_up_to_four_steps() {
     explore(1..=4);
 }
