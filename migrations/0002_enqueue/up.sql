@@ -96,10 +96,11 @@ CREATE FUNCTION outbox.put(
 DECLARE
     name text;
 BEGIN
-    message_id := coalesce(message_id, gen_random_uuid()::text);
-    IF (octet_length(routing_key) <= 255 AND octet_length(exchange) <= 255
-        AND octet_length(message_id) BETWEEN 1 AND 255 AND octet_length(payload) <= 1024
-        AND (ordering_key IS NULL OR octet_length(ordering_key) <= 255)
+    IF message_id IS NULL THEN
+        message_id := gen_random_uuid();
+    END IF;
+    IF (octet_length(routing_key || exchange || coalesce(ordering_key, '') || nullif(message_id, '')) <= 255
+        AND octet_length(payload) <= 1024 AND exchange <> 'outbox.commands'
         AND headers IS NULL AND properties IS NULL AND deliver_at IS NULL) IS NOT TRUE
     THEN
         PERFORM outbox.check_name('routing_key', routing_key), outbox.check_name('exchange', exchange),
@@ -125,11 +126,8 @@ BEGIN
         IF deliver_at <= clock_timestamp() THEN
             deliver_at := NULL;
         END IF;
-    END IF;
-
-    -- Only the relay may append to a key's line in the inbox, so a keyed command takes the broker.
-    IF exchange = 'outbox.commands' AND ordering_key IS NULL THEN
-        IF routing_key = (SELECT s.name FROM outbox.service s) THEN
+        -- Only the relay may append to a key's line in the inbox, so a keyed command takes the broker.
+        IF exchange = 'outbox.commands' AND ordering_key IS NULL AND routing_key = (SELECT s.name FROM outbox.service s) THEN
             PERFORM outbox.receive(routing_key, message_id, coalesce(name, routing_key), exchange, routing_key,
                 NULL, content_type, headers, properties, payload, deliver_at);
             RETURN message_id;

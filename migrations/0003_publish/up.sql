@@ -37,6 +37,13 @@ DECLARE
     last_due timestamptz := CASE WHEN delayed THEN statement_timestamp() ELSE '-infinity' END;
     present pg_snapshot := pg_current_snapshot();
 BEGIN
+    -- Until a delayed message has been read, none can be behind the cursor.
+    IF delayed AND after_due = '-infinity' THEN
+        PERFORM FROM outbox.message m WHERE due > '-infinity' AND due <= last_due ORDER BY due LIMIT 1;
+        IF NOT FOUND THEN
+            RETURN;
+        END IF;
+    END IF;
     RETURN QUERY
     SELECT CASE WHEN blocked THEN 'p' ELSE 's' END, due, page.position, created_at, mandatory, message_id, name,
         exchange, routing_key, ordering_key, content_type, headers, properties, size,
@@ -66,6 +73,17 @@ BEGIN
         ) m
     ) page
     WHERE total - size < max_bytes;
+END $$;
+
+-- A cheap look for an idle relay: whether anything may have become ready since the snapshot `seen`.
+CREATE FUNCTION outbox.may_have_more(seen pg_snapshot, after_due timestamptz, after_position bigint, server_started timestamptz)
+RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN server_started <> pg_postmaster_start_time()
+        OR EXISTS (SELECT FROM outbox.message WHERE xact >= pg_snapshot_xmax(seen))
+        OR EXISTS (SELECT FROM outbox.message WHERE (due, position) > (after_due, after_position) AND due <= statement_timestamp())
+        OR EXISTS (SELECT FROM outbox.parked WHERE retry_at <= statement_timestamp())
+        OR EXISTS (SELECT FROM pg_snapshot_xip(seen) x WHERE pg_visible_in_snapshot(x, pg_current_snapshot()));
 END $$;
 
 CREATE FUNCTION outbox.in_stream(key text, only_key text, skip_keys text[]) RETURNS boolean

@@ -29,7 +29,7 @@ CREATE TABLE outbox.inbox (
     name         text COLLATE "C" NOT NULL,
     exchange     text NOT NULL,
     routing_key  text NOT NULL,
-    ordering_key text,
+    ordering_key text COLLATE "C",
     content_type text,
     headers      jsonb,
     properties   jsonb,
@@ -58,86 +58,100 @@ CREATE TABLE outbox.handler (
     seen_at timestamptz NOT NULL DEFAULT now()
 );
 
+CREATE TYPE outbox.delivery AS (
+    sender text, message_id text, name text, exchange text, routing_key text, ordering_key text,
+    content_type text, headers jsonb, properties jsonb, payload bytea
+);
+
+-- The one way in for deliveries, in the order given. A reply to one of this service's sagas becomes
+-- news for it, a release is done at once, and a message whose id has been seen is dropped.
+CREATE FUNCTION outbox.receive_all(deliveries outbox.delivery[], not_before timestamptz DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := coalesce(not_before, clock_timestamp());
+    releases uuid[];
+BEGIN
+    WITH delivered AS MATERIALIZED (
+        SELECT d.*, saga.id AS saga_id, outbox.plan_inbox(saga.name, saga.version) AS plan_inbox, saga.trace
+        FROM (
+            -- Events often pass a correlation id along, so only what was addressed to us counts as a call.
+            SELECT *, CASE WHEN exchange IN ('', 'outbox.commands') AND outbox.is_saga_call(properties ->> 'correlation_id')
+                THEN properties ->> 'correlation_id' END AS saga_call,
+                CASE WHEN name = 'outbox.release' AND outbox.is_saga_call('saga:' || (headers ->> 'outbox-saga-id') || ':-:do:0')
+                THEN (headers ->> 'outbox-saga-id')::uuid END AS released
+            FROM unnest(deliveries) WITH ORDINALITY OFFSET 0) d
+        LEFT JOIN LATERAL (SELECT id, name, version, trace FROM outbox.saga WHERE id = split_part(saga_call, ':', 2)::uuid OFFSET 0) saga ON true
+    ), news AS (
+        INSERT INTO outbox.inbox (run_at, saga_id, sender, message_id, name, exchange, routing_key, content_type, headers, payload)
+        SELECT moment, saga_id, '', saga_id, plan_inbox, '', '', content_type,
+            outbox.news_of_reply(saga_call, headers ->> 'outbox-outcome', headers) || trace,
+            outbox.body_of_reply(headers ->> 'outbox-outcome', payload)
+        FROM delivered WHERE saga_id IS NOT NULL AND released IS NULL
+    ), unseen AS (
+        INSERT INTO outbox.seen (sender, message_id)
+        SELECT sender, message_id FROM delivered WHERE saga_id IS NULL AND released IS NULL AND message_id <> ''
+        ON CONFLICT DO NOTHING RETURNING sender, message_id
+    ), fresh AS MATERIALIZED (
+        SELECT *, nextval('outbox.inbox_id_seq') AS id,
+            CASE WHEN octet_length(ordering_key) > 255 THEN encode(sha256(convert_to(ordering_key, 'UTF8')), 'hex')
+                 ELSE ordering_key END COLLATE "C" AS key
+        FROM delivered
+        WHERE saga_id IS NULL AND released IS NULL AND (coalesce(message_id, '') = ''
+            OR (sender, message_id) IN (SELECT * FROM unseen)
+            AND ordinality IN (SELECT min(ordinality) FROM delivered WHERE saga_id IS NULL AND released IS NULL GROUP BY sender, message_id))
+    ), appended AS (
+        UPDATE outbox.inbox i SET next = first.id
+        FROM (SELECT min(id) AS id, ARRAY(SELECT id FROM outbox.inbox WHERE ordering_key = key AND next IS NULL) AS last
+              FROM fresh WHERE key IS NOT NULL GROUP BY key) first
+        WHERE i.id = ANY (first.last) RETURNING first.id
+    ), stored AS (
+        INSERT INTO outbox.inbox (id, next, run_at, call, sender, message_id, name, exchange, routing_key, ordering_key,
+            content_type, headers, properties, payload)
+        OVERRIDING SYSTEM VALUE
+        SELECT id, CASE WHEN key IS NOT NULL THEN lead(id) OVER line END,
+            CASE WHEN key IS NULL OR lag(id) OVER line IS NULL AND id NOT IN (SELECT * FROM appended) THEN moment END,
+            CASE WHEN exchange NOT IN ('', 'outbox.commands') OR (properties ? 'reply_to') IS NOT TRUE THEN NULL
+                 WHEN saga_call IS NOT NULL AND headers ? 'outbox-saga-id' THEN saga_call
+                 ELSE format('request:%s:-:do:0', gen_random_uuid()) END,
+            sender, coalesce(nullif(message_id, ''), gen_random_uuid()::text), name, exchange, routing_key, key,
+            content_type, headers, properties, payload
+        FROM fresh WINDOW line AS (PARTITION BY key ORDER BY id)
+    )
+    SELECT array_agg(released) INTO releases FROM delivered WHERE released IS NOT NULL;
+    IF releases IS NOT NULL THEN
+        PERFORM outbox.release(saga) FROM unnest(releases) saga;
+    END IF;
+END $$;
+
 CREATE FUNCTION outbox.receive(
     sender text, message_id text, name text, exchange text, routing_key text, ordering_key text,
     content_type text, headers jsonb, properties jsonb, payload bytea, run_at timestamptz DEFAULT NULL
-) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    call text;
-    new_id bigint;
-BEGIN
-    IF name = 'outbox.release' AND outbox.is_saga_call('saga:' || (headers ->> 'outbox-saga-id') || ':-:do:0') THEN
-        PERFORM outbox.release((headers ->> 'outbox-saga-id')::uuid);
-        RETURN;
-    END IF;
-    -- Events often pass a correlation id along, so only what was addressed to us counts as a call.
-    IF exchange IN ('', 'outbox.commands') AND properties IS NOT NULL THEN
-        IF outbox.is_saga_call(properties ->> 'correlation_id') THEN
-            call := properties ->> 'correlation_id';
-            IF outbox.tell_saga(call, headers ->> 'outbox-outcome', content_type, payload, headers) THEN
-                RETURN;
-            ELSIF NOT coalesce(properties ? 'reply_to' AND headers ? 'outbox-saga-id', false) THEN
-                call := NULL;
-            END IF;
-        END IF;
-        IF call IS NULL AND properties ? 'reply_to' THEN
-            call := format('request:%s:-:do:0', gen_random_uuid());
-        END IF;
-    END IF;
+) RETURNS void LANGUAGE sql
+RETURN outbox.receive_all(ARRAY[(sender, message_id, name, exchange, routing_key, ordering_key, content_type, headers,
+    properties, payload)::outbox.delivery], run_at);
 
-    IF message_id <> '' THEN
-        INSERT INTO outbox.seen (sender, message_id) VALUES (sender, message_id) ON CONFLICT DO NOTHING;
-        IF NOT FOUND THEN
-            RETURN;
-        END IF;
-    ELSE
-        message_id := gen_random_uuid();
-    END IF;
-
-    new_id := nextval('outbox.inbox_id_seq');
-    run_at := coalesce(run_at, clock_timestamp());
-    IF ordering_key IS NOT NULL THEN
-        IF octet_length(ordering_key) > 255 THEN
-            ordering_key := encode(sha256(convert_to(ordering_key, 'UTF8')), 'hex');
-        END IF;
-        UPDATE outbox.inbox i SET next = new_id WHERE i.ordering_key = receive.ordering_key AND next IS NULL;
-        IF FOUND THEN
-            run_at := NULL;
-        END IF;
-    END IF;
-    INSERT INTO outbox.inbox (id, run_at, call, sender, message_id, name, exchange, routing_key, ordering_key,
-        content_type, headers, properties, payload)
-    OVERRIDING SYSTEM VALUE
-    VALUES (new_id, run_at, call, sender, message_id, name, exchange, routing_key, ordering_key,
-        content_type, headers, properties, payload);
-END $$;
-
--- Stores a batch of deliveries. Where `deaths` has a reason, the routing key is the queue it died in.
+-- Stores a batch from the broker. Where `deaths` has a reason, the routing key is the queue it died in.
 CREATE FUNCTION outbox.store(
     fence bigint, senders text[], message_ids text[], names text[], exchanges text[], routing_keys text[],
     content_types text[], all_headers jsonb[], all_properties jsonb[], payloads bytea[], deaths text[]
 ) RETURNS void LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
-DECLARE
-    d record;
 BEGIN
     PERFORM outbox.check_fence(fence);
     -- The broker forgets these once this commits.
     IF current_setting('synchronous_commit') = 'off' THEN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
-    FOR d IN
-        SELECT * FROM unnest(senders, message_ids, names, exchanges, routing_keys, content_types, all_headers,
-            all_properties, payloads, deaths)
-            u (sender, message_id, name, exchange, routing_key, content_type, headers, properties, payload, death)
-    LOOP
-        IF d.death IS NULL THEN
-            PERFORM outbox.receive(d.sender, d.message_id, d.name, d.exchange, d.routing_key,
-                d.headers ->> 'outbox-ordering-key', d.content_type, d.headers, d.properties, d.payload);
-        ELSE
-            PERFORM outbox.take_back(d.routing_key, d.death, d.message_id, d.name, d.content_type, d.headers,
-                d.properties, d.payload);
-        END IF;
-    END LOOP;
+    PERFORM outbox.receive_all(ARRAY(
+        SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties, payload)::outbox.delivery
+        FROM unnest(senders, message_ids, names, exchanges, routing_keys, content_types, all_headers, all_properties, payloads, deaths)
+            d (sender, id, name, exchange, routing_key, type, headers, properties, payload, death)
+        WHERE death IS NULL));
+    IF array_remove(deaths, NULL) <> '{}' THEN
+        PERFORM outbox.take_back(queue, death, id, name, type, headers, properties, payload)
+        FROM unnest(routing_keys, deaths, message_ids, names, content_types, all_headers, all_properties, payloads)
+            d (queue, death, id, name, type, headers, properties, payload)
+        WHERE death IS NOT NULL;
+    END IF;
 END $$;
 
 -- How many rows a live worker could run now, counted up to `most`.
@@ -241,18 +255,31 @@ BEGIN
 END $$;
 
 -- Deletes a row and lets the next of its key run.
-CREATE FUNCTION outbox.remove_from_inbox(finished bigint) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION outbox.remove_from_inbox(finished bigint) RETURNS outbox.inbox LANGUAGE plpgsql AS $$
 DECLARE
-    follower bigint;
-    resource text;
+    m outbox.inbox;
 BEGIN
-    DELETE FROM outbox.inbox WHERE id = finished RETURNING next, waits_for INTO follower, resource;
-    IF resource IS NOT NULL THEN
-        PERFORM outbox.wake(resource);
+    DELETE FROM outbox.inbox WHERE id = finished RETURNING * INTO m;
+    IF m.waits_for IS NOT NULL THEN
+        PERFORM outbox.wake(m.waits_for);
     END IF;
-    IF follower IS NOT NULL THEN
-        UPDATE outbox.inbox SET run_at = clock_timestamp() WHERE id = follower;
+    IF m.next IS NOT NULL THEN
+        UPDATE outbox.inbox SET run_at = clock_timestamp() WHERE id = m.next;
     END IF;
+    RETURN m;
+END $$;
+
+CREATE FUNCTION outbox.claim_lost() RETURNS outbox.inbox LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'outbox: the claim has run out, and another worker has the message: roll back' USING ERRCODE = 'OB002';
+END $$;
+
+-- Removes a claimed row, or fails the transaction if the claim no longer stands.
+CREATE FUNCTION outbox.finish(id bigint, claim uuid) RETURNS outbox.inbox LANGUAGE plpgsql AS $$
+DECLARE
+    m outbox.inbox := outbox.remove_from_inbox(id);
+BEGIN
+    RETURN CASE WHEN m.claim = claim THEN m ELSE outbox.claim_lost() END;
 END $$;
 
 -- Locks a claimed row, or fails the transaction if the claim no longer stands.
@@ -261,11 +288,7 @@ DECLARE
     m outbox.inbox;
 BEGIN
     SELECT * INTO m FROM outbox.inbox i WHERE i.id = own.id FOR UPDATE;
-    IF m.claim = claim THEN
-        RETURN m;
-    END IF;
-    RAISE 'outbox: the claim on inbox row % has run out, and another worker has the message: roll back', id
-        USING ERRCODE = 'OB002';
+    RETURN CASE WHEN m.claim = claim THEN m ELSE outbox.claim_lost() END;
 END $$;
 
 -- Gives a row back, to run after `delay`. It uses no attempt.

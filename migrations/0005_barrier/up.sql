@@ -18,15 +18,17 @@ CREATE TABLE outbox.barrier (
     undone       boolean NOT NULL DEFAULT false,
     step         text COLLATE "C",
     direction    text COLLATE "C",
-    -- open: an external attempt began. deferred: the answer comes later. unknown: the record was pruned.
-    state        text NOT NULL CHECK (state IN ('none', 'open', 'deferred', 'ok', 'refused', 'unknown')),
+    -- none, ok or refused; or open: an external attempt began; deferred: the answer comes later;
+    -- unknown: the record was pruned.
+    state        text NOT NULL,
     content_type text,
     reply        bytea,
     -- Kept while an answer is owed, or an undo may have to run again.
     command      outbox.inbox,
     PRIMARY KEY (step, direction)
 );
-CREATE INDEX barrier_age ON outbox.barrier (touched_at) WHERE direction = 'do';
+-- The `do` rows, worded so that no lookup of one can be planned as a scan of this index.
+CREATE INDEX barrier_age ON outbox.barrier (touched_at) WHERE length(direction) = 2;
 
 CREATE FUNCTION outbox.step_of(call text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN split_part(call, ':', 2) || ':' || split_part(call, ':', 3);
@@ -37,33 +39,30 @@ RETURN split_part(call, ':', 4);
 CREATE FUNCTION outbox.generation_of(call text) RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN split_part(call, ':', 5)::integer;
 
--- A header's time, or NULL if it is absent or is not one.
-CREATE FUNCTION outbox.time_in(headers jsonb, name text) RETURNS timestamptz LANGUAGE sql STABLE
-RETURN (jsonb_path_query_first(to_jsonb(replace(headers ->> name, 'Z', '+00')), '$.datetime("YYYY-MM-DD\"T\"HH24:MI:SS.USTZH")',
-    silent => true) #>> '{}')::timestamptz;
+-- Whether a header has a time before `moment`. Times in our format sort as text, which cannot fail.
+CREATE FUNCTION outbox.is_before(header text, moment timestamptz) RETURNS boolean LANGUAGE sql STABLE
+RETURN (header LIKE '____-__-__T__:__:__.______Z' AND header COLLATE "C" < outbox.rfc3339(moment)) IS TRUE;
 
 CREATE FUNCTION outbox.send_reply(m outbox.inbox, outcome text, content_type text, body bytea)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    headers jsonb := jsonb_strip_nulls(jsonb_build_object('outbox-outcome', outcome,
-        'traceparent', m.headers -> 'traceparent', 'tracestate', m.headers -> 'tracestate'));
-    by_saga boolean := m.call LIKE 'saga:%' AND m.sender <> '';
+    headers jsonb;
+    by_saga boolean;
+    by_own_saga boolean;
 BEGIN
-    IF outbox.direction_of(m.call) = 'undo-again' THEN
-        RETURN;
-    END IF;
-    body := coalesce(body, '');
-    IF outbox.holds_locks(split_part(m.call, ':', 2)::uuid) THEN
-        headers := headers || '{"outbox-locks": true}';
-    END IF;
-    IF by_saga AND m.sender = (SELECT name FROM outbox.service) THEN
-        PERFORM outbox.tell_saga(m.call, outcome, content_type, body, headers);
-    ELSE
+    SELECT m.call LIKE 'saga:%' AND m.sender <> '', m.call LIKE 'saga:%' AND m.sender = name,
+        jsonb_strip_nulls(jsonb_build_object('outbox-outcome', outcome,
+            'traceparent', m.headers -> 'traceparent', 'tracestate', m.headers -> 'tracestate',
+            'outbox-locks', (SELECT true FROM outbox.lock WHERE saga_id = split_part(m.call, ':', 2)::uuid LIMIT 1)))
+    INTO by_saga, by_own_saga, headers FROM outbox.service WHERE outbox.direction_of(m.call) <> 'undo-again';
+    IF by_own_saga THEN
+        PERFORM outbox.tell_saga(m.call, outcome, content_type, coalesce(body, ''), headers);
+    ELSIF FOUND THEN
         -- A plain client's reply queue may be gone by now, and that is no fault of ours.
         INSERT INTO outbox.message (mandatory, name, exchange, routing_key, content_type, headers, properties, payload)
         VALUES (by_saga, 'outbox.reply', CASE WHEN by_saga THEN 'outbox.commands' ELSE '' END,
             CASE WHEN by_saga THEN m.sender ELSE m.properties ->> 'reply_to' END, content_type, headers,
-            jsonb_strip_nulls(jsonb_build_object('correlation_id', m.properties -> 'correlation_id')), body);
+            jsonb_strip_nulls(jsonb_build_object('correlation_id', m.properties -> 'correlation_id')), coalesce(body, ''));
     END IF;
 END $$;
 
@@ -76,7 +75,7 @@ DECLARE
 BEGIN
     INSERT INTO outbox.barrier (step, direction, state)
     VALUES (outbox.step_of(m.call), 'do', CASE
-        WHEN outbox.time_in(m.headers, 'outbox-first-sent') < (SELECT barrier_horizon FROM outbox.service)
+        WHEN (SELECT outbox.is_before(m.headers ->> 'outbox-first-sent', barrier_horizon) FROM outbox.service)
         THEN 'unknown' ELSE 'none' END)
     ON CONFLICT (step, direction) DO UPDATE SET touched_at = now() RETURNING * INTO first;
     IF outbox.direction_of(m.call) = 'do' THEN
@@ -122,6 +121,17 @@ BEGIN
     ELSIF m.call IS NULL THEN
         RETURN true;
     END IF;
+    -- The usual call is a saga's first for its step, and nothing stands against it.
+    INSERT INTO outbox.barrier (step, direction, state)
+    SELECT outbox.step_of(m.call), 'do', 'none' FROM outbox.service
+    WHERE NOT external AND m.call LIKE 'saga:%:do:0'
+      AND NOT outbox.is_before(m.headers ->> 'outbox-first-sent', barrier_horizon)
+      AND NOT outbox.is_before(m.headers ->> 'outbox-expires', clock_timestamp())
+      AND (SELECT true FROM outbox.released WHERE saga_id = split_part(m.call, ':', 2)::uuid) IS NULL
+    ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        RETURN outbox.act_for(m.call, m.id) IS NOT NULL;
+    END IF;
     pair := outbox.lock_barrier(m);
     first := pair[1];
     own := pair[2];
@@ -129,7 +139,7 @@ BEGIN
         (first.attempt IS NOT NULL OR own.attempt IS NOT NULL) AND EXISTS (
             SELECT FROM outbox.barrier b WHERE b.step = first.step AND b.attempt <> m.id AND b.state = 'open'
             AND (SELECT i.claim IS NOT NULL AND i.run_at > clock_timestamp() FROM outbox.inbox i WHERE i.id = b.attempt)),
-        outbox.time_in(m.headers, 'outbox-expires') < clock_timestamp(),
+        outbox.is_before(m.headers ->> 'outbox-expires', clock_timestamp()),
         EXISTS (SELECT FROM outbox.released WHERE saga_id = split_part(m.call, ':', 2)::uuid));
 
     IF verdict IN ('run', 'nothing to undo') AND own.direction <> 'do' THEN
@@ -164,7 +174,7 @@ BEGIN
             WHEN 'pruned' THEN 'the step is older than this service''s records, so its outcome is unknown'
             ELSE 'the command expired before it could start' END, 'UTF8'));
     END CASE;
-    PERFORM outbox.remove_from_inbox((outbox.own(id, claim)).id);
+    PERFORM outbox.finish(id, claim);
     RETURN false;
 END $$;
 
@@ -214,19 +224,26 @@ END $$;
 CREATE FUNCTION outbox.complete(id bigint, claim uuid, reply bytea DEFAULT 'null', content_type text DEFAULT 'application/json')
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    m outbox.inbox := outbox.own(id, claim);
+    m outbox.inbox := outbox.finish(id, claim);
 BEGIN
-    IF m.call IS NOT NULL THEN
-        -- Only outbox.begin can have written the record in this transaction, or opened an attempt.
-        IF NOT EXISTS (
-            SELECT FROM outbox.barrier WHERE step = outbox.step_of(m.call) AND direction = outbox.direction_of(m.call)
-            AND (touched_at = now() OR attempt IS NOT NULL))
-        THEN
-            RAISE 'outbox: call outbox.begin first, in the same transaction, so that a command takes effect only once';
-        END IF;
-        PERFORM outbox.check_name('content_type', content_type), outbox.answer(m, 'ok', content_type, reply);
+    IF m.call IS NULL THEN
+        RETURN;
     END IF;
-    PERFORM outbox.remove_from_inbox(id);
+    -- The usual call: outbox.begin has just made its record, and nothing else has happened to it.
+    UPDATE outbox.barrier b SET state = 'ok', reply = complete.reply, content_type = complete.content_type
+    WHERE step = outbox.step_of(m.call) AND direction = 'do' AND (m.call LIKE '%:do:0' AND state = 'none' AND NOT undone
+        AND touched_at = now() AND octet_length(complete.reply) <= 1024 AND octet_length(complete.content_type) <= 255) IS TRUE;
+    IF FOUND THEN
+        PERFORM outbox.send_reply(m, 'ok', content_type, reply);
+    -- Only outbox.begin can have written the record in this transaction, or opened an attempt.
+    ELSIF EXISTS (
+        SELECT FROM outbox.barrier WHERE step = outbox.step_of(m.call) AND direction = outbox.direction_of(m.call)
+        AND (touched_at = now() OR attempt IS NOT NULL))
+    THEN
+        PERFORM outbox.check_name('content_type', content_type), outbox.answer(m, 'ok', content_type, reply);
+    ELSE
+        RAISE 'outbox: call outbox.begin first, in the same transaction, so that a command takes effect only once';
+    END IF;
 END $$;
 
 -- A business no. Call it after rolling the handler's transaction back.

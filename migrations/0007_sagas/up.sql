@@ -3,6 +3,8 @@
 CREATE TABLE outbox.plan (
     name       text,
     version    integer,
+    -- The part of the definition that may not change within a version.
+    shape      text NOT NULL,
     definition jsonb NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (name, version)
@@ -12,10 +14,12 @@ CREATE TABLE outbox.saga (
     id         uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     updated_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    ended_at   timestamptz,
     version    integer NOT NULL,
     name       text NOT NULL,
     key        text NOT NULL,
-    state      text NOT NULL CHECK (state IN ('running', 'compensating', 'stuck', 'completed', 'compensated')),
+    -- running, compensating, stuck, completed or compensated.
+    state      text NOT NULL,
     step       text,
     progress   jsonb NOT NULL,
     -- JSON as text, since jsonb refuses a zero character.
@@ -24,7 +28,8 @@ CREATE TABLE outbox.saga (
     -- The W3C trace headers of its start, which all of its messages carry.
     trace      jsonb NOT NULL DEFAULT '{}',
     UNIQUE (name, key)
-);
+-- A move from step to step changes no indexed column, so with room in its page it touches no index.
+) WITH (fillfactor = 80);
 CREATE INDEX saga_by_state ON outbox.saga (state, created_at);
 
 CREATE TABLE outbox.saga_history (
@@ -75,52 +80,70 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+CREATE FUNCTION outbox.news_of_reply(call text, outcome text, headers jsonb) RETURNS jsonb LANGUAGE sql STABLE
+RETURN jsonb_build_object('news', 'reply', 'call', call, 'locks', coalesce(headers ->> 'outbox-locks' = 'true', false),
+    'outcome', CASE WHEN outcome IN ('ok', 'refused') THEN outcome ELSE 'failed' END);
+
+CREATE FUNCTION outbox.body_of_reply(outcome text, body bytea) RETURNS bytea LANGUAGE sql STABLE
+RETURN CASE WHEN outcome IN ('ok', 'refused', 'failed') THEN body ELSE convert_to(
+    'the reply''s header outbox-outcome is ' || coalesce(quote_literal(left(outcome, 40)), 'missing')
+    || ': set it to ok, refused or failed', 'UTF8') END;
+
 CREATE FUNCTION outbox.tell_saga(call text, outcome text, content_type text, body bytea, headers jsonb DEFAULT NULL)
 RETURNS boolean LANGUAGE sql
-RETURN outbox.post_to_saga(split_part(call, ':', 2)::uuid, jsonb_build_object('news', 'reply', 'call', call,
-    'locks', coalesce(headers ->> 'outbox-locks' = 'true', false),
-    'outcome', CASE WHEN outcome IN ('ok', 'refused') THEN outcome ELSE 'failed' END), content_type,
-    CASE WHEN outcome IN ('ok', 'refused', 'failed') THEN body ELSE convert_to(
-        'the reply''s header outbox-outcome is ' || coalesce(quote_literal(left(outcome, 40)), 'missing')
-        || ': set it to ok, refused or failed', 'UTF8') END);
+RETURN outbox.post_to_saga(split_part(call, ':', 2)::uuid, outbox.news_of_reply(call, outcome, headers), content_type,
+    outbox.body_of_reply(outcome, body));
 
--- Sends a step's command and sets its deadline. With no `name`, sends the last command again.
-CREATE FUNCTION outbox.send_call(
-    the_saga uuid, step_name text, call text, timeout interval, sends_left integer,
-    service text, name text, content_type text, payload bytea, headers jsonb DEFAULT '{}'
-) RETURNS void LANGUAGE plpgsql AS $$
+-- Sends steps' commands and sets their deadlines. One with no `name` is the step's last command again.
+CREATE FUNCTION outbox.send_calls(sends jsonb, payloads bytea[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    me outbox.service := (SELECT s FROM outbox.service s);
     moment timestamptz := clock_timestamp();
-    expires timestamptz := moment + least(timeout * sends_left, '100 years');
-    id text := gen_random_uuid();
-    last outbox.saga_call;
-    properties jsonb := jsonb_build_object('correlation_id', call, 'reply_to', me.queue);
-    place bigint;
+    me text;
+    my_queue text;
 BEGIN
-    SELECT * INTO last FROM outbox.saga_call WHERE saga_id = the_saga AND step = step_name;
-    IF name IS NULL THEN
-        SELECT last.service, last.name, last.content_type, last.payload INTO service, name, content_type, payload;
-    ELSIF octet_length(payload) > 1024 THEN
-        PERFORM outbox.check_payload(payload);
+    SELECT s.name, s.queue INTO me, my_queue FROM outbox.service s;
+    IF pg_column_size(payloads) > 1024 THEN
+        PERFORM outbox.check_payload(p) FROM unnest(payloads) p WHERE octet_length(p) > 1024;
     END IF;
-    service := coalesce(service, me.name);
-    headers := headers || coalesce((SELECT trace FROM outbox.saga s WHERE s.id = the_saga), '{}') || jsonb_build_object('outbox-saga-id', the_saga, 'outbox-step', step_name,
-        'outbox-first-sent', outbox.rfc3339(coalesce(last.first_sent, moment)), 'outbox-expires', outbox.rfc3339(expires));
-    IF service = me.name THEN
+    WITH command AS MATERIALIZED (
+        SELECT *, gen_random_uuid()::text AS message_id,
+            CASE WHEN service <> me THEN nextval('outbox.message_position_seq') END AS place,
+            headers || jsonb_build_object('outbox-first-sent', outbox.rfc3339(first_sent), 'outbox-expires', outbox.rfc3339(expires))
+                AS all_headers
+        FROM (
+            SELECT s.saga, s.step, s.call, s.headers, make_interval(secs => s.seconds) AS timeout,
+                moment + make_interval(secs => least(s.seconds * s.sends_left, 3e9)) AS expires,
+                coalesce(last.first_sent, moment) AS first_sent,
+                coalesce(CASE WHEN s.name IS NULL THEN last.service ELSE s.service END, me) AS service,
+                coalesce(s.name, last.name) AS name, coalesce(s.content_type, last.content_type) AS content_type,
+                CASE WHEN s.name IS NULL THEN last.payload ELSE s.payload END AS payload
+            FROM ROWS FROM (
+                jsonb_to_recordset(sends) AS (saga uuid, step text, call text, seconds float8, sends_left integer,
+                    service text, name text, content_type text, headers jsonb),
+                unnest(payloads)
+            ) s (saga, step, call, seconds, sends_left, service, name, content_type, headers, payload)
+            LEFT JOIN LATERAL (SELECT * FROM outbox.saga_call c WHERE c.saga_id = s.saga AND c.step = s.step OFFSET 0) last ON true
+            OFFSET 0) resolved
+    ), here AS (
         INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type, headers, properties, payload)
-        VALUES (moment, call, me.name, id, name, 'outbox.commands', service, content_type, headers, properties, payload);
-    ELSE
-        INSERT INTO outbox.message (message_id, name, exchange, routing_key, content_type, headers, properties, payload)
-        VALUES (id, name, 'outbox.commands', service, content_type, headers, properties || '{"saga_command": true}', payload)
-        RETURNING position INTO place;
-    END IF;
-    IF last.saga_id IS NOT NULL THEN
-        DELETE FROM outbox.saga_call WHERE saga_id = the_saga AND step = step_name;
-    END IF;
-    INSERT INTO outbox.saga_call VALUES (the_saga, moment + timeout, coalesce(last.first_sent, moment),
-        greatest(expires, CASE WHEN last.call = call THEN last.expires_at END), NULL, place, timeout, step_name, call,
-        service, id, name, content_type, payload);
+        SELECT moment, call, me, message_id, name, 'outbox.commands', me, content_type, all_headers,
+            jsonb_build_object('correlation_id', call, 'reply_to', my_queue), payload
+        FROM command WHERE place IS NULL
+    ), elsewhere AS (
+        INSERT INTO outbox.message (position, message_id, name, exchange, routing_key, content_type, headers, properties, payload)
+        OVERRIDING SYSTEM VALUE
+        SELECT place, message_id, name, 'outbox.commands', service, content_type, all_headers,
+            jsonb_build_object('correlation_id', call, 'reply_to', my_queue, 'saga_command', true), payload
+        FROM command WHERE place IS NOT NULL
+    )
+    INSERT INTO outbox.saga_call AS c
+    SELECT saga, moment + timeout, first_sent, expires, NULL, place, timeout, step, call, service, message_id, name, content_type, payload
+    FROM command
+    ON CONFLICT (saga_id, step) DO UPDATE
+    SET (deadline, first_sent, expires_at, held_since, position, timeout, call, service, message_id, name, content_type, payload)
+        = (excluded.deadline, excluded.first_sent, greatest(excluded.expires_at, CASE WHEN c.call = excluded.call THEN c.expires_at END),
+           NULL, excluded.position, excluded.timeout, excluded.call, excluded.service, excluded.message_id, excluded.name,
+           excluded.content_type, excluded.payload);
 END $$;
 
 -- Sets a deadline with no command: a sleep, a wait for a signal, or the whole saga's.
@@ -256,35 +279,120 @@ BEGIN
     RETURN QUERY SELECT * FROM outbox.saga s WHERE s.name = find_saga.name AND s.key = find_saga.key;
 END $$;
 
--- Locks a saga for a move. Each table is read by its key, in a statement of its own.
-CREATE FUNCTION outbox.lock_saga(the_saga uuid)
-RETURNS TABLE (name text, key text, state text, progress jsonb, data text, plan jsonb) LANGUAGE plpgsql AS $$
-DECLARE
-    s outbox.saga;
+-- Locks sagas of one plan for a move, and gives the plan with the first. Unless it `waits`, it
+-- leaves out those that are busy.
+CREATE FUNCTION outbox.lock_sagas(ids uuid[], waits boolean)
+RETURNS TABLE (id uuid, state text, progress jsonb, data text, trace jsonb, plan jsonb) LANGUAGE plpgsql AS $$
 BEGIN
-    SELECT * INTO s FROM outbox.saga WHERE id = the_saga FOR UPDATE;
-    RETURN QUERY SELECT s.name, s.key, s.state, s.progress, s.data, p.definition
-    FROM outbox.plan p WHERE p.name = s.name AND p.version = s.version;
+    IF waits THEN
+        PERFORM FROM outbox.saga s WHERE s.id = ANY (ids) FOR UPDATE;
+    END IF;
+    RETURN QUERY
+    SELECT s.id, s.state, s.progress, s.data, s.trace, CASE WHEN row_number() OVER () = 1
+        THEN (SELECT definition FROM outbox.plan p WHERE p.name = s.name AND p.version = s.version) END
+    FROM (SELECT * FROM outbox.saga locked WHERE locked.id = ANY (ids) FOR UPDATE SKIP LOCKED) s;
 END $$;
 
--- Writes a move: the new state, the steps that no longer wait, and the lines of history.
-CREATE FUNCTION outbox.save_saga(
-    the_saga uuid, new_state text, new_step text, new_progress jsonb, new_data text, closed text[],
-    steps text[], events text[], details text[]
-) RETURNS void LANGUAGE plpgsql AS $$
+-- Writes the moves of any number of locked sagas: see saga/moves.rs. Joining through `= ANY`
+-- leaves the planner no way but to look each row up by its key.
+CREATE FUNCTION outbox.save_moves(moves jsonb, payloads bytea[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    ended uuid[];
 BEGIN
-    UPDATE outbox.saga SET state = new_state, step = new_step, progress = new_progress,
-        data = coalesce(new_data, data), updated_at = clock_timestamp()
-    WHERE id = the_saga;
-    IF new_state IN ('completed', 'compensated') THEN
-        DELETE FROM outbox.saga_call WHERE saga_id = the_saga;
-        IF outbox.holds_locks(the_saga) THEN
-            PERFORM outbox.release(the_saga);
-        END IF;
-    ELSIF cardinality(closed) > 0 THEN
-        UPDATE outbox.saga_call SET deadline = NULL WHERE saga_id = the_saga AND (step = ANY (closed)) IS TRUE;
+    IF moves ? 'sagas' THEN
+        UPDATE outbox.saga s
+        SET state = m.state, step = m.step, progress = m.progress, data = coalesce(m.data, s.data), updated_at = clock_timestamp(),
+            ended_at = coalesce(ended_at, CASE WHEN m.state IN ('completed', 'compensated') THEN now() END)
+        FROM jsonb_to_recordset(moves -> 'sagas') m (id uuid, state text, step text, progress jsonb, data text)
+        WHERE s.id = ANY (ARRAY[m.id]);
     END IF;
-    INSERT INTO outbox.saga_history (saga_id, step, event, detail) SELECT the_saga, * FROM unnest(steps, events, details);
+    IF moves ? 'lines' THEN
+        INSERT INTO outbox.saga_history (saga_id, step, event, detail)
+        SELECT * FROM jsonb_to_recordset(moves -> 'lines') m (saga uuid, step text, event text, detail text);
+    END IF;
+    IF moves ? 'closed' THEN
+        UPDATE outbox.saga_call c SET deadline = NULL FROM jsonb_to_recordset(moves -> 'closed') m (saga uuid, step text)
+        WHERE c.saga_id = ANY (ARRAY[m.saga]) AND (c.step = m.step) IS TRUE;
+    END IF;
+    IF moves ? 'sends' THEN
+        PERFORM outbox.send_calls(moves -> 'sends', payloads);
+    END IF;
+    IF moves ?| '{waits,for_worker}' THEN
+        PERFORM outbox.wait_call(saga, step, call, make_interval(secs => seconds))
+        FROM jsonb_to_recordset(moves -> 'waits') m (saga uuid, step text, call text, seconds float8);
+        PERFORM outbox.post_to_saga(saga::uuid, '{"news": "advance"}') FROM jsonb_array_elements_text(moves -> 'for_worker') saga;
+    END IF;
+    IF moves ? 'ended' THEN
+        ended := ARRAY(SELECT jsonb_array_elements_text(moves -> 'ended'));
+        DELETE FROM outbox.saga_call WHERE saga_id = ANY (ended);
+        PERFORM outbox.release(saga_id) FROM (SELECT DISTINCT saga_id FROM outbox.lock WHERE saga_id = ANY (ended)) holders;
+    END IF;
+END $$;
+
+-- Inserts a saga with its first move. Returns NULL, or as JSON why it did not.
+CREATE FUNCTION outbox.start_saga(
+    the_saga uuid, plan_name text, plan_version integer, plan_shape text, plan text, the_key text,
+    first_step text, first_progress jsonb, first_data text, its_trace jsonb, moves jsonb, payloads bytea[]
+) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    stored text;
+    existing text;
+BEGIN
+    LOOP
+        SELECT shape INTO stored FROM outbox.plan WHERE name = plan_name AND version = plan_version;
+        EXIT WHEN FOUND;
+        INSERT INTO outbox.plan VALUES (plan_name, plan_version, plan_shape, plan::jsonb) ON CONFLICT DO NOTHING;
+    END LOOP;
+    IF stored <> plan_shape THEN
+        RETURN '"other_shape"';
+    END IF;
+    LOOP
+        INSERT INTO outbox.saga (id, name, key, version, state, step, progress, input, data, trace)
+        VALUES (the_saga, plan_name, the_key, plan_version, 'running', first_step, first_progress, first_data, first_data, its_trace)
+        ON CONFLICT (name, key) DO NOTHING;
+        EXIT WHEN FOUND;
+        SELECT json_build_object('exists', json_build_object('id', id, 'input', input)) INTO existing
+        FROM outbox.find_saga(plan_name, the_key);
+        IF FOUND THEN
+            RETURN existing;
+        END IF;
+    END LOOP;
+    PERFORM outbox.save_moves(moves, payloads);
+    RETURN NULL;
+END $$;
+
+-- Gives a saga the signal that one of its steps waits for, or will. Only the first counts.
+-- Returns `ok`, `no such saga`, `no such step` or `turned back`.
+CREATE FUNCTION outbox.signal(saga text, key text, name text, payload bytea) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    s outbox.saga;
+    step text;
+BEGIN
+    SELECT * INTO s FROM outbox.saga found WHERE found.name = signal.saga AND found.key = signal.key FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN 'no such saga';
+    END IF;
+    SELECT jsonb_path_query_first(definition, '$.steps[*] ? (@.action.signal == $name).name', jsonb_build_object('name', signal.name)) #>> '{}'
+    INTO step FROM outbox.plan p WHERE p.name = s.name AND p.version = s.version;
+    IF step IS NULL THEN
+        RETURN 'no such step';
+    ELSIF s.progress ? 'undoing' THEN
+        RETURN 'turned back';
+    END IF;
+    PERFORM outbox.check_payload(payload), outbox.tell_saga(format('saga:%s:%s:do:0', s.id, step), 'ok', NULL, payload);
+    RETURN 'ok';
+END $$;
+
+-- Marks handled news as done, or fails the transaction if any of the claims no longer stands.
+CREATE FUNCTION outbox.complete_news(ids bigint[], claims uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    removed integer;
+BEGIN
+    DELETE FROM outbox.inbox WHERE id = ANY (ids) AND (claim = claims[array_position(ids, id)]) IS TRUE;
+    GET DIAGNOSTICS removed = ROW_COUNT;
+    IF removed < cardinality(ids) THEN
+        PERFORM outbox.claim_lost();
+    END IF;
 END $$;
 
 -- Deletes a finished saga with its data and history. Its key can then start a new one.

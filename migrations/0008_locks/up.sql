@@ -211,11 +211,6 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION outbox.holds_locks(the_saga uuid) RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM outbox.lock WHERE saga_id = the_saga);
-END $$;
-
 -- With no `service`, it is this one.
 CREATE FUNCTION outbox.send_release(the_saga uuid, service text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

@@ -1,6 +1,6 @@
 -- Keeps the tables small and their plans sound.
 
-CREATE INDEX saga_finished ON outbox.saga (updated_at) WHERE state IN ('completed', 'compensated');
+CREATE INDEX saga_finished ON outbox.saga (ended_at) WHERE ended_at IS NOT NULL;
 
 -- Deletes one small batch of each kind of old record. Returns whether more may be left.
 CREATE FUNCTION outbox.prune(keep_ids interval, keep_steps interval, keep_sagas interval, batch integer)
@@ -21,7 +21,7 @@ BEGIN
     PERFORM outbox.release_stragglers();
 
     steps := ARRAY(
-        SELECT step FROM outbox.barrier b WHERE direction = 'do' AND touched_at < now() - keep_steps
+        SELECT step FROM outbox.barrier b WHERE length(direction) = 2 AND touched_at < now() - keep_steps
         AND NOT EXISTS (SELECT FROM outbox.barrier owed WHERE owed.step = b.step AND owed.state = 'deferred' AND NOT b.undone OFFSET 0)
         ORDER BY touched_at LIMIT batch FOR UPDATE SKIP LOCKED);
     IF cardinality(steps) > 0 THEN
@@ -31,8 +31,8 @@ BEGIN
     END IF;
 
     SELECT count(outbox.forget_saga(id)) INTO sagas FROM (
-        SELECT id FROM outbox.saga WHERE state IN ('completed', 'compensated') AND updated_at < now() - keep_sagas
-        ORDER BY updated_at LIMIT batch FOR UPDATE SKIP LOCKED) old;
+        SELECT id FROM outbox.saga WHERE ended_at < now() - keep_sagas
+        ORDER BY ended_at LIMIT batch FOR UPDATE SKIP LOCKED) old;
 
     DELETE FROM outbox.audit WHERE ctid = ANY (ARRAY(SELECT ctid FROM outbox.audit WHERE at < now() - interval '1 year' LIMIT batch));
     DELETE FROM outbox.handler WHERE seen_at < now() - interval '30 days';
@@ -94,11 +94,12 @@ BEGIN
 
     -- These tables swing between empty and huge faster than statistics follow, and a plan cached
     -- while one was empty would scan all of it. So our functions may plan only with indexes. The
-    -- way to enqueue is left out: it reads no such table, and writers would pay for the settings.
+    -- way to enqueue is left out, since writers would pay for the settings and it reads no such
+    -- table; so are the inner functions of the busy paths, which inherit them.
     FOR target IN
         SELECT p.oid::regprocedure FROM pg_proc p JOIN pg_language l ON l.oid = prolang
         WHERE pronamespace = 'outbox'::regnamespace AND lanname = 'plpgsql'
-          AND proname NOT IN ('put', 'reject', 'send_reply') AND proname NOT LIKE 'check\_%'
+          AND proname NOT IN ('put', 'reject', 'send_reply', 'send_calls', 'finish', 'remove_from_inbox') AND proname NOT LIKE 'check\_%'
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
             SET plan_cache_mode = force_generic_plan', target);

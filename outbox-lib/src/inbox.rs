@@ -162,6 +162,12 @@ pub(crate) fn complete(conn: &mut PgConnection, job: &Context, reply: Option<&[u
     .map(drop)
 }
 
+/// Marks news for sagas as done, which needs no reply.
+pub(crate) fn complete_news<'a>(conn: &mut PgConnection, jobs: impl Iterator<Item = &'a Context>) -> Result<(), Error> {
+    let (ids, claims): (Vec<_>, Vec<_>) = jobs.map(|job| (job.id, job.claim.as_str())).unzip();
+    sql::run(conn, "SELECT outbox.complete_news($1, $2::uuid[])", &[&ids, &claims]).map(drop)
+}
+
 pub(crate) fn refuse_now(conn: &mut PgConnection, job: &Context, reason: &str) -> Result<(), Error> {
     sql::run(conn, "SELECT outbox.refuse($1, $2::uuid, $3)", &[&job.id, &job.claim, &sql::storable(reason)]).map(drop)
 }

@@ -17,6 +17,9 @@ mod inbox;
 mod lock;
 mod message;
 mod outbox;
+#[doc(hidden)]
+pub mod pace;
+mod request;
 pub mod saga;
 #[doc(hidden)]
 pub mod schema;

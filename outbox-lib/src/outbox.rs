@@ -1,10 +1,14 @@
 //! Writing to the outbox.
 
 use chrono::{DateTime, Utc};
-use diesel::PgConnection;
+use diesel::{PgConnection, RunQueryDsl};
 use serde_json::{Map, Value};
 
-use crate::{BoxError, Error, sql, trace};
+use crate::{
+    BoxError, Error,
+    request::{Param, Request},
+    sql, trace,
+};
 
 /// A message about to be enqueued. Get one from [`Message::outgoing`](crate::Message::outgoing),
 /// or make a raw one with [`Outgoing::new`].
@@ -21,6 +25,20 @@ pub struct Outgoing {
     message_id: Option<String>,
     mandatory: bool,
 }
+
+/// Those of `outbox.put`, in its order.
+type PutArguments = (
+    String,
+    Vec<u8>,
+    String,
+    String,
+    Option<String>,
+    Option<Value>,
+    Option<Value>,
+    Option<DateTime<Utc>>,
+    String,
+    bool,
+);
 
 impl Outgoing {
     /// A message for `outbox.events`, whose body is exactly `payload`.
@@ -100,29 +118,73 @@ impl Outgoing {
     }
 
     /// Publishes it if, and only if, the transaction commits. Returns the message's id.
-    pub fn enqueue(mut self, conn: &mut PgConnection) -> Result<String, Error> {
+    pub fn enqueue(self, conn: &mut PgConnection) -> Result<String, Error> {
+        let (request, id) = self.request()?;
+        request.execute(conn)?;
+        Ok(id)
+    }
+
+    /// Like [`enqueue`](Self::enqueue) for each, in order, but with one round trip for up to a
+    /// thousand. Returns their ids. If it fails inside your transaction, roll that back.
+    pub fn enqueue_all(
+        conn: &mut PgConnection,
+        messages: impl IntoIterator<Item = Self>,
+    ) -> Result<Vec<String>, Error> {
+        let put = "SELECT count(outbox.put(routing_key, payload, content_type, exchange, ordering_key, headers, properties,
+                deliver_at, id, mandatory))
+            FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+                m (routing_key, payload, content_type, exchange, ordering_key, headers, properties, deliver_at, id, mandatory)";
+        let (mut messages, mut ids) = (messages.into_iter().peekable(), Vec::new());
+        sql::atomically(conn, |conn| {
+            while messages.peek().is_some() {
+                let (mut batch, mut bytes) = (Vec::new(), 0);
+                while let Some(message) = messages.next_if(|_| batch.len() < 1000 && bytes < 4 << 20) {
+                    let checked = message.check()?;
+                    bytes += checked.1.len();
+                    batch.push(checked);
+                }
+                let c: (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+                    batch.into_iter().collect();
+                sql::run(conn, put, &[&c.0, &c.1, &c.2, &c.3, &c.4, &c.5, &c.6, &c.7, &c.8, &c.9])?;
+                ids.extend(c.8);
+            }
+            Ok(ids)
+        })
+    }
+
+    /// Also gives the message's id.
+    pub(crate) fn request(self) -> Result<(Request, String), Error> {
+        let (routing_key, payload, content_type, exchange, key, headers, properties, deliver_at, id, mandatory) =
+            self.check()?;
+        let mut params = vec![
+            Param::text(routing_key),
+            Param::Bytes(payload),
+            Param::text(content_type),
+            Param::text(exchange),
+            Param::Text(key),
+            Param::text(&id),
+        ];
+        // Each parameter costs the writer a little, and most messages have no more than these.
+        if headers.is_none() && properties.is_none() && deliver_at.is_none() && mandatory {
+            let sql = "SELECT outbox.put($1, $2, $3, $4, $5, NULL, NULL, NULL, $6, true)";
+            return Ok((Request { sql, params }, id));
+        }
+        params.extend([headers, properties].map(|object| Param::Text(object.as_ref().map(Value::to_string))));
+        params.extend([Param::Time(deliver_at), Param::Flag(mandatory)]);
+        Ok((Request { sql: "SELECT outbox.put($1, $2, $3, $4, $5, $7::jsonb, $8::jsonb, $9, $6, $10)", params }, id))
+    }
+
+    fn check(mut self) -> Result<PutArguments, Error> {
         if !self.headers.contains_key("traceparent") {
             self.headers.extend(trace::current());
         }
         self.check_text()?;
         let payload = self.payload.map_err(Error::encode(&self.routing_key))?;
-        let object = |map: Map<_, _>| (!map.is_empty()).then_some(Value::Object(map));
-        sql::one(
-            conn,
-            "SELECT outbox.put($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
-            &[
-                &self.routing_key,
-                &payload,
-                &self.content_type,
-                &self.exchange,
-                &self.ordering_key,
-                &object(self.headers),
-                &object(self.properties),
-                &self.deliver_at,
-                &self.message_id,
-                &self.mandatory,
-            ],
-        )
+        let id = self.message_id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
+        let [headers, properties] =
+            [self.headers, self.properties].map(|map| (!map.is_empty()).then_some(Value::Object(map)));
+        let Self { routing_key, content_type, exchange, ordering_key, deliver_at, mandatory, .. } = self;
+        Ok((routing_key, payload, content_type, exchange, ordering_key, headers, properties, deliver_at, id, mandatory))
     }
 
     /// The checks that SQL cannot make: PostgreSQL refuses a zero character before it sees the

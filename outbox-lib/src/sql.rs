@@ -90,11 +90,15 @@ pub struct Statement<'a, Columns> {
 
 impl<Columns> QueryFragment<Pg> for Statement<'_, Columns> {
     fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> QueryResult<()> {
-        out.push_sql(self.text);
-        // Binding also writes a placeholder. The text has its own, so these go in a comment.
-        out.push_sql(" -- ");
+        push_text(&mut out, self.text);
         self.params.iter().try_for_each(|param| param.bind(&mut out))
     }
+}
+
+/// Binding also writes a placeholder. The text has its own, so those that follow go in a comment.
+pub(crate) fn push_text(out: &mut AstPass<'_, '_, Pg>, text: &str) {
+    out.push_sql(text);
+    out.push_sql(" -- ");
 }
 
 impl<Columns> QueryId for Statement<'_, Columns> {

@@ -3,9 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use outbox_lib::sql::{self, Trouble};
+use outbox_lib::{
+    pace,
+    sql::{self, Trouble},
+};
 use serde_json::Value;
-use tokio::{select, sync::Notify, time::Instant};
+use tokio::{
+    select,
+    sync::Notify,
+    time::{Instant, sleep_until},
+};
 
 use crate::{
     amqp::{Consumer, DLX},
@@ -53,8 +60,13 @@ async fn consume_until_full(term: &Term, database: &Database, consumer: &Consume
     let drain = async {
         let mut next_check = Instant::now() + CHECK_EVERY;
         while let Some(delivery) = deliveries.next().await? {
+            let linger = if delivery.is_full { Duration::ZERO } else { pace::linger(delivery.messages.len()) };
+            let next_batch = Instant::now() + linger;
             store(term, database, delivery.messages).await?;
             consumer.ack(delivery.receipt).await?;
+            if next_batch > Instant::now() {
+                sleep_until(next_batch).await;
+            }
             let now = Instant::now();
             if now > next_check {
                 if runnable(database).await? >= i64::from(FULL) {

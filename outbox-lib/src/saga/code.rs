@@ -4,13 +4,18 @@ use std::sync::Arc;
 
 use diesel::PgConnection;
 
-use super::{plan::Plan, progress::Why};
+use super::{
+    plan::Plan,
+    progress::{Progress, Why},
+};
 use crate::{Error, worker::handler::Handler};
 
 pub type OnData<T> = Arc<dyn Fn(&str) -> Result<T, Error> + Send + Sync>;
 /// Takes the data and a reply, and gives the new data.
 pub type Absorb = Arc<dyn Fn(&str, &[u8]) -> Result<String, Error> + Send + Sync>;
 pub type Hook<Extra> = Arc<dyn Fn(&mut PgConnection, &str, &Extra) -> Result<(), Error> + Send + Sync>;
+
+type Ending<'a> = dyn Fn(&mut PgConnection, &str) -> Result<(), Error> + 'a;
 
 /// How to make a step's command.
 #[derive(Clone)]
@@ -32,7 +37,7 @@ pub struct StepCode {
 
 #[derive(Clone)]
 pub struct Code {
-    pub plan: Plan,
+    pub plan: Arc<Plan>,
     /// One for each step of the plan.
     pub steps: Vec<StepCode>,
     pub on_completed: Option<Hook<()>>,
@@ -43,6 +48,15 @@ pub struct Code {
 }
 
 impl Code {
+    /// What to run, on the saga's data, as a saga in this state ends.
+    pub fn hook<'a>(&'a self, progress: &'a Progress) -> Option<Box<Ending<'a>>> {
+        match (&progress.undoing, &self.on_completed, &self.on_compensated) {
+            (None, Some(hook), _) => Some(Box::new(|conn, data| hook(conn, data, &()))),
+            (Some(why), _, Some(hook)) => Some(Box::new(|conn, data| hook(conn, data, why))),
+            _ => None,
+        }
+    }
+
     pub fn check(&self) -> Result<(), Error> {
         let impatient = self.plan.steps.iter().find(|step| step.lock_wait.is_some_and(|wait| wait >= step.timeout));
         let impatient =

@@ -62,7 +62,7 @@ impl<Data: SagaData> Saga<Data> {
     /// Begins a definition.
     pub fn named(name: &str) -> Saga<Data, Start> {
         let code = Code {
-            plan: Plan { name: name.into(), version: 1, steps: Vec::new(), deadline: None },
+            plan: Arc::new(Plan { name: name.into(), version: 1, steps: Vec::new(), deadline: None }),
             steps: Vec::new(),
             on_completed: None,
             on_compensated: None,
@@ -76,13 +76,13 @@ impl<Data: SagaData> Saga<Data> {
 impl<Data: SagaData> Saga<Data, Start> {
     /// The plan's version; 1 by default. Raise it when you change the steps.
     pub fn version(mut self, version: u16) -> Self {
-        self.edit().plan.version = version;
+        Arc::make_mut(&mut self.edit().plan).version = version;
         self
     }
 
     /// The saga undoes itself if it has not sent its pivot this long after its start.
     pub fn deadline(mut self, limit: Duration) -> Self {
-        self.edit().plan.deadline = Some(limit);
+        Arc::make_mut(&mut self.edit().plan).deadline = Some(limit);
         self
     }
 }
@@ -116,7 +116,7 @@ impl<Data, At> Saga<Data, At> {
             format!("the command of {name:?} needs a NAME of up to 255 bytes, and a SERVICE of {PLAIN_NAME}"),
         );
         let code = self.edit();
-        code.plan.steps.push(Step::new(name, code.steps.len(), kind, action));
+        Arc::make_mut(&mut code.plan).steps.push(Step::new(name, code.steps.len(), kind, action));
         code.steps.push(StepCode { command, ..StepCode::default() });
         self
     }
@@ -127,7 +127,7 @@ impl<Data, At> Saga<Data, At> {
 
     fn tune(mut self, change: impl FnOnce(&mut Step, &mut StepCode)) -> Self {
         let code = self.edit();
-        if let (Some(step), Some(step_code)) = (code.plan.steps.last_mut(), code.steps.last_mut()) {
+        if let (Some(step), Some(step_code)) = (Arc::make_mut(&mut code.plan).steps.last_mut(), code.steps.last_mut()) {
             change(step, step_code);
         }
         self

@@ -8,18 +8,16 @@ use std::{
 use chrono::{DateTime, Utc};
 use diesel::{Connection, PgConnection};
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use super::{
     Saga, SagaData,
-    definition::{load, save},
+    moves::Record,
     operate::{self, Resolution},
-    plan::Action,
-    progress::{Call, Progress, State, Why},
-    store::{Locked, News, from_stored, store_plan},
-    transition::Event,
+    progress::{State, Why},
+    requests::{Asking, checked_key},
+    store,
 };
-use crate::{Error, Message, Pool, row, sql, trace};
+use crate::{Error, Message, Pool, row, sql};
 
 /// One saga, as it stood when it was read.
 #[derive(Debug)]
@@ -53,16 +51,6 @@ row! {
     }
 }
 
-row! {
-    struct Row {
-        id: String,
-        state: Value,
-        step: Option<String>,
-        progress: Value,
-        data: String,
-    }
-}
-
 pub fn history(conn: &mut PgConnection, id: &str) -> Result<Vec<HistoryLine>, Error> {
     sql::all(
         conn,
@@ -71,12 +59,8 @@ pub fn history(conn: &mut PgConnection, id: &str) -> Result<Vec<HistoryLine>, Er
     )
 }
 
-fn checked_key(key: impl ToString) -> Result<String, Error> {
-    let key = key.to_string();
-    if key.len() > 255 || key.contains('\0') {
-        return Err(Error::Invalid("a saga's key must have at most 255 bytes, and no zero character".into()));
-    }
-    Ok(key)
+fn ask<T>(conn: &mut PgConnection, (request, read): Asking<T>) -> Result<T, Error> {
+    read(request.run(conn)?)
 }
 
 impl<Data: SagaData, At> Saga<Data, At> {
@@ -85,8 +69,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
     /// Starting the same key again with the same data returns the saga that exists. With other
     /// data, it is an error.
     pub fn start(&self, conn: &mut PgConnection, key: impl ToString, data: &Data) -> Result<String, Error> {
-        let (key, input) = (checked_key(key)?, save(data)?);
-        sql::atomically(conn, |conn| self.insert(conn, &key, &input, |_, _| Ok(())))
+        Ok(ask(conn, self.starting(key, data)?)?.id)
     }
 
     /// Like [`start`](Self::start), with writes of your own that commit together with it.
@@ -100,75 +83,19 @@ impl<Data: SagaData, At> Saga<Data, At> {
         data: &Data,
         writes: impl FnOnce(&mut PgConnection) -> Result<T, E>,
     ) -> Result<String, E> {
-        let (key, input) = (checked_key(key)?, save(data)?);
+        let start = self.starting(key, data)?;
         conn.transaction(|conn| {
-            self.insert(conn, &key, &input, |conn, saga| saga.act_for(conn, "do", writes).map(drop))
+            let started = ask(conn, start)?;
+            if started.is_new {
+                store::act_for(conn, &started.id, "do", writes)?;
+            }
+            Ok(started.id)
         })
-    }
-
-    fn insert<E: From<Error>>(
-        &self,
-        conn: &mut PgConnection,
-        key: &str,
-        input: &str,
-        if_new: impl FnOnce(&mut PgConnection, &Locked) -> Result<(), E>,
-    ) -> Result<String, E> {
-        let code = self.code();
-        let plan = &code.plan;
-        store_plan(conn, &code, false)?;
-        let inserted = sql::optional(
-            conn,
-            "INSERT INTO outbox.saga (name, key, version, state, progress, input, data, trace)
-             VALUES ($1, $2, $3, 'running', $4, $5, $5, $6) ON CONFLICT (name, key) DO NOTHING RETURNING id::text",
-            &[
-                &plan.name,
-                &key,
-                &i32::from(plan.version),
-                &json!(Progress::new(plan)),
-                &input,
-                &json!(trace::current()),
-            ],
-        )?;
-        let Some(id) = inserted else { return Ok(self.existing(conn, key, input)?) };
-        let mut saga = Locked::new(id, plan, input.into());
-        if_new(conn, &saga)?;
-        if let Some(deadline) = plan.deadline {
-            saga.wait(conn, operate::WHOLE_SAGA, None, deadline)?;
-        }
-        saga.apply(conn, Some(&code), Event::Advance, &[])?;
-        Ok(saga.id)
-    }
-
-    fn existing(&self, conn: &mut PgConnection, key: &str, input: &str) -> Result<String, Error> {
-        let name = &self.code().plan.name;
-        let (id, first): (String, String) =
-            sql::one(conn, "SELECT id::text, input FROM outbox.find_saga($1, $2)", &[name, &key])?;
-        // As values, since a map's order may differ; and as this version of the type writes it.
-        let same = |other: &str| load::<Value>(other).ok() == load(input).ok();
-        if first == input
-            || same(&first)
-            || load::<Data>(&first).and_then(|data| save(&data)).is_ok_and(|text| same(&text))
-        {
-            return Ok(id);
-        }
-        Err(Error::KeyTaken { saga: name.clone(), key: key.into() })
     }
 
     /// Reads a saga's state and data.
     pub fn get(&self, conn: &mut PgConnection, key: impl ToString) -> Result<Instance<Data>, Error> {
-        let row: Row = sql::one(
-            conn,
-            "SELECT id::text, to_jsonb(state), step, progress, data FROM outbox.find_saga($1, $2)",
-            &[&self.code().plan.name, &checked_key(key)?],
-        )?;
-        let progress: Progress = from_stored(row.progress)?;
-        Ok(Instance {
-            id: row.id,
-            state: from_stored(row.state)?,
-            step: row.step,
-            data: load(&row.data)?,
-            why: progress.undoing,
-        })
+        ask(conn, self.getting(key)?)
     }
 
     /// Reads what has happened to a saga, oldest first.
@@ -198,25 +125,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
         key: impl ToString,
         signal: &Signal,
     ) -> Result<(), Error> {
-        let body = signal.encode().map_err(Error::encode(Signal::NAME))?;
-        self.locked(conn, key, |conn, saga| {
-            let awaited = Action::Signal(Signal::NAME.into());
-            let step = saga.plan.steps.iter().position(|step| step.action == awaited).ok_or_else(|| {
-                Error::Invalid(format!(
-                    "no step of {:?} waits for {:?}: add one with `wait_for`",
-                    saga.plan.name,
-                    Signal::NAME
-                ))
-            })?;
-            if saga.progress.undoing.is_some() {
-                return Err(Error::Invalid(format!(
-                    "the saga {} has turned back, so the signal comes too late",
-                    saga.id
-                )));
-            }
-            let call = Call { step, undo: false, generation: 0 }.correlation_id(&saga.id, &saga.plan);
-            saga.post(conn, &News::Reply { call, outcome: "ok".into(), locks: false }, &body)
-        })
+        ask(conn, self.signalling(key, signal)?)
     }
 
     /// Undoes a saga. It is an error once the pivot has been sent, or the saga has ended.
@@ -249,7 +158,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
         &self,
         conn: &mut PgConnection,
         key: impl ToString,
-        action: impl FnOnce(&mut PgConnection, &mut Locked) -> Result<(), Error>,
+        action: impl FnOnce(&mut PgConnection, &mut Record) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let id = self.id_of(conn, key)?;
         operate::on_saga(conn, &id, action)

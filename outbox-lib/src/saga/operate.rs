@@ -5,9 +5,11 @@ use diesel::PgConnection;
 use serde_json::Value;
 
 use super::{
+    moves::{Moves, Record},
+    news::News,
     plan::Action,
     progress::{Call, Stuck},
-    store::{Locked, News},
+    store,
     transition::{Event, Outcome},
 };
 use crate::{Error, sql};
@@ -27,29 +29,31 @@ pub enum Resolution {
 pub fn on_saga(
     conn: &mut PgConnection,
     id: &str,
-    action: impl FnOnce(&mut PgConnection, &mut Locked) -> Result<(), Error>,
+    action: impl FnOnce(&mut PgConnection, &mut Record) -> Result<(), Error>,
 ) -> Result<(), Error> {
     sql::atomically(conn, |conn| {
-        let mut saga = Locked::load(conn, id)?;
+        let mut saga = store::lock_one(conn, id)?.ok_or(Error::NotFound)?;
         action(conn, &mut saga)
     })
 }
 
-pub fn cancel(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
-    saga.apply(conn, None, Event::Cancel, &[])
+pub fn cancel(conn: &mut PgConnection, saga: &mut Record) -> Result<(), Error> {
+    store::apply(conn, saga, Event::Cancel)
 }
 
-pub fn retry(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
+pub fn retry(conn: &mut PgConnection, saga: &mut Record) -> Result<(), Error> {
     if saga.parked && saga.progress.stuck().is_none() {
         // A closure failed. Unparking runs it again, and in case the reply was at fault, its
         // participant is asked anew.
-        saga.repark(conn)?;
-        return saga.apply(conn, None, Event::AskAgain, &[]);
+        let mut unpark = Moves::default();
+        saga.repark(&mut unpark);
+        store::write(conn, &unpark)?;
+        return store::apply(conn, saga, Event::AskAgain);
     }
-    saga.apply(conn, None, Event::Retry, &[])
+    store::apply(conn, saga, Event::Retry)
 }
 
-pub fn resolve(conn: &mut PgConnection, saga: &mut Locked, resolution: Resolution, force: bool) -> Result<(), Error> {
+pub fn resolve(conn: &mut PgConnection, saga: &mut Record, resolution: Resolution, force: bool) -> Result<(), Error> {
     let refusal = |problem: String| Error::Invalid(format!("the saga {} cannot be resolved: {problem}", saga.id));
     let (index, attempt) =
         saga.progress.current().ok_or_else(|| refusal("none of its steps waits for an outcome".into()))?;
@@ -71,16 +75,16 @@ pub fn resolve(conn: &mut PgConnection, saga: &mut Locked, resolution: Resolutio
                 refusal(format!("{} needs its reply: give it as JSON, as in `--ok '{{…}}'`", step.name))
             })?;
             // The reply may not decode, and then nothing must change. So a worker makes this move.
-            saga.post(conn, &News::Resolve { call }, reply.to_string().as_bytes())
+            store::post(conn, &saga.id, &News::Resolve { call }, reply.to_string().as_bytes())
         }
-        Resolution::Ok(_) => saga.apply(conn, None, Event::Resolve(call, Outcome::Ok), &[]),
+        Resolution::Ok(_) => store::apply(conn, saga, Event::Resolve(call, Outcome::Ok)),
         Resolution::Refused => {
-            saga.apply(conn, None, Event::Resolve(call, Outcome::Refused("a person said so".into())), &[])
+            store::apply(conn, saga, Event::Resolve(call, Outcome::Refused("a person said so".into())))
         }
     }
 }
 
-pub fn forget(conn: &mut PgConnection, saga: &mut Locked) -> Result<(), Error> {
+pub fn forget(conn: &mut PgConnection, saga: &mut Record) -> Result<(), Error> {
     if sql::one(conn, "SELECT outbox.forget_saga($1::uuid)", &[&saga.id])? {
         return Ok(());
     }
@@ -93,10 +97,11 @@ pub fn fire(conn: &mut PgConnection, id: &str, step: &str, until: DateTime<Utc>)
         if !sql::one::<bool>(conn, "SELECT outbox.take_deadline($1::uuid, $2, $3)", &[&id, &step, &until])? {
             return Ok(());
         }
-        match Locked::load(conn, id) {
-            Ok(mut saga) => {
+        match store::lock_one(conn, id) {
+            Ok(None) => Ok(()),
+            Ok(Some(mut saga)) => {
                 let event = saga.plan.step_named(step).map_or(Event::Overdue, Event::Timeout);
-                saga.apply(conn, None, event, &[])
+                store::apply(conn, &mut saga, event)
             }
             // One unreadable saga must not stop the timers of all others.
             Err(error @ Error::Decode { .. }) => {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Error;
+
 /// Where a step stands to the point of no return.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -74,11 +76,18 @@ impl Plan {
         self.steps.iter().position(|step| step.name == name)
     }
 
-    /// Whether sagas begun under one plan can go on under the other. Timings may differ.
-    pub fn has_same_steps(&self, other: &Self) -> bool {
-        fn shape(step: &Step) -> impl PartialEq {
-            (&step.name, step.stage, step.kind, &step.action, step.has_undo)
-        }
-        self.steps.iter().map(shape).eq(other.steps.iter().map(shape))
+    /// What must stay the same for sagas that have begun to go on. Timings may differ.
+    pub fn shape(&self) -> String {
+        let steps = self.steps.iter().map(|step| (&step.name, step.stage, step.kind, &step.action, step.has_undo));
+        serde_json::to_string(&Vec::from_iter(steps)).unwrap_or_default()
+    }
+
+    pub fn differs_from_stored(&self) -> Error {
+        let Self { name, version, .. } = self;
+        Error::Invalid(format!(
+            "the steps of the saga {name:?} differ from its stored version {version}: give the new steps \
+             `.version({})`, and keep the old definition in the worker until its sagas have ended",
+            u32::from(*version) + 1
+        ))
     }
 }

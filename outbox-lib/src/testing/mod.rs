@@ -229,7 +229,7 @@ impl<'a> Kit<'a> {
              calls AS (UPDATE outbox.saga_call SET deadline = deadline - by, expires_at = expires_at - by FROM shift),
              messages AS (UPDATE outbox.message SET due = due - by FROM shift)
              UPDATE outbox.inbox SET run_at = run_at - by, wait_until = wait_until - by, headers = headers || jsonb_strip_nulls(
-                 jsonb_build_object('outbox-expires', outbox.rfc3339(outbox.time_in(headers, 'outbox-expires') - by)))
+                 jsonb_build_object('outbox-expires', outbox.rfc3339((headers ->> 'outbox-expires')::timestamptz - by)))
              FROM shift",
             &[&seconds],
         )

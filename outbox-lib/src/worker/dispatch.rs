@@ -9,12 +9,17 @@ use chrono::{DateTime, Utc};
 use diesel::PgConnection;
 
 use super::{Handlers, Pool, queue::Queue, run};
-use crate::{Context, Error, inbox, sql};
+use crate::{
+    Context, Error, inbox,
+    pace::{self, Pace},
+    sql,
+};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
-const BUSY_POLL: Duration = Duration::from_millis(1);
 const IDLE_POLL: Duration = Duration::from_millis(20);
 const SLOW_SWEEP: Duration = Duration::from_millis(10);
+/// A row that commits this long after it became ready is still found from the bookmark.
+const BOOKMARK_MARGIN: Duration = Duration::from_millis(50);
 const MAX_BATCH: usize = 256;
 /// How long other work pauses so that suspects run alone. A slow handler must not stop the rest.
 const CLEARING_LIMIT: Duration = Duration::from_secs(2);
@@ -41,7 +46,7 @@ impl Group {
     /// that slow, and then most claims go on from the bookmark instead.
     fn claim(&mut self, conn: &mut PgConnection, most: usize) -> Result<Vec<Context>, Error> {
         let began = Instant::now();
-        let since = self.bookmark.filter(|_| began < self.next_sweep).map(|time| time - SLOW_SWEEP * 5);
+        let since = self.bookmark.filter(|_| began < self.next_sweep).map(|time| time - BOOKMARK_MARGIN);
         let jobs = inbox::claim(conn, &self.names, most, false, since)?;
         if since.is_none() && began.elapsed() > SLOW_SWEEP {
             self.next_sweep = began + began.elapsed() * 10;
@@ -58,6 +63,7 @@ struct Dispatcher<'a> {
     threads: usize,
     /// Set while suspects wait: when the pause for them began.
     clearing: Option<Instant>,
+    next_claim: Instant,
 }
 
 pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, threads: usize) {
@@ -67,8 +73,14 @@ pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, threads: usize)
         .map(|handler| Group::new(vec![handler.name.clone()], handler.concurrency))
         .chain((!free.is_empty()).then(|| Group::new(free.iter().map(|handler| handler.name.clone()).collect(), None)))
         .collect();
-    let mut dispatcher =
-        Dispatcher { queue, names: handlers.keys().cloned().collect(), groups, threads, clearing: None };
+    let mut dispatcher = Dispatcher {
+        queue,
+        names: handlers.keys().cloned().collect(),
+        groups,
+        threads,
+        clearing: None,
+        next_claim: Instant::now(),
+    };
     while let Err(error) = run::connect(pool).and_then(|mut conn| dispatcher.serve(&mut conn)) {
         tracing::warn!(%error, "the worker cannot use the database; trying again");
         let mut state = queue.lock();
@@ -87,7 +99,7 @@ impl Dispatcher<'_> {
     fn serve(&mut self, conn: &mut PgConnection) -> Result<(), Error> {
         let calls = sql::Calls::new(conn)?;
         let mut next_heartbeat = Instant::now();
-        let mut last_work = Instant::now();
+        let mut pace = Pace::new(IDLE_POLL);
         loop {
             if self.hand_back(conn, &calls)? {
                 return Ok(());
@@ -96,10 +108,9 @@ impl Dispatcher<'_> {
                 calls.run(conn, |conn| self.heartbeat(conn))?;
                 next_heartbeat = Instant::now() + HEARTBEAT;
             }
-            if self.claim(conn, &calls)? {
-                last_work = Instant::now();
-            }
-            self.queue.wait_for_progress((last_work.elapsed() / 8).clamp(BUSY_POLL, IDLE_POLL));
+            let found = self.claim(conn, &calls)?;
+            self.queue.wait_for_progress(pace.after(found.into()));
+            thread::sleep(self.next_claim.saturating_duration_since(Instant::now()));
         }
     }
 
@@ -162,6 +173,10 @@ impl Dispatcher<'_> {
             let room = group.room(busy[index]).min(batch);
             if room > 0 {
                 let jobs = calls.run(conn, |conn| group.claim(conn, room))?;
+                // Each row of a key is ready only once the last is done, so waiting would gather nothing.
+                if jobs.len() < room && group.limit.is_none() && jobs.iter().all(|job| job.ordering_key().is_none()) {
+                    self.next_claim = Instant::now() + pace::linger(jobs.len());
+                }
                 found |= !jobs.is_empty();
                 self.queue.push(index, jobs);
             }

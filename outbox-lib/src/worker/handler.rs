@@ -13,6 +13,9 @@ pub(crate) type Handled = Result<Option<Vec<u8>>, Failure>;
 
 type InTransaction = dyn Fn(&mut PgConnection, &Context) -> Handled + Send + Sync;
 
+/// Handles several messages in one transaction, and returns the inbox ids of those that it did.
+type Together = dyn Fn(&mut PgConnection, &[Context]) -> Result<Vec<i64>, Error> + Send + Sync;
+
 #[derive(Clone)]
 pub(crate) enum Body {
     InTransaction(Arc<InTransaction>),
@@ -23,6 +26,8 @@ pub(crate) enum Body {
 pub(crate) struct Handler {
     pub name: String,
     pub body: Body,
+    /// Only our own work can share a transaction.
+    pub together: Option<Arc<Together>>,
     /// The exchange to subscribe to.
     pub exchange: Option<&'static str>,
     pub policy: inbox::Policy,
@@ -42,7 +47,7 @@ impl Handler {
     }
 
     fn new(name: String, body: Body) -> Self {
-        Self { name, body, exchange: None, policy: inbox::Policy::default(), concurrency: None }
+        Self { name, body, together: None, exchange: None, policy: inbox::Policy::default(), concurrency: None }
     }
 
     pub fn subscribed<M: Message>(self) -> Self {

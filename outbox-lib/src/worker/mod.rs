@@ -91,7 +91,7 @@ impl Worker {
         let code = saga.code();
         self.handlers.extend(code.local_handlers.iter().cloned());
         self.sagas.push(code.clone());
-        self.with(saga::handler(code))
+        self.with(saga::news::handler(code))
     }
 
     /// How many tries the handler added last gets, in place of `OUTBOX_MAX_ATTEMPTS`.
@@ -173,7 +173,7 @@ impl Worker {
         }
         schema::check(conn, None)?;
         for code in &self.sagas {
-            sql::transaction(conn, run::IDLE_LIMIT, |conn| saga::register(conn, code))?;
+            sql::transaction(conn, run::IDLE_LIMIT, |conn| saga::store::register(conn, code))?;
         }
         for handler in &self.handlers {
             if let Some(exchange) = handler.exchange {

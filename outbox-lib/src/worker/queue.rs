@@ -8,11 +8,16 @@ use std::{
 
 use crate::Context;
 
+/// Taking a connection from the pool costs a round trip, so a thread keeps its own over a short gap.
+const SOON: Duration = Duration::from_millis(10);
+
 /// A claim that this process must renew.
 pub struct Held {
     pub claim: String,
     pub group: usize,
     pub suspect: bool,
+    /// It is a suspect, or a shared transaction has left it out.
+    alone: bool,
 }
 
 #[derive(Default)]
@@ -45,22 +50,45 @@ impl Queue {
     pub fn push(&self, group: usize, jobs: Vec<Context>) {
         let mut state = self.lock();
         for job in jobs {
-            state.held.insert(job.id, Held { claim: job.claim.clone(), group, suspect: job.suspect });
+            state
+                .held
+                .insert(job.id, Held { claim: job.claim.clone(), group, suspect: job.suspect, alone: job.suspect });
             state.waiting.push_back(job);
             self.for_handlers.notify_one();
         }
     }
 
-    /// The next message, or `None` once the worker stops. Calls `before_waiting` if none is there.
+    /// The next message, or `None` once the worker stops. Calls `before_waiting` if none comes soon.
     pub fn pop(&self, before_waiting: impl FnOnce()) -> Option<Context> {
-        let mut state = self.lock();
-        if state.waiting.is_empty() {
+        let idle = |state: &mut State| state.waiting.is_empty() && !state.stopping;
+        let (mut state, _) =
+            self.for_handlers.wait_timeout_while(self.lock(), SOON, idle).unwrap_or_else(PoisonError::into_inner);
+        if idle(&mut state) {
             drop(state);
             before_waiting();
-            let idle = |state: &mut State| state.waiting.is_empty() && !state.stopping;
             state = self.for_handlers.wait_while(self.lock(), idle).unwrap_or_else(PoisonError::into_inner);
         }
         if state.stopping { None } else { state.waiting.pop_front() }
+    }
+
+    /// `first`, and the waiting messages that may share its transaction.
+    pub fn gather(&self, first: Context) -> Vec<Context> {
+        let State { waiting, held, .. } = &mut *self.lock();
+        let may_share = |job: &Context| held.get(&job.id).is_some_and(|held| !held.alone);
+        if !may_share(&first) {
+            return vec![first];
+        }
+        let alike: VecDeque<_>;
+        (alike, *waiting) = waiting.drain(..).partition(|job| job.name == first.name && may_share(job));
+        std::iter::once(first).chain(alike).collect()
+    }
+
+    /// Lets a gathered message have a transaction of its own, on any thread.
+    pub fn put_back(&self, job: Context) {
+        let mut state = self.lock();
+        state.held.entry(job.id).and_modify(|held| held.alone = true);
+        state.waiting.push_back(job);
+        self.for_handlers.notify_one();
     }
 
     /// Stops renewing a claim.

@@ -18,6 +18,8 @@ use crate::{Context, Error, error::Trouble, inbox, sql, trace};
 
 /// A paused process keeps a handler's locks no longer than this.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
+/// The same for a transaction that holds many sagas, and runs no SQL of a user.
+const SHARED_IDLE_LIMIT: Duration = Duration::from_secs(3);
 const IDLED: &str = "the database ended the handler's transaction, as it does after 30 s of idling: \
     make slow calls in an `external_event` or `external_command` handler";
 /// Tries at once after a version conflict or a deadlock, before an attempt is counted.
@@ -68,32 +70,56 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
     let mut link = Borrowed { pool, conn: None };
     while let Some(job) = queue.pop(|| link.release()) {
         let Some(handler) = handlers.get(&job.name) else { continue };
-        let outages = queue.lock().outages;
-        let began = Instant::now();
-        let hand_back = match run(&mut link, handler, &job) {
-            Ok(()) => false,
-            Err(error) if Trouble::of(&error) == Some(Trouble::ClaimLost) => false,
-            Err(error) => {
-                tracing::warn!(name = job.name, id = job.message_id(), %error, "cannot record a handler's result");
-                let broke_its_connection =
-                    link.conn.as_mut().is_some_and(|(conn, _)| conn.batch_execute("SELECT 1").is_err());
-                link.release();
-                // A handler that ends its own session would otherwise be retried for ever. If the
-                // dispatcher noticed no outage, abandon the claim, as a dead process would.
-                thread::sleep(Duration::from_millis(250));
-                let its_own_doing = broke_its_connection && queue.lock().outages == outages;
-                if its_own_doing && began.elapsed() > IDLE_LIMIT {
-                    // If this fails too, the claim runs out.
-                    drop(link.conn().and_then(|conn| record_failure(conn, handler, &job, &IDLED.into())));
-                }
-                !its_own_doing
-            }
-        };
-        queue.finish(&job, hand_back);
+        let jobs = if handler.together.is_some() { queue.gather(job) } else { vec![job] };
+        match jobs.as_slice() {
+            [job] => work_alone(&mut link, queue, handler, job),
+            _ => work_together(&mut link, queue, handler, jobs),
+        }
         if link.conn.as_ref().is_some_and(|(_, since)| since.elapsed() > CONNECTION_TURN) {
             link.release();
         }
     }
+}
+
+/// After any error, each message is tried alone, and that finds the one at fault.
+fn work_together(link: &mut Borrowed, queue: &Queue, handler: &Handler, jobs: Vec<Context>) {
+    let handle = |conn: &mut PgConnection| {
+        let done = handler.together.as_ref().map_or(Ok(Vec::new()), |together| together(conn, &jobs))?;
+        inbox::complete_news(conn, jobs.iter().filter(|job| done.contains(&job.id)))?;
+        Ok::<_, Error>(done)
+    };
+    let done = link.conn().and_then(|conn| sql::transaction(conn, SHARED_IDLE_LIMIT, handle)).unwrap_or_else(|_| {
+        link.release();
+        Vec::new()
+    });
+    for job in jobs {
+        if done.contains(&job.id) { queue.finish(&job, false) } else { queue.put_back(job) }
+    }
+}
+
+fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Context) {
+    let outages = queue.lock().outages;
+    let began = Instant::now();
+    let hand_back = match run(link, handler, job) {
+        Ok(()) => false,
+        Err(error) if Trouble::of(&error) == Some(Trouble::ClaimLost) => false,
+        Err(error) => {
+            tracing::warn!(name = job.name, id = job.message_id(), %error, "cannot record a handler's result");
+            let broke_its_connection =
+                link.conn.as_mut().is_some_and(|(conn, _)| conn.batch_execute("SELECT 1").is_err());
+            link.release();
+            // A handler that ends its own session would otherwise be retried for ever. If the
+            // dispatcher noticed no outage, abandon the claim, as a dead process would.
+            thread::sleep(Duration::from_millis(250));
+            let its_own_doing = broke_its_connection && queue.lock().outages == outages;
+            if its_own_doing && began.elapsed() > IDLE_LIMIT {
+                // If this fails too, the claim runs out.
+                drop(link.conn().and_then(|conn| record_failure(conn, handler, job, &IDLED.into())));
+            }
+            !its_own_doing
+        }
+    };
+    queue.finish(job, hand_back);
 }
 
 /// `Err` means that nothing could be recorded, so the message is still claimed.

@@ -16,6 +16,7 @@ use crate::envelope::Envelope;
 
 const PREFETCH: u16 = 1000;
 const BATCH: usize = 500;
+const LARGE: usize = 1 << 20;
 const TAG: &str = "outbox-relay";
 
 /// Dropping it requeues, in order, whatever it has not acked.
@@ -29,6 +30,8 @@ pub struct Consumer {
 /// Deliveries in the order they came.
 pub struct Delivery {
     pub messages: Vec<Envelope>,
+    /// More may be waiting.
+    pub is_full: bool,
     pub receipt: Receipt,
 }
 
@@ -116,7 +119,12 @@ impl Deliveries {
             ));
             next = if messages.len() < BATCH { self.0.next().now_or_never().flatten() } else { None };
         }
+        let bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
         let receipt = Receipt { last_tag, count: messages.len() };
-        Ok((!messages.is_empty()).then_some(Delivery { messages, receipt }))
+        Ok((!messages.is_empty()).then_some(Delivery {
+            is_full: messages.len() == BATCH || bytes >= LARGE,
+            messages,
+            receipt,
+        }))
     }
 }

@@ -185,18 +185,20 @@ async fn publish_all(channel: &Channel, batch: &[&Envelope], service: &str) -> l
         let options = BasicPublishOptions { mandatory: message.mandatory, immediate: false };
         let (exchange, routing_key) = (short(&message.exchange), short(&message.routing_key));
         let properties = to_properties(message, service);
-        let mut publish = Box::pin(async move {
-            channel.basic_publish(exchange, routing_key, options, &message.payload, properties).await?.await
-        });
+        let mut publish = Box::pin(channel.basic_publish(exchange, routing_key, options, &message.payload, properties));
         let first = publish.as_mut().poll(&mut Context::from_waker(Waker::noop()));
         (publish, first)
     }));
     // The last is confirmed last, so going backwards sleeps about once.
     let mut results = Vec::with_capacity(batch.len());
     for (publish, first) in started.into_iter().rev() {
-        results.push(match first {
+        let written = match first {
             Poll::Ready(result) => result,
             Poll::Pending => publish.await,
+        };
+        results.push(match written {
+            Ok(confirm) => confirm.await,
+            Err(error) => Err(error),
         });
     }
     // Those sent after the channel closed only say that it is closed, and not why.

@@ -67,6 +67,11 @@ impl Ledger {
         self.positions().next().is_none()
     }
 
+    pub fn has_only_deletes(&self) -> bool {
+        self.late_calls.is_empty()
+            && [&self.to_park, &self.parked_done, &self.failed].iter().all(|places| places.positions.is_empty())
+    }
+
     /// Whether writing it may give a parked row its turn.
     pub fn moves_parked(&self) -> bool {
         !self.parked_done.positions.is_empty()

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::{FutureExt, StreamExt, future::Fuse, future::FusedFuture, stream::FuturesUnordered};
+use outbox_lib::pace::Pace;
 use reader::Reader;
 use row::Row;
 use tokio::{
@@ -25,8 +26,7 @@ use crate::{amqp::Outcome, daemon::Term, database::Database, lease};
 
 /// Batches in flight, each on a channel of its own.
 const FLIGHTS: usize = 8;
-const BUSY_POLL: Duration = Duration::from_millis(1);
-const IDLE_POLL: Duration = Duration::from_millis(20);
+const IDLE_POLL: Duration = Duration::from_millis(25);
 
 pub async fn run(term: &Term) -> Result<()> {
     let connected = select! {
@@ -44,7 +44,7 @@ pub async fn run(term: &Term) -> Result<()> {
     let (mut window, mut reader) = (Window::default(), Reader::new());
     let mut flights = FuturesUnordered::new();
     let mut call = std::pin::pin!(Fuse::terminated());
-    let (mut last_traffic, mut next_read) = (Instant::now(), Instant::now());
+    let (mut pace, mut next_read) = (Pace::new(IDLE_POLL), Instant::now());
     // After the link fails, what was confirmed is still recorded, so that it is not sent again.
     let mut outage = Ok(());
     loop {
@@ -56,7 +56,11 @@ pub async fn run(term: &Term) -> Result<()> {
             flights.push(fly(term, batch));
         }
         let may_read = !winding_down && window.room().is_some();
-        if call.is_terminated() && (window.has_results() || may_read && Instant::now() >= next_read) {
+        // Deletes go with the next read, unless something waits for them.
+        let is_time = Instant::now() >= next_read;
+        if call.is_terminated()
+            && (may_read && is_time || window.has_results() && (!may_read || window.results_are_urgent()))
+        {
             let (fence, ledger) = (term.fence, window.take_ledger());
             let plan =
                 (!winding_down).then(|| reader.plan(&window, ledger.moves_parked())).filter(|plan| !plan.is_empty());
@@ -75,12 +79,14 @@ pub async fn run(term: &Term) -> Result<()> {
         select! {
             biased;
             fetched = &mut call, if !call.is_terminated() => {
+                let before = window.admitted;
                 let more = reader.absorb(&mut window, fetched?);
-                if !window.is_empty() {
-                    last_traffic = Instant::now();
+                let pause = pace.after((window.admitted - before).max(usize::from(!window.is_empty())));
+                next_read = Instant::now() + if more { Duration::ZERO } else { pause };
+                if window.is_empty() && !more {
+                    while !term.is_stopping() && !database.call(reader.doze(pace)).await? {}
+                    next_read = Instant::now();
                 }
-                let pause = if more { Duration::ZERO } else { (last_traffic.elapsed() / 8).clamp(BUSY_POLL, IDLE_POLL) };
-                next_read = Instant::now() + pause;
             }
             Some(landed) = flights.next() => match landed {
                 Ok((batch, outcomes)) => batch.into_iter().zip(outcomes).for_each(|(row, outcome)| window.land(row, outcome)),

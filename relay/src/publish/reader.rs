@@ -3,10 +3,11 @@
 //! One stream reads all keys. A key with more rows than its lane may hold gets a stream of its
 //! own, so that the others can be read past it, and gives that up once it has caught up.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use diesel::{PgConnection, data_types::PgTimestamp};
-use outbox_lib::{Error, sql};
+use foldhash::{HashMap, HashMapExt};
+use outbox_lib::{Error, pace::Pace, sql};
 use tokio::time::Instant;
 
 use super::{
@@ -18,6 +19,8 @@ use super::{
 const LANE: Room = Room { rows: 128, bytes: 2 << 20 };
 /// With more busy keys than this, enough are in flight at once that the rest is just a backlog.
 const MAX_HOT_KEYS: usize = 32;
+/// A clean stop may have to wait this long.
+const DOZE: Duration = Duration::from_millis(150);
 const PARKED_POLL: Duration = Duration::from_millis(100);
 /// Reading from the start is a safety net, and slow while an old snapshot is open.
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
@@ -90,6 +93,22 @@ impl Reader {
         Plan { sources, room }
     }
 
+    /// For when nothing is in hand: waits on the calling thread, with cheap looks, for a little
+    /// while. That returns whether to read.
+    pub fn doze(&self, mut pace: Pace) -> impl FnOnce(&mut PgConnection) -> Result<bool, Error> + use<> {
+        let (stream, must_sweep) = (self.main.clone(), Instant::now() >= self.next_sweep);
+        move |conn| {
+            let began = Instant::now();
+            while began.elapsed() < DOZE {
+                std::thread::sleep(pace.after(0));
+                if must_sweep || stream.may_have_more(conn)? {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        }
+    }
+
     /// Returns whether any source has more to give at once.
     pub fn absorb(&mut self, window: &mut Window, fetched: Vec<Fetched>) -> bool {
         let mut more = false;
@@ -120,7 +139,7 @@ impl Reader {
 
     /// A key that would overflow its lane reads this page's range again, at its own pace.
     fn split_hot_keys(&mut self, window: &Window, rows: &mut Vec<Row>) -> bool {
-        let mut lanes = HashMap::new();
+        let mut lanes = HashMap::with_capacity(rows.len());
         let before = self.hot.len();
         for (key, size) in rows.iter().filter_map(|row| Some((row.key()?, row.size))) {
             let lane: &mut Room = lanes.entry(key).or_insert_with(|| window.lane(key));

@@ -57,6 +57,13 @@ impl Stream {
         *self = Self { server_started: self.server_started, ..Self::from_start() };
     }
 
+    /// Whether a read is worth making, if the last one left nothing behind.
+    pub fn may_have_more(&self, conn: &mut PgConnection) -> Result<bool, Error> {
+        let (Some(snapshot), (due, position)) = (&self.snapshot, &self.delayed.after) else { return Ok(true) };
+        let look = "SELECT outbox.may_have_more($1::pg_snapshot, $2, $3, $4)";
+        sql::one(conn, look, &[snapshot, due, position, &self.server_started])
+    }
+
     pub fn read(&self, conn: &mut PgConnection, keys: &Keys, room: Room) -> Result<Page, Error> {
         let (only, skip) = match keys {
             Keys::Only(key) => (Some(key.as_str()), &Vec::new()),

@@ -1,7 +1,9 @@
 //! The messages in memory, bounded in number and in bytes. One of each key is in flight at most:
 //! a nack for one and an ack for the next would reorder them.
 
-use std::collections::{HashMap, HashSet, VecDeque, hash_map::Entry};
+use std::collections::{VecDeque, hash_map::Entry};
+
+use foldhash::{HashMap, HashSet};
 
 use super::{
     ledger::Ledger,
@@ -32,6 +34,8 @@ pub struct Window {
     /// Keys whose failure the database has yet to hear of.
     failing: HashSet<String>,
     ledger: Ledger,
+    /// How many rows have come in, in all.
+    pub admitted: usize,
 }
 
 impl Window {
@@ -64,6 +68,7 @@ impl Window {
             Entry::Occupied(_) => return,
             Entry::Vacant(entry) => entry.insert(row.place.parked),
         };
+        self.admitted += 1;
         if row.route == Route::Park || row.key().is_some_and(|key| self.failing.contains(key)) {
             return self.set_aside(&row);
         } else if row.route == Route::Drop {
@@ -141,6 +146,11 @@ impl Window {
 
     pub fn has_results(&self) -> bool {
         !self.ledger.is_empty()
+    }
+
+    /// Whether a parked row's turn, or a saga's deadline, waits for them to be recorded.
+    pub fn results_are_urgent(&self) -> bool {
+        !self.ledger.has_only_deletes()
     }
 
     /// Reads that follow this ledger's writing see its failures, and its rows no more.

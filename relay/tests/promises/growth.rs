@@ -21,6 +21,7 @@ fn rows_read(sandbox: &Sandbox, statement: &str) -> i64 {
 fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
     let sandbox = Sandbox::new("orders");
     let saga = "'00000000-0000-0000-0000-000000000001'";
+    let id = saga.replace('\'', "\"");
     let call = "saga:00000000-0000-0000-0000-000000000001:s:do:0";
     let statements = [
         "SELECT count(*) FROM outbox.read_page(false, '-infinity', 10000, pg_current_snapshot(), NULL, '{}', 10, 9999)",
@@ -35,15 +36,22 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
         "SELECT outbox.renew(ARRAY[id], ARRAY[claim]), outbox.complete(id, claim) FROM outbox.claim('{n}', 5)",
         "SELECT outbox.fail(id, claim, 'e', max_attempts => 1) FROM outbox.claim('{n}', 5)",
         &format!(
-            "SELECT outbox.send_call({saga}, 's', '{call}', '1s', 1, NULL, 'c', NULL, '');
-             SELECT outbox.complete(id, claim) FROM outbox.claim('{{c}}') WHERE outbox.begin(id, claim)"
+            r#"SELECT outbox.save_moves('{{"sends": [{{"saga": {id}, "step": "s", "call": "{call}", "seconds": 1, "sends_left": 1, "name": "c", "headers": {{}}}}]}}', '{{""}}');
+             SELECT outbox.complete(id, claim) FROM outbox.claim('{{c}}') WHERE outbox.begin(id, claim)"#
         ),
         &format!(
-            "SELECT outbox.lock_saga({saga}), outbox.take_deadline({saga}, 's', now()), outbox.sent_late('{{{call}}}', '{{1}}')"
+            "SELECT outbox.lock_sagas(ARRAY[{saga}::uuid], true), outbox.take_deadline({saga}, 's', now()), outbox.sent_late('{{{call}}}', '{{1}}')"
         ),
         &format!(
-            "SELECT outbox.save_saga({saga}, 'completed', NULL, '{{}}', NULL, '{{}}', '{{}}', '{{}}', '{{}}'), outbox.forget_saga({saga})"
+            r#"SELECT outbox.save_moves('{{"sagas": [{{"id": {id}, "state": "completed", "progress": {{}}}}], "closed": [{{"saga": {id}, "step": "s"}}], "ended": [{id}]}}', '{{}}'),
+             outbox.forget_saga({saga})"#
         ),
+        &format!(
+            r#"SELECT outbox.receive('s', NULL, 'r', '', '', NULL, NULL, NULL, '{{"correlation_id": "{call}"}}', '')"#
+        ),
+        "SELECT outbox.complete_news(array_agg(id), array_agg(claim)) FROM outbox.claim('{n}', 5)",
+        "SELECT outbox.may_have_more(pg_current_snapshot(), '-infinity', 9223372036854775807, pg_postmaster_start_time())",
+        "SELECT outbox.start_saga(gen_random_uuid(), 'p', 1, '', '{}', '9000', NULL, '{}', '', '{}', '{}', '{}'), outbox.signal('p', '9000', 's', '')",
         &format!("SELECT outbox.park_saga({saga}, 's', 1, 'e'), outbox.unpark_saga({saga}, 'running')"),
         "SELECT count(*) FROM outbox.find_saga('p', '9000')",
         "SELECT count(*) FROM outbox.due_calls(10)",
@@ -116,8 +124,8 @@ fn retention_empties_what_is_old_and_ends_the_deduplication_window() {
          INSERT INTO outbox.seen VALUES (now() - interval '6 days', 'young', '1');
          INSERT INTO outbox.barrier (touched_at, step, direction, state) VALUES
              ('2000-01-01', 'old', 'do', 'ok'), ('2000-01-01', 'old', 'undo', 'ok'), ('2000-01-01', 'owed', 'do', 'deferred'), (now(), 'young', 'do', 'ok');
-         INSERT INTO outbox.saga (updated_at, version, name, key, state, progress, input, data)
-         SELECT '2000-01-01', 1, 'p', state, state, '{}', '', '' FROM unnest('{completed,compensated,stuck}'::text[]) state;
+         INSERT INTO outbox.saga (updated_at, ended_at, version, name, key, state, progress, input, data)
+         SELECT '2000-01-01', CASE WHEN state <> 'stuck' THEN date '2000-01-01' END, 1, 'p', state, state, '{}', '', '' FROM unnest('{completed,compensated,stuck}'::text[]) state;
          INSERT INTO outbox.saga_history (saga_id, event) SELECT id, state FROM outbox.saga",
     );
     let _relay = sandbox.relay();

@@ -1,6 +1,7 @@
 //! The promises, on real PostgreSQL and RabbitMQ. Each test has its own database and virtual host.
 
 mod barrier;
+mod batches;
 mod cli;
 mod foreign;
 mod growth;

@@ -6,12 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outbox_dev::{Sandbox, process::Process, sandbox::pool, wait_up_to};
-use outbox_lib::{Command, Message, Running, Saga, Worker, saga::State};
+use diesel::r2d2::ConnectionManager;
+use outbox_dev::{Sandbox, process::Process, wait_up_to};
+use outbox_lib::{Command, Message, Pool, Running, Saga, Worker, saga::State};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Bench, peers,
+    Bench, Links, peers,
     report::{Report, Series},
 };
 
@@ -30,9 +31,15 @@ impl<const REMOTE: bool> Command for Increment<REMOTE> {
     type Reply = i64;
 }
 
+/// With its connections open, as a running service has them.
+fn warm_pool(url: &str, size: u32) -> Pool {
+    Pool::builder().max_size(size).build(ConnectionManager::new(url)).expect("a pool")
+}
+
 /// From the queue to a committed handler that does nothing, in messages a second.
-pub fn inbox_rate(bench: &Bench, count: u32, threads: Option<usize>) -> f64 {
+pub fn inbox_rate(bench: &Bench, count: u32, threads: Option<usize>, delay: Duration) -> f64 {
     let sandbox = bench.sandbox("orders");
+    let links = Links::new(&sandbox, delay);
     let sender = sandbox.neighbour("sender");
     bench.relay(&sandbox).stop();
     sender.run(&format!(
@@ -45,10 +52,10 @@ pub fn inbox_rate(bench: &Bench, count: u32, threads: Option<usize>) -> f64 {
 
     static HANDLED: AtomicU64 = AtomicU64::new(0);
     HANDLED.store(0, SeqCst);
-    let worker = Worker::new(pool(&sandbox.database_url, 70))
+    let worker = Worker::new(warm_pool(&links.database_url, 1 + threads.unwrap_or(4) as u32))
         .command(|_, _: Increment<false>, _| Ok(HANDLED.fetch_add(1, SeqCst) as i64));
     let running = threads.into_iter().fold(worker, Worker::threads).start().expect("a worker");
-    let (_relay, start) = (bench.relay(&sandbox), Instant::now());
+    let (_relay, start) = (bench.relay_over(&sandbox, &links), Instant::now());
     wait_up_to(PATIENCE, "the handlers", || {
         (HANDLED.load(SeqCst) >= count.into() && sandbox.count("outbox.inbox") == 0).then_some(())
     });
@@ -59,7 +66,7 @@ pub fn inbox_rate(bench: &Bench, count: u32, threads: Option<usize>) -> f64 {
 }
 
 pub fn inbox(bench: &Bench, report: &mut Report) {
-    let rate = Series::from_iter((0..bench.rounds).map(|_| inbox_rate(bench, 20_000, None)))
+    let rate = Series::from_iter((0..bench.rounds).map(|_| inbox_rate(bench, 20_000, None, Duration::ZERO)))
         .show("queue to inbox to handler committed", "/s");
     report.at_least("messages handled a second", rate, 5000.0);
 }
@@ -71,12 +78,18 @@ pub struct Sagas {
     saga: Saga<i64>,
     steps: i64,
     started: AtomicU64,
+    pool: Pool,
+    _links: [Links; 2],
     pub orders: Sandbox,
     _other: Sandbox,
 }
 
 impl Sagas {
     pub fn new<const REMOTE: bool>(bench: &Bench, steps: i64) -> Self {
+        Self::with_delay::<REMOTE>(bench, steps, Duration::ZERO)
+    }
+
+    pub fn with_delay<const REMOTE: bool>(bench: &Bench, steps: i64, delay: Duration) -> Self {
         let step = |number: &i64| Increment::<REMOTE>(*number);
         let first = Saga::<i64>::named("count").step("0", step).on_reply(|number, reply| *number = reply);
         let saga = (1..steps)
@@ -84,23 +97,27 @@ impl Sagas {
             .finish();
         let orders = bench.sandbox("orders");
         let other = orders.neighbour("other");
-        let worker = |service: &Sandbox| Worker::new(pool(&service.database_url, 10));
+        let links = [&orders, &other].map(|service| Links::new(service, delay));
+        let worker = |service: usize| Worker::new(warm_pool(&links[service].database_url, 5));
         let participant = |worker: Worker| worker.command(|_, Increment::<REMOTE>(number), _| Ok(number + 1));
         let workers = if REMOTE {
-            vec![worker(&orders).saga(&saga), participant(worker(&other))]
+            vec![worker(0).saga(&saga), participant(worker(1))]
         } else {
-            vec![participant(worker(&orders).saga(&saga))]
+            vec![participant(worker(0).saga(&saga))]
         };
         Self {
             workers: workers.into_iter().map(|worker| worker.start().expect("a worker")).collect(),
             _relays: [&orders, &other]
                 .iter()
+                .zip(&links)
                 .take(1 + usize::from(REMOTE))
-                .map(|service| bench.relay(service))
+                .map(|(service, links)| bench.relay_over(service, links))
                 .collect(),
             saga,
             steps,
             started: AtomicU64::new(0),
+            pool: warm_pool(&links[0].database_url, 4),
+            _links: links,
             orders,
             _other: other,
         }
@@ -108,7 +125,7 @@ impl Sagas {
 
     /// Sagas a second, from the first start to the last end.
     pub fn rate(&self, count: u64) -> f64 {
-        let (start, mut connections) = (Instant::now(), [(); 4].map(|()| self.orders.connect()));
+        let (start, mut connections) = (Instant::now(), [(); 4].map(|()| self.pool.get().expect("a connection")));
         thread::scope(|scope| {
             for conn in &mut connections {
                 scope.spawn(|| {
@@ -128,11 +145,11 @@ impl Sagas {
 
     /// The median milliseconds of one saga at a time.
     pub fn alone(&self) -> f64 {
-        let pool = self.orders.pool();
+        let pool = &self.pool;
         let waits = (0..50).map(|_| {
             let (key, start) = (self.started.fetch_add(1, SeqCst), Instant::now());
             self.saga.start(&mut pool.get().expect("a connection"), key, &0).expect("a start");
-            assert_eq!(self.saga.wait(&pool, key, PATIENCE).expect("the saga").state, State::Completed);
+            assert_eq!(self.saga.wait(pool, key, PATIENCE).expect("the saga").state, State::Completed);
             start.elapsed().as_secs_f64() * 1000.0
         });
         Series::from_iter(waits).median()

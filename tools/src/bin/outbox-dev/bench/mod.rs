@@ -9,7 +9,9 @@ mod report;
 mod wide;
 mod writer;
 
-use outbox_dev::{Sandbox, process::Process, servers::Servers};
+use std::time::Duration;
+
+use outbox_dev::{Sandbox, process::Process, proxy::Proxy, servers::Servers};
 use report::Report;
 
 #[derive(clap::Args)]
@@ -49,7 +51,11 @@ pub struct Bench {
 impl Bench {
     /// One with default settings, once it is publishing.
     fn relay(&self, sandbox: &Sandbox) -> Process {
-        let relay = sandbox.spawn_relay(&[]);
+        self.relay_over(sandbox, &Links::new(sandbox, Duration::ZERO))
+    }
+
+    fn relay_over(&self, sandbox: &Sandbox, links: &Links) -> Process {
+        let relay = sandbox.spawn_relay(&links.settings());
         relay.wait_for_log("publishing");
         relay
     }
@@ -60,6 +66,27 @@ impl Bench {
 
     fn sandbox(&self, service: &str) -> Sandbox {
         Sandbox::on(self.servers.addresses.clone(), service)
+    }
+}
+
+/// A service's links to both servers, with a delay each way, or direct if that is zero.
+struct Links {
+    database_url: String,
+    amqp_url: String,
+    _proxies: Option<[Proxy; 2]>,
+}
+
+impl Links {
+    fn new(sandbox: &Sandbox, delay: Duration) -> Self {
+        let direct = [&sandbox.database_url, &sandbox.amqp_url];
+        let proxies = (!delay.is_zero()).then(|| direct.map(|url| Proxy::with_delay(url, delay)));
+        let [database_url, amqp_url] =
+            proxies.as_ref().map_or(direct, |[database, broker]| [&database.url, &broker.url]).map(String::clone);
+        Self { database_url, amqp_url, _proxies: proxies }
+    }
+
+    fn settings(&self) -> [(&str, &str); 2] {
+        [("DATABASE_URL", &self.database_url), ("AMQP_URL", &self.amqp_url)]
     }
 }
 

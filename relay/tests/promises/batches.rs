@@ -1,0 +1,89 @@
+//! Work that shares a statement or a transaction ends as it would have alone.
+
+use diesel::connection::SimpleConnection;
+use outbox_dev::Sandbox;
+use outbox_lib::{Error, Outgoing, Saga, Worker};
+use serde_json::json;
+
+use crate::{sagas::Do, start};
+
+#[test]
+fn one_sagas_trouble_harms_none_that_move_with_it() {
+    let sandbox = Sandbox::new("orders");
+    sandbox.run("CREATE TABLE endings (n bigint CHECK (n <> 3)); UPDATE outbox.service SET max_attempts = 1");
+    let saga = Saga::<i64>::named("trip")
+        .step("a", |_| Do("a".into()))
+        .on_reply(|n, _| assert_ne!(*n, 1, "a closure that panics"))
+        .step("b", |_| Do("b".into()))
+        .only_if(|n| *n > 5)
+        .on_completed(|conn, n| conn.batch_execute(&format!("INSERT INTO endings VALUES ({n})")));
+    (0..40).for_each(|n| drop(sandbox.with_conn(|conn| saga.start(conn, n, &n)).unwrap()));
+    // Each is answered twice, and saga 2 with a reply that does not decode.
+    sandbox.run(
+        "SELECT outbox.tell_saga(call, 'ok', NULL, CASE key WHEN '2' THEN '{' ELSE '7' END::bytea)
+         FROM outbox.saga_call JOIN outbox.saga ON id = saga_id, generate_series(1, 2) ORDER BY key::integer",
+    );
+    let mut busy = sandbox.connect();
+    busy.batch_execute("BEGIN; SELECT FROM outbox.saga WHERE key = '6' FOR UPDATE").unwrap();
+
+    let _worker = start(Worker::new(sandbox.pool()).threads(5).saga(&saga));
+    sandbox.wait_for_count("outbox.saga WHERE step = 'b'", 33);
+    busy.batch_execute("COMMIT").unwrap();
+    sandbox.wait_for_count("outbox.inbox WHERE NOT dead", 0);
+    assert_eq!(sandbox.column("SELECT n FROM endings ORDER BY n"), json!([0, 4, 5]));
+    assert_eq!(
+        sandbox.column("SELECT key FROM outbox.saga WHERE state = 'stuck' ORDER BY key"),
+        json!(["1", "2", "3"])
+    );
+    assert_eq!(sandbox.count(r#"outbox.message WHERE payload = '"b"'"#), 34);
+}
+
+#[test]
+fn news_whose_claim_has_passed_to_another_worker_is_not_marked_done() {
+    let sandbox = Sandbox::new("orders");
+    sandbox.run("SELECT outbox.receive('', NULL, 'n', '', '', NULL, NULL, NULL, NULL, '') FROM generate_series(1, 2)");
+    let stale =
+        "SELECT outbox.complete_news(array_agg(id), array_agg(CASE id WHEN 1 THEN claim ELSE gen_random_uuid() END))
+        FROM outbox.claim('{n}', 2)";
+    assert!(sandbox.try_run(stale).unwrap_err().contains("claim has run out"));
+}
+
+#[test]
+fn a_batch_of_deliveries_drops_its_duplicates_and_joins_each_keys_line() {
+    let sandbox = Sandbox::new("orders");
+    let deliver = |messages: &str| {
+        sandbox.run(&format!(
+            "SELECT outbox.receive_all(ARRAY(
+                 SELECT ('s', id, 'n', '', '', key, NULL, NULL, NULL, body::bytea)::outbox.delivery
+                 FROM (VALUES {messages}) m (id, key, body)))"
+        ));
+    };
+    deliver("('1', 'a', 'a1'), ('2', NULL, 'free')");
+    deliver(
+        "('3', 'b', 'b1'), ('1', 'a', 'old'), ('4', 'a', 'a2'), ('3', 'b', 'again'), (NULL, 'b', 'b2'), ('', 'a', 'a3')",
+    );
+    let round = || {
+        sandbox.column(
+            "SELECT encode(payload, 'escape') FROM outbox.claim('{n}', 10), outbox.complete(id, claim) ORDER BY 1",
+        )
+    };
+    assert_eq!(json!([round(), round(), round(), round()]), json!([["a1", "b1", "free"], ["a2", "b2"], ["a3"], []]));
+}
+
+#[test]
+fn a_bulk_enqueue_keeps_order_and_options_and_is_all_or_nothing() {
+    let sandbox = Sandbox::new("orders");
+    let many = || (0..2500).map(|n| Outgoing::new("q", n.to_string()).ordered_by("k").header("n", n));
+    let refused = sandbox.with_conn(|conn| Outgoing::enqueue_all(conn, many().chain([Outgoing::new("q", "").id("")])));
+    assert!(matches!(refused, Err(Error::Invalid(text)) if text.contains("message_id")));
+    assert_eq!(sandbox.count("outbox.message"), 0);
+
+    let later = Outgoing::new("q", "2500").deliver_at("2100-01-01T00:00:00Z".parse().unwrap()).mandatory(false);
+    let ids = sandbox.with_conn(|conn| Outgoing::enqueue_all(conn, many().chain([later]))).unwrap();
+    assert_eq!(sandbox.column("SELECT message_id FROM outbox.message ORDER BY position"), json!(ids));
+    assert_eq!(
+        sandbox.count("outbox.message WHERE ordering_key = 'k' AND headers ->> 'n' = encode(payload, 'escape')"),
+        2500
+    );
+    assert_eq!(sandbox.count("outbox.message WHERE due = '2100-01-01 00:00Z' AND NOT mandatory"), 1);
+}
