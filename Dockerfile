@@ -1,7 +1,12 @@
-FROM rust:1.95-bookworm AS build
+FROM rust:1.95-bookworm AS source
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --package outbox-relay --package shop
+
+FROM source AS build-shop
+RUN cargo build --release --locked --package shop
+
+FROM source AS build-relay
+RUN cargo build --release --locked --package outbox-relay && strip target/release/outbox-relay
 
 FROM debian:bookworm-slim AS base
 RUN apt-get update \
@@ -9,11 +14,12 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 USER 65534:65534
 
+# The example's services, for docker-compose.yml.
 FROM base AS shop
-COPY --from=build /src/target/release/shop-orders /src/target/release/shop-stock /src/target/release/shop-billing /usr/local/bin/
+COPY --from=build-shop /src/target/release/shop-orders /src/target/release/shop-stock /src/target/release/shop-billing /usr/local/bin/
 
 FROM base AS relay
-COPY --from=build /src/target/release/outbox-relay /usr/local/bin/
+COPY --from=build-relay /src/target/release/outbox-relay /usr/local/bin/
 HEALTHCHECK --interval=5s --timeout=5s --start-period=10s CMD ["outbox-relay", "probe"]
 ENTRYPOINT ["outbox-relay"]
 CMD ["run"]

@@ -35,6 +35,15 @@ BEGIN
     END IF;
 END $$;
 
+-- For a read, which need not keep a takeover waiting. It spares a relay that wakes from a pause from sending duplicates.
+CREATE FUNCTION outbox.snapshot_for(held bigint) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM outbox.lease WHERE fence = held) THEN
+        PERFORM outbox.check_fence(held);
+    END IF;
+    RETURN pg_current_snapshot();
+END $$;
+
 -- What a person must hear of. A row stays until the webhook has taken it.
 CREATE TABLE outbox.alert (
     id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -75,7 +75,7 @@ BEGIN
     WHERE total - size < max_bytes;
 END $$;
 
--- A cheap look for an idle relay: whether anything may have become ready since the snapshot `seen`.
+-- A cheap look for a quiet relay: whether anything may have become ready since the snapshot `seen`.
 CREATE FUNCTION outbox.may_have_more(seen pg_snapshot, after_due timestamptz, after_position bigint, server_started timestamptz)
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN

@@ -67,6 +67,10 @@ pub enum Error {
     /// Any other error of the database.
     #[error(transparent)]
     Database(DieselError),
+    /// Any other error of the database, through sqlx.
+    #[cfg(feature = "sqlx")]
+    #[error(transparent)]
+    Sqlx(sqlx::Error),
 }
 
 impl From<DieselError> for Error {
@@ -77,17 +81,10 @@ impl From<DieselError> for Error {
                 other => Self::Database(other),
             };
         };
-        let message = info.message();
-        match sqlstate(&error).as_deref() {
-            Some("22023") if message.starts_with("outbox: ") => Self::Invalid(message.into()),
-            Some("OB003") => {
-                let [resource, saga, saga_id] = [info.table_name(), info.column_name(), info.constraint_name()]
-                    .map(|field| field.unwrap_or_default().into());
-                Self::Locked { resource, saga, saga_id }
-            }
-            Some("3F000") if message.contains("outbox") => Self::no_schema(),
-            _ => Self::Database(error),
-        }
+        let fields = [info.table_name(), info.column_name(), info.constraint_name()];
+        sqlstate(&error)
+            .and_then(|code| Self::raised_by_schema(&code, info.message(), fields))
+            .unwrap_or(Self::Database(error))
     }
 }
 
@@ -98,6 +95,21 @@ impl Error {
     /// the transaction. This is true for those, for deadlocks, and for [`Error::Conflict`].
     pub fn is_conflict(&self) -> bool {
         Trouble::of(self) == Some(Trouble::Contention)
+    }
+
+    /// `fields` are the error's table, column and constraint.
+    pub(crate) fn raised_by_schema(sqlstate: &str, message: &str, fields: [Option<&str>; 3]) -> Option<Self> {
+        let [resource, saga, saga_id] = fields.map(|field| field.unwrap_or_default().into());
+        match sqlstate {
+            "22023" if message.starts_with("outbox: ") => Some(Self::Invalid(message.into())),
+            "OB003" => Some(Self::Locked { resource, saga, saga_id }),
+            "3F000" if message.contains("outbox") => Some(Self::no_schema()),
+            "42883" if message.contains("outbox.") => Some(Self::Schema(format!(
+                "{message}: run `outbox-relay migrate` of outbox-lib's release, {}; if the schema is newer than that, upgrade outbox-lib",
+                env!("CARGO_PKG_VERSION")
+            ))),
+            _ => None,
+        }
     }
 
     pub(crate) fn no_schema() -> Self {
@@ -113,7 +125,7 @@ impl Error {
     }
 }
 
-fn sqlstate(error: &DieselError) -> Option<String> {
+pub(crate) fn sqlstate(error: &DieselError) -> Option<String> {
     match error {
         DieselError::DatabaseError(_, info) => Some(info.sqlstate()?.as_str().to_owned()),
         _ => None,
@@ -142,6 +154,8 @@ impl Trouble {
             Some(Error::Conflict { .. }) => Some(Self::Contention),
             Some(Error::Locked { resource, .. }) => Some(Self::Locked(resource.clone())),
             Some(Error::Database(error)) => Self::of_database(error),
+            #[cfg(feature = "sqlx")]
+            Some(Error::Sqlx(error)) => Self::of_sqlstate(&error.as_database_error()?.code()?),
             _ => Self::of_database(error.downcast_ref()?),
         })
     }
@@ -152,10 +166,16 @@ impl Trouble {
             return Some(Self::Outage);
         }
         match sqlstate(error)?.as_str() {
+            "OB003" => Some(Self::Locked(info.table_name()?.into())),
+            other => Self::of_sqlstate(other),
+        }
+    }
+
+    fn of_sqlstate(sqlstate: &str) -> Option<Self> {
+        match sqlstate {
             "40001" | "40P01" | "55P03" => Some(Self::Contention),
             "25006" | "53100" | "53300" | "57P01" | "57P02" | "57P03" | "58030" => Some(Self::Outage),
             "OB001" => Some(Self::Fenced),
-            "OB003" => Some(Self::Locked(info.table_name()?.into())),
             "OB002" => Some(Self::ClaimLost),
             _ => None,
         }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use diesel::PgConnection;
-use serde::Serialize;
 use serde_json::Value;
 
 use crate::{Error, row, sql};
@@ -73,7 +72,8 @@ impl Context {
 
     /// The same on every try and every resend. Give it to whatever you call outside the database.
     ///
-    /// For a command, it is also the token that [`reply`] and [`refuse`] take.
+    /// For a command, it is also the token that [`reply`](crate::reply()) and
+    /// [`refuse`](crate::refuse) take.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
     }
@@ -85,39 +85,18 @@ impl Context {
     }
 }
 
-/// Gives a deferred command its `ok` reply, if the transaction commits. `token` is the
-/// [`Context::idempotency_key`] that its handler got.
-///
-/// Returns `false` if the command had its answer already, so a webhook may come twice.
-pub fn reply(conn: &mut PgConnection, token: &str, reply: &impl Serialize) -> Result<bool, Error> {
-    reply_encoded(conn, token, &encode_reply(reply)?)
-}
-
-/// Refuses a deferred command, if the transaction commits. Otherwise like [`reply`].
-pub fn refuse(conn: &mut PgConnection, token: &str, reason: &str) -> Result<bool, Error> {
-    sql::one(conn, "SELECT outbox.reply($1, 'refused', $2, 'text/plain')", &[&token, &reason.as_bytes()])
-}
-
-pub(crate) fn encode_reply(reply: &impl Serialize) -> Result<Vec<u8>, Error> {
-    serde_json::to_vec(reply).map_err(Error::encode("the reply"))
-}
-
-pub(crate) fn reply_encoded(conn: &mut PgConnection, token: &str, reply: &[u8]) -> Result<bool, Error> {
-    sql::one(conn, "SELECT outbox.reply($1, 'ok', $2)", &[&token, &reply])
-}
-
 pub(crate) fn subscribe(conn: &mut PgConnection, exchange: &str, pattern: &str) -> Result<(), Error> {
     sql::run(conn, "SELECT outbox.subscribe($1, $2)", &[&exchange, &pattern]).map(drop)
 }
 
 /// Returns whether suspects wait.
-pub(crate) fn attend(conn: &mut PgConnection, names: &Vec<String>) -> Result<bool, Error> {
-    sql::one(conn, "SELECT outbox.attend($1)", &[names])
+pub(crate) fn attend(conn: &mut PgConnection, names: &[String]) -> Result<bool, Error> {
+    sql::one(conn, "SELECT outbox.attend($1)", &[&names])
 }
 
 pub(crate) fn claim(
     conn: &mut PgConnection,
-    names: &Vec<String>,
+    names: &[String],
     most: usize,
     alone: bool,
     since: Option<DateTime<Utc>>,
@@ -129,13 +108,13 @@ pub(crate) fn claim(
              attempt, idempotency_key, reply_token, saga_id::text, suspect, ready_at
          FROM set_config('synchronous_commit', 'off', true), outbox.claim($1, $2, make_interval(secs => $3), $4, $5)
          ORDER BY id",
-        &[names, &i32::try_from(most).unwrap_or(i32::MAX), &HOLD, &alone, &since],
+        &[&names, &i32::try_from(most).unwrap_or(i32::MAX), &HOLD, &alone, &since],
     )
 }
 
-pub(crate) fn renew(conn: &mut PgConnection, ids: &Vec<i64>, claims: &Vec<String>) -> Result<(), Error> {
+pub(crate) fn renew(conn: &mut PgConnection, ids: &[i64], claims: &[String]) -> Result<(), Error> {
     let renew = "SELECT outbox.renew($1, $2::uuid[], make_interval(secs => $3))";
-    sql::run(conn, renew, &[ids, claims, &HOLD]).map(drop)
+    sql::run(conn, renew, &[&ids, &claims, &HOLD]).map(drop)
 }
 
 pub(crate) fn postpone(conn: &mut PgConnection, id: i64, claim: &str, delay: Duration) -> Result<(), Error> {

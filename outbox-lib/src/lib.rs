@@ -7,11 +7,19 @@
 //! - Update without losing anyone's change: [`versioned!`] and [`AtVersion::at_version`].
 //! - Receive: give handlers to a [`Worker`].
 //! - Coordinate services: define a [`Saga`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `diesel-async` | `enqueue_async`, `start_async` and the like, and `update_async` |
+//! | `sqlx` | the same, but for versioned writes |
+//! | `opentelemetry` | W3C trace context, from the sender's span to the handler's |
 #![warn(missing_docs)]
 
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod admin;
+#[cfg(any(feature = "diesel-async", feature = "sqlx"))]
+mod asynchronous;
 mod error;
 mod inbox;
 mod lock;
@@ -19,6 +27,7 @@ mod message;
 mod outbox;
 #[doc(hidden)]
 pub mod pace;
+mod reply;
 mod request;
 pub mod saga;
 #[doc(hidden)]
@@ -30,11 +39,14 @@ mod trace;
 mod version;
 mod worker;
 
+#[cfg(any(feature = "diesel-async", feature = "sqlx"))]
+pub use asynchronous::{AsyncLink, refuse_async, reply_async};
 pub use error::{BoxError, Error};
-pub use inbox::{Context, refuse, reply};
+pub use inbox::Context;
 pub use lock::{Lockable, lock};
 pub use message::{Command, Message};
 pub use outbox::Outgoing;
+pub use reply::{refuse, reply};
 pub use saga::Saga;
 pub use schema::migrate;
 pub use version::{AtVersion, Expecting, Versioned, retry_on_conflict};

@@ -29,6 +29,15 @@ pub trait Message: Serialize + DeserializeOwned {
         self.outgoing().enqueue(conn)
     }
 
+    /// [`enqueue`](Self::enqueue), on an async connection.
+    #[cfg(any(feature = "diesel-async", feature = "sqlx"))]
+    fn enqueue_async<D>(
+        &self,
+        conn: &mut impl crate::AsyncLink<D>,
+    ) -> impl Future<Output = Result<String, Error>> + Send {
+        self.outgoing().enqueue_async(conn)
+    }
+
     /// Keeps this event in order with all other messages that have the same key.
     fn ordered_by(&self, key: impl ToString) -> Outgoing {
         self.outgoing().ordered_by(key)
@@ -50,5 +59,11 @@ pub trait Command: Message {
     /// Sends this command outside any saga, if the transaction commits. Nobody hears its reply.
     fn send(&self, conn: &mut PgConnection) -> Result<String, Error> {
         self.outgoing().to_service(Self::SERVICE).enqueue(conn)
+    }
+
+    /// [`send`](Self::send), on an async connection.
+    #[cfg(any(feature = "diesel-async", feature = "sqlx"))]
+    fn send_async<D>(&self, conn: &mut impl crate::AsyncLink<D>) -> impl Future<Output = Result<String, Error>> + Send {
+        self.outgoing().to_service(Self::SERVICE).enqueue_async(conn)
     }
 }

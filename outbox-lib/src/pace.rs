@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 const SOON: Duration = Duration::from_micros(600);
-/// Each row found adds this to the next wait. So from about 1,250 rows a second, batches grow.
+const FEW: usize = 4;
+/// Each row found beyond a few adds this to the next wait. So from about 1,250 rows a second, batches grow.
 const PER_ROW: Duration = Duration::from_micros(800);
 const LONGEST_LINGER: Duration = Duration::from_millis(20);
 /// A saga's next message comes within this.
@@ -35,5 +36,5 @@ impl Pace {
 
 /// How long to let the next batch gather, after one of this many rows.
 pub fn linger(rows: usize) -> Duration {
-    LONGEST_LINGER.min(PER_ROW * u32::try_from(rows.saturating_sub(1)).unwrap_or(u32::MAX))
+    LONGEST_LINGER.min(PER_ROW * u32::try_from(rows.saturating_sub(FEW)).unwrap_or(u32::MAX))
 }

@@ -6,6 +6,7 @@ use diesel::{
     PgConnection, QueryResult, RunQueryDsl,
     pg::Pg,
     query_builder::{AstPass, Query, QueryFragment, QueryId},
+    query_dsl::RunQueryDslSupport,
     sql_types::{Array, Binary, Bool, Nullable, Text, Timestamptz},
 };
 
@@ -35,9 +36,21 @@ pub struct Request {
     pub params: Vec<Param>,
 }
 
-impl Request {
-    pub(crate) fn run(self, conn: &mut PgConnection) -> Result<Option<String>, Error> {
-        Ok(self.get_result(conn)?)
+type Reader<T> = dyn FnOnce(Option<String>) -> Result<T, Error> + Send;
+
+/// A request, and how to read its result.
+pub struct Asking<T> {
+    pub request: Request,
+    pub read: Box<Reader<T>>,
+}
+
+impl<T> Asking<T> {
+    pub fn new(request: Request, read: impl FnOnce(Option<String>) -> Result<T, Error> + Send + 'static) -> Self {
+        Self { request, read: Box::new(read) }
+    }
+
+    pub fn ask(self, conn: &mut PgConnection) -> Result<T, Error> {
+        (self.read)(self.request.get_result(conn)?)
     }
 }
 
@@ -63,4 +76,4 @@ impl Query for Request {
     type SqlType = Nullable<Text>;
 }
 
-impl RunQueryDsl<PgConnection> for Request {}
+impl RunQueryDslSupport for Request {}

@@ -1,16 +1,17 @@
 //! Creates and upgrades the `outbox` schema.
 
-use std::{cmp::Ordering, time::Duration};
+use std::time::Duration;
 
 use diesel::{PgConnection, connection::SimpleConnection};
 
-use crate::{Error, sql};
+use crate::{Error, error::sqlstate, sql};
 
 macro_rules! migrations {
     ($($name:literal),*) => { &[$(include_str!(concat!("../migrations/", $name, "/up.sql"))),*] };
 }
 
-/// A schema's version is the number of these that it has had.
+/// A schema's version is the number of these that it has had. One that older programs can live
+/// with ends by saying so: `UPDATE outbox.migration SET serves = 9 WHERE version = 10`.
 const MIGRATIONS: &[&str] = migrations![
     "0001_service",
     "0002_enqueue",
@@ -29,7 +30,12 @@ const LOCK: &str = "SELECT pg_advisory_xact_lock(122550255775608);\n";
 const VERSION_TABLE: &str = "DO $$ BEGIN
     IF to_regnamespace('outbox') IS NULL THEN CREATE SCHEMA outbox; END IF;
 END $$;
-CREATE TABLE outbox.migration (version integer PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
+CREATE TABLE outbox.migration (
+    version    integer PRIMARY KEY,
+    -- The oldest version whose programs still work after it; by default, its own.
+    serves     integer,
+    applied_at timestamptz NOT NULL DEFAULT now()
+);
 ";
 
 /// Creates or upgrades the `outbox` schema, as `outbox-relay migrate` does, and returns the
@@ -49,7 +55,17 @@ pub fn migrate(conn: &mut PgConnection, service: Option<&str>) -> Result<String,
                     "the database's encoding is {encoding}, which cannot hold every message: use a UTF8 database"
                 )));
             }
-            conn.batch_execute(&statements(applied, service.unwrap_or(&database))?)?;
+            conn.batch_execute(&statements(applied, service.unwrap_or(&database))?).map_err(|error| match sqlstate(
+                &error,
+            )
+            .as_deref()
+            {
+                Some("42501") => Error::Schema(format!(
+                    "this role may not migrate the outbox schema ({error}): have an administrator run \
+                     `CREATE SCHEMA outbox AUTHORIZATION <role>`, or migrate as the schema's owner"
+                )),
+                _ => error.into(),
+            })?;
         }
         check(conn, service)
     })
@@ -99,18 +115,21 @@ pub fn version(conn: &mut PgConnection) -> Result<usize, Error> {
     Ok(usize::try_from(version).unwrap_or(0))
 }
 
-/// Checks that the schema is the current one and belongs to `service`. Returns the recorded name.
+/// Checks that the schema serves this program and belongs to `service`. Returns the recorded name.
 pub fn check(conn: &mut PgConnection, service: Option<&str>) -> Result<String, Error> {
-    let (found, needed) = (version(conn)?, MIGRATIONS.len());
-    let remedy = match found.cmp(&needed) {
-        _ if found == 0 => return Err(Error::no_schema()),
-        Ordering::Less => Some("run `outbox-relay migrate` of this program's release"),
-        Ordering::Greater => Some("upgrade this program"),
-        Ordering::Equal => None,
-    };
-    if let Some(remedy) = remedy {
+    let (found, needed, release) = (version(conn)?, MIGRATIONS.len(), env!("CARGO_PKG_VERSION"));
+    if found == 0 {
+        return Err(Error::no_schema());
+    }
+    let oldest_served: i32 = sql::one(conn, "SELECT max(coalesce(serves, version)) FROM outbox.migration", &[])?;
+    if found < needed || oldest_served.unsigned_abs() as usize > needed {
+        let remedy = if found < needed {
+            format!("upgrade the relay to {release}, and let it migrate or run `outbox-relay migrate`")
+        } else {
+            "a newer release has migrated it, so upgrade this program to that release".into()
+        };
         return Err(Error::Schema(format!(
-            "the outbox schema is at version {found}, and this program needs {needed}: {remedy}"
+            "the outbox schema is at version {found}, and this program (release {release}) needs {needed}: {remedy}"
         )));
     }
     let recorded: String = sql::one(conn, "SELECT name FROM outbox.service", &[])?;

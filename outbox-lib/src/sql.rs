@@ -40,6 +40,10 @@ impl<T: Typed> Typed for Vec<T> {
     type Sql = Array<T::Sql>;
 }
 
+impl<T: Typed> Typed for &[T] {
+    type Sql = Array<T::Sql>;
+}
+
 macro_rules! typed_tuples {
     ($(($($field:ident)+))*) => { $(
         impl<$($field: Typed),+> Typed for ($($field,)+) where ($($field::Sql,)+): SqlType {

@@ -3,7 +3,7 @@
 use std::{ops::Add, thread, time::Duration};
 
 use diesel::{
-    Column, Connection, ExpressionMethods, PgConnection, RunQueryDsl, Table,
+    Column, Connection, ExpressionMethods, PgConnection, QueryResult, RunQueryDsl, Table,
     associations::HasTable,
     dsl,
     expression::AsExpression,
@@ -55,10 +55,10 @@ impl Counter for BigInt {
     type Number = i64;
 }
 
-type Version<Row> = <<Row as HasTable>::Table as Versioned>::Version;
-type Number<Row> = <<Version<Row> as diesel::Expression>::SqlType as Counter>::Number;
-type Unchanged<Row> = dsl::Filter<Row, dsl::Eq<Version<Row>, Number<Row>>>;
-type Raise<Row> = dsl::Eq<Version<Row>, <Version<Row> as Add<Number<Row>>>::Output>;
+pub type Version<Row> = <<Row as HasTable>::Table as Versioned>::Version;
+pub type Number<Row> = <<Version<Row> as diesel::Expression>::SqlType as Counter>::Number;
+pub type Unchanged<Row> = dsl::Filter<Row, dsl::Eq<Version<Row>, Number<Row>>>;
+pub type Raise<Row> = dsl::Eq<Version<Row>, <Version<Row> as Add<Number<Row>>>::Output>;
 
 /// Adds [`at_version`](Self::at_version) to `table.find(id)`.
 pub trait AtVersion: HasTable<Table: Versioned> + Sized {
@@ -93,10 +93,7 @@ where
         (Changes, Raise<Row>): AsChangeset<Target = Row::Table>,
         dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>: AsQuery + LoadQuery<'q, PgConnection, New>,
     {
-        let version = Row::Table::VERSION;
-        let raise = version.eq(version + Number::<Row>::from(1));
-        let updated = diesel::update(self.unchanged()).set((changes, raise)).load(conn)?;
-        self.only(conn, updated)
+        only(self.updating(changes).load(conn)?)?.ok_or_else(|| self.conflict(self.version().get_result(conn)))
     }
 
     /// Deletes the row. It fails as [`update`](Self::update) does.
@@ -105,26 +102,51 @@ where
         dsl::delete<Unchanged<Row>>: ExecuteDsl<PgConnection>,
     {
         let deleted = ExecuteDsl::execute(diesel::delete(self.unchanged()), conn)?;
-        self.only(conn, vec![(); deleted])
+        only(vec![(); deleted])?.ok_or_else(|| self.conflict(self.version().get_result(conn)))
     }
+}
 
-    fn unchanged(&self) -> Unchanged<Row> {
+/// The statements, which every driver shares.
+impl<Row> Expecting<Row>
+where
+    Row: AtVersion + Clone + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>> + SelectDsl<Version<Row>>,
+    Unchanged<Row>: IntoUpdateTarget<Table = Row::Table>,
+{
+    pub(crate) fn unchanged(&self) -> Unchanged<Row> {
         self.row.clone().filter(Row::Table::VERSION.eq(self.expected))
     }
 
-    /// The one row that was written, or the reason why there was none.
-    fn only<T>(self, conn: &mut PgConnection, mut written: Vec<T>) -> Result<T, Error> {
-        if written.len() > 1 {
-            return Err(Error::Invalid(
-                "a versioned write matched several rows: roll back, and choose one row with `find`".into(),
-            ));
-        }
-        if let Some(row) = written.pop() {
-            return Ok(row);
-        }
-        let actual: Number<Row> = self.row.select(Row::Table::VERSION).get_result(conn)?;
-        Err(Error::Conflict { expected: self.expected.into(), actual: actual.into() })
+    pub(crate) fn updating<Changes>(&self, changes: Changes) -> dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>
+    where
+        Version<Row>: Add<Number<Row>, Output: AsExpression<<Version<Row> as diesel::Expression>::SqlType>>,
+        (Changes, Raise<Row>): AsChangeset<Target = Row::Table>,
+        dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>: AsQuery,
+    {
+        let version = Row::Table::VERSION;
+        diesel::update(self.unchanged()).set((changes, version.eq(version + Number::<Row>::from(1))))
     }
+
+    pub(crate) fn version(&self) -> dsl::Select<Row, Version<Row>> {
+        self.row.clone().select(Row::Table::VERSION)
+    }
+
+    /// Why nothing was written, given the version that was read afterwards.
+    pub(crate) fn conflict(&self, actual: QueryResult<Number<Row>>) -> Error {
+        actual.map_or_else(Error::from, |actual| Error::Conflict {
+            expected: self.expected.into(),
+            actual: actual.into(),
+        })
+    }
+}
+
+/// The one row that was written, if any was.
+pub fn only<T>(mut written: Vec<T>) -> Result<Option<T>, Error> {
+    if written.len() > 1 {
+        return Err(Error::Invalid(
+            "a versioned write matched several rows: roll back, and choose one row with `find`".into(),
+        ));
+    }
+    Ok(written.pop())
 }
 
 /// Runs a read-modify-write in a transaction, and again after each conflict, with a random pause,

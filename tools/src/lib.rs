@@ -7,6 +7,7 @@ pub mod client;
 pub mod http;
 pub mod process;
 pub mod proxy;
+pub mod python;
 pub mod sandbox;
 pub mod servers;
 pub mod shop;
@@ -47,5 +48,6 @@ mod manual {
     macro_rules! pages {
         ($($page:ident: $path:literal),*) => { $(#[doc = include_str!(concat!("../../", $path))] mod $page {})* };
     }
-    pages!(sending: "docs/sending.md", receiving: "docs/receiving.md", sagas: "docs/sagas.md", testing: "docs/testing.md", isolation: "docs/isolation.md");
+    pages!(adopting: "docs/adopting.md", async_drivers: "docs/async.md",
+        sending: "docs/sending.md", receiving: "docs/receiving.md", sagas: "docs/sagas.md", testing: "docs/testing.md", isolation: "docs/isolation.md");
 }

@@ -14,7 +14,7 @@ use super::{
     moves::Record,
     operate::{self, Resolution},
     progress::{State, Why},
-    requests::{Asking, checked_key},
+    requests::checked_key,
     store,
 };
 use crate::{Error, Message, Pool, row, sql};
@@ -59,17 +59,13 @@ pub fn history(conn: &mut PgConnection, id: &str) -> Result<Vec<HistoryLine>, Er
     )
 }
 
-fn ask<T>(conn: &mut PgConnection, (request, read): Asking<T>) -> Result<T, Error> {
-    read(request.run(conn)?)
-}
-
 impl<Data: SagaData, At> Saga<Data, At> {
     /// Starts a saga if, and only if, the transaction commits. Returns its id.
     ///
     /// Starting the same key again with the same data returns the saga that exists. With other
     /// data, it is an error.
     pub fn start(&self, conn: &mut PgConnection, key: impl ToString, data: &Data) -> Result<String, Error> {
-        Ok(ask(conn, self.starting(key, data)?)?.id)
+        Ok(self.starting(key, data)?.ask(conn)?.id)
     }
 
     /// Like [`start`](Self::start), with writes of your own that commit together with it.
@@ -85,7 +81,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
     ) -> Result<String, E> {
         let start = self.starting(key, data)?;
         conn.transaction(|conn| {
-            let started = ask(conn, start)?;
+            let started = start.ask(conn)?;
             if started.is_new {
                 store::act_for(conn, &started.id, "do", writes)?;
             }
@@ -95,7 +91,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
 
     /// Reads a saga's state and data.
     pub fn get(&self, conn: &mut PgConnection, key: impl ToString) -> Result<Instance<Data>, Error> {
-        ask(conn, self.getting(key)?)
+        self.getting(key)?.ask(conn)
     }
 
     /// Reads what has happened to a saga, oldest first.
@@ -125,7 +121,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
         key: impl ToString,
         signal: &Signal,
     ) -> Result<(), Error> {
-        ask(conn, self.signalling(key, signal)?)
+        self.signalling(key, signal)?.ask(conn)
     }
 
     /// Undoes a saga. It is an error once the pivot has been sent, or the saga has ended.

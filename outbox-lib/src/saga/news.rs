@@ -62,7 +62,7 @@ fn hear(conn: &mut PgConnection, code: &Code, job: &Context) -> Result<(), Failu
 /// Returns the inbox ids of the news that it has dealt with. Whatever could wait, fail or run a
 /// user's SQL is left for a transaction of its own, so that no saga can harm another.
 fn hear_together(conn: &mut PgConnection, code: &Code, jobs: &[Context]) -> Result<Vec<i64>, Error> {
-    let sagas = store::lock(conn, &jobs.iter().filter_map(|job| job.saga_id.as_deref()).collect(), false)?;
+    let sagas = store::lock(conn, &Vec::from_iter(jobs.iter().filter_map(|job| job.saga_id.as_deref())), false)?;
     let (mut moves, mut heard) = (Moves::default(), Vec::new());
     if sagas.first().is_none_or(|saga| saga.plan.shape() != code.plan.shape()) {
         return Ok(heard);

@@ -14,12 +14,9 @@ use super::{
 };
 use crate::{
     Error, Message,
-    request::{Param, Request},
+    request::{Asking, Param, Request},
     trace,
 };
-
-/// A request, and how to read its result.
-pub type Asking<T> = (Request, Box<dyn FnOnce(Option<String>) -> Result<T, Error> + Send>);
 
 pub struct Started {
     pub id: String,
@@ -104,7 +101,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
             }
             Some(NotStarted::Exists { .. }) => Err(Error::KeyTaken { saga: plan.name.clone(), key }),
         };
-        Ok((request, Box::new(read)))
+        Ok(Asking::new(request, read))
     }
 
     pub(crate) fn getting(&self, key: impl ToString) -> Result<Asking<Instance<Data>>, Error> {
@@ -117,7 +114,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
             let Found { id, state, step, progress, data } = parse(&result.ok_or(Error::NotFound)?)?;
             Ok(Instance { id, state, step, data: load(&data)?, why: progress.undoing })
         };
-        Ok((request, Box::new(read)))
+        Ok(Asking::new(request, read))
     }
 
     pub(crate) fn signalling<S: Message>(&self, key: impl ToString, signal: &S) -> Result<Asking<()>, Error> {
@@ -137,6 +134,6 @@ impl<Data: SagaData, At> Saga<Data, At> {
             }
             _ => Err(Error::NotFound),
         };
-        Ok((request, Box::new(read)))
+        Ok(Asking::new(request, read))
     }
 }

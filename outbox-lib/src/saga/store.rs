@@ -32,9 +32,9 @@ pub fn from_stored<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, Er
 }
 
 /// Locks and reads sagas that have one plan. Unless it `waits`, it leaves out those that are busy.
-pub fn lock(conn: &mut PgConnection, ids: &Vec<&str>, waits: bool) -> Result<Vec<Record>, Error> {
+pub fn lock(conn: &mut PgConnection, ids: &[&str], waits: bool) -> Result<Vec<Record>, Error> {
     let lock = "SELECT id::text, state, progress, data, trace, plan FROM outbox.lock_sagas($1::uuid[], $2)";
-    let mut rows: Vec<Row> = sql::all(conn, lock, &[ids, &waits])?;
+    let mut rows: Vec<Row> = sql::all(conn, lock, &[&ids, &waits])?;
     let Some(plan) = rows.iter_mut().find_map(|row| row.plan.take()) else { return Ok(Vec::new()) };
     let plan: Arc<Plan> = Arc::new(from_stored(plan)?);
     let read = |row: Row| {
@@ -49,7 +49,7 @@ pub fn lock(conn: &mut PgConnection, ids: &Vec<&str>, waits: bool) -> Result<Vec
 }
 
 pub fn lock_one(conn: &mut PgConnection, id: &str) -> Result<Option<Record>, Error> {
-    Ok(lock(conn, &vec![id], true)?.pop())
+    Ok(lock(conn, &[id], true)?.pop())
 }
 
 /// Makes a move that needs no closure.
@@ -65,7 +65,8 @@ pub fn write(conn: &mut PgConnection, moves: &Moves) -> Result<(), Error> {
     moves.chores.iter().try_for_each(|(saga, chore)| do_chore(conn, saga, chore).map(drop))
 }
 
-fn do_chore(conn: &mut PgConnection, saga: &String, chore: &Chore) -> Result<usize, Error> {
+fn do_chore(conn: &mut PgConnection, saga: &str, chore: &Chore) -> Result<usize, Error> {
+    let saga = &saga;
     match chore {
         Chore::Hasten { step, failures, backoff } => sql::run(
             conn,

@@ -101,7 +101,7 @@ impl<'a> Kit<'a> {
 
     /// Answers the last command of this type that a saga sent, and runs.
     pub fn reply<C: Command>(&mut self, reply: &C::Reply) -> Result<(), Error> {
-        self.answer(C::NAME, "ok", &inbox::encode_reply(reply)?)
+        self.answer(C::NAME, "ok", &crate::reply::encode(reply)?)
     }
 
     /// Refuses the last command of this type that a saga sent, and runs.

@@ -65,7 +65,7 @@ impl fmt::Debug for Failure {
 pub enum Answer<Reply> {
     /// The reply.
     Now(Reply),
-    /// The handler's writes commit. [`reply`](crate::reply) or [`refuse`](crate::refuse) gives the
+    /// The handler's writes commit. [`reply`](crate::reply()) or [`refuse`](crate::refuse) gives the
     /// answer later, from another transaction.
     Deferred,
 }

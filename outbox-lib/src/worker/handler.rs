@@ -6,7 +6,7 @@ use diesel::PgConnection;
 use serde::Serialize;
 
 use super::{Answer, Failure};
-use crate::{Context, Error, Message, inbox};
+use crate::{Context, Error, Message, inbox, reply};
 
 /// The encoded reply, or `None` if it is deferred.
 pub(crate) type Handled = Result<Option<Vec<u8>>, Failure>;
@@ -61,7 +61,7 @@ pub(crate) fn decode<M: Message>(job: &Context) -> Result<M, Error> {
 
 pub(crate) fn encode<Reply: Serialize>(answer: Answer<Reply>) -> Handled {
     match answer {
-        Answer::Now(reply) => Ok(Some(inbox::encode_reply(&reply)?)),
+        Answer::Now(reply) => Ok(Some(reply::encode(&reply)?)),
         Answer::Deferred => Ok(None),
     }
 }

@@ -176,7 +176,9 @@ fn external(link: &mut impl Link, job: &Context, body: impl FnOnce() -> Handled)
             let completed = sql::transaction(conn, IDLE_LIMIT, |conn| inbox::complete(conn, job, reply.as_deref()));
             match (completed, &job.call, &reply) {
                 (Err(error), Some(call), Some(reply)) if Trouble::of(&error) == Some(Trouble::ClaimLost) => {
-                    sql::transaction(conn, IDLE_LIMIT, |conn| inbox::reply_encoded(conn, call, reply).map(drop))
+                    sql::transaction(conn, IDLE_LIMIT, |conn| {
+                        crate::reply::succeeding(call, reply.clone()).ask(conn).map(drop)
+                    })
                 }
                 (completed, ..) => completed,
             }

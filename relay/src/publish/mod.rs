@@ -26,7 +26,7 @@ use crate::{amqp::Outcome, daemon::Term, database::Database, lease};
 
 /// Batches in flight, each on a channel of its own.
 const FLIGHTS: usize = 8;
-const IDLE_POLL: Duration = Duration::from_millis(25);
+const IDLE_POLL: Duration = Duration::from_millis(20);
 
 pub async fn run(term: &Term) -> Result<()> {
     let connected = select! {
@@ -64,11 +64,12 @@ pub async fn run(term: &Term) -> Result<()> {
             let (fence, ledger) = (term.fence, window.take_ledger());
             let plan =
                 (!winding_down).then(|| reader.plan(&window, ledger.moves_parked())).filter(|plan| !plan.is_empty());
+            let doze = window.is_empty().then_some(pace);
             call.set(
                 database
                     .call(move |conn| {
                         ledger.write(conn, fence)?;
-                        plan.map_or(Ok(Vec::new()), |plan| plan.fetch(conn))
+                        plan.map_or(Ok(Vec::new()), |plan| plan.fetch(conn, fence, doze))
                     })
                     .fuse(),
             );
@@ -82,11 +83,9 @@ pub async fn run(term: &Term) -> Result<()> {
                 let before = window.admitted;
                 let more = reader.absorb(&mut window, fetched?);
                 let pause = pace.after((window.admitted - before).max(usize::from(!window.is_empty())));
-                next_read = Instant::now() + if more { Duration::ZERO } else { pause };
-                if window.is_empty() && !more {
-                    while !term.is_stopping() && !database.call(reader.doze(pace)).await? {}
-                    next_read = Instant::now();
-                }
+                // A doze waits on its own thread, which is cheaper and more exact than a timer.
+                let at_once = more || window.is_empty() && reader.is_quiet();
+                next_read = Instant::now() + if at_once { Duration::ZERO } else { pause };
             }
             Some(landed) = flights.next() => match landed {
                 Ok((batch, outcomes)) => batch.into_iter().zip(outcomes).for_each(|(row, outcome)| window.land(row, outcome)),
@@ -100,7 +99,7 @@ pub async fn run(term: &Term) -> Result<()> {
 
 async fn fly(term: &Term, mut batch: Vec<Row>) -> Result<(Vec<Row>, Vec<Outcome>)> {
     batch.iter_mut().for_each(Row::put_off_expiry);
-    let outcomes = term.publisher.send(&Vec::from_iter(batch.iter().map(|row| &row.envelope))).await?;
+    let outcomes = term.publisher.send(&Vec::from_iter(batch.iter().map(|row| &*row.envelope))).await?;
     // A blocked broker may have held a command for long.
     batch.iter_mut().for_each(Row::put_off_expiry);
     let metrics = &term.relay.metrics;

@@ -33,6 +33,8 @@ pub struct Reader {
     next_parked: Instant,
     next_sweep: Instant,
     parked_first: bool,
+    /// The last read of all keys brought little, and left nothing behind.
+    is_quiet: bool,
 }
 
 enum Source {
@@ -44,6 +46,8 @@ enum Source {
 pub struct Plan {
     sources: Vec<(Source, usize)>,
     room: Room,
+    /// Set if all has been read. Then the reads are made only if a cheap look finds that worth it.
+    caught_up: Option<Stream>,
 }
 
 pub enum Fetched {
@@ -62,12 +66,15 @@ impl Reader {
             next_parked: now,
             next_sweep: now + SWEEP_EVERY,
             parked_first: false,
+            is_quiet: false,
         }
     }
 
     pub fn plan(&mut self, window: &Window, parked_moved: bool) -> Plan {
         let mut sources = Vec::new();
-        let Some(room) = window.room() else { return Plan { sources, room: Room { rows: 0, bytes: 0 } } };
+        let Some(room) = window.room() else {
+            return Plan { sources, room: Room { rows: 0, bytes: 0 }, caught_up: None };
+        };
         if Instant::now() >= self.next_sweep {
             self.next_sweep = Instant::now() + SWEEP_EVERY;
             self.main.rewind();
@@ -90,23 +97,11 @@ impl Reader {
                 sources.push((Source::Stream(stream.clone(), Keys::Only(key.clone())), LANE.rows - lane.rows));
             }
         }
-        Plan { sources, room }
+        Plan { sources, room, caught_up: self.is_quiet().then(|| self.main.clone()) }
     }
 
-    /// For when nothing is in hand: waits on the calling thread, with cheap looks, for a little
-    /// while. That returns whether to read.
-    pub fn doze(&self, mut pace: Pace) -> impl FnOnce(&mut PgConnection) -> Result<bool, Error> + use<> {
-        let (stream, must_sweep) = (self.main.clone(), Instant::now() >= self.next_sweep);
-        move |conn| {
-            let began = Instant::now();
-            while began.elapsed() < DOZE {
-                std::thread::sleep(pace.after(0));
-                if must_sweep || stream.may_have_more(conn)? {
-                    return Ok(true);
-                }
-            }
-            Ok(false)
-        }
+    pub fn is_quiet(&self) -> bool {
+        self.is_quiet && self.hot.is_empty()
     }
 
     /// Returns whether any source has more to give at once.
@@ -116,6 +111,7 @@ impl Reader {
             let rows = match fetched {
                 Fetched::Parked(rows) => rows,
                 Fetched::Main(mut page) => {
+                    self.is_quiet = !page.more && page.rows.len() <= 1;
                     page.rows.retain(|row| !window.holds(row));
                     more |= self.split_hot_keys(window, &mut page.rows) | page.more;
                     self.main = page.next;
@@ -162,8 +158,17 @@ impl Plan {
         self.sources.is_empty()
     }
 
-    pub fn fetch(self, conn: &mut PgConnection) -> Result<Vec<Fetched>, Error> {
-        let mut fetched = Vec::new();
+    /// With a `pace`, nothing else is going on, so it keeps looking for a little while.
+    pub fn fetch(self, conn: &mut PgConnection, fence: i64, mut pace: Option<Pace>) -> Result<Vec<Fetched>, Error> {
+        let (mut fetched, began) = (Vec::new(), Instant::now());
+        while let Some(stream) = &self.caught_up {
+            pace.iter_mut().for_each(|pace| std::thread::sleep(pace.after(0)));
+            if stream.may_have_more(conn)? {
+                break;
+            } else if pace.is_none() || began.elapsed() > DOZE {
+                return Ok(fetched);
+            }
+        }
         let mut bytes = self.room.bytes;
         for (source, rows) in self.sources {
             if bytes == 0 {
@@ -172,11 +177,15 @@ impl Plan {
             let next = match source {
                 Source::Parked { in_hand } => Fetched::Parked(read_parked(conn, &in_hand, Room { rows, bytes })?),
                 Source::Stream(stream, keys @ Keys::AllBut(_)) => {
-                    Fetched::Main(stream.read(conn, &keys, Room { rows, bytes })?)
+                    Fetched::Main(stream.read(conn, fence, &keys, Room { rows, bytes })?)
                 }
                 Source::Stream(stream, Keys::Only(key)) => {
-                    let page =
-                        stream.read(conn, &Keys::Only(key.clone()), Room { rows, bytes: bytes.min(LANE.bytes / 2) })?;
+                    let page = stream.read(
+                        conn,
+                        fence,
+                        &Keys::Only(key.clone()),
+                        Room { rows, bytes: bytes.min(LANE.bytes / 2) },
+                    )?;
                     Fetched::Hot(key, page)
                 }
             };
@@ -190,11 +199,11 @@ impl Plan {
     }
 }
 
-fn read_parked(conn: &mut PgConnection, in_hand: &Vec<i64>, room: Room) -> Result<Vec<Row>, Error> {
+fn read_parked(conn: &mut PgConnection, in_hand: &[i64], room: Room) -> Result<Vec<Row>, Error> {
     let rows: Vec<(PgTimestamp, Outgoing)> = sql::all(
         conn,
         "SELECT statement_timestamp(), * FROM outbox.read_parked($1, $2::integer, $3)",
-        &[in_hand, &(room.rows as i64), &(room.bytes as i64)],
+        &[&in_hand, &(room.rows as i64), &(room.bytes as i64)],
     )?;
     let read_at = Instant::now();
     Ok(rows.into_iter().map(|(now, row)| Row::new(row, true, now, read_at)).collect())

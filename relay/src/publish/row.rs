@@ -56,7 +56,8 @@ pub struct Row {
     pub place: Place,
     pub route: Route,
     pub size: usize,
-    pub envelope: Envelope,
+    /// Boxed, since a row is moved many times.
+    pub envelope: Box<Envelope>,
     /// How long a saga's command had waited when it was published, if that was long.
     pub late_by: Option<TimeDelta>,
 
@@ -74,7 +75,7 @@ impl Row {
                 _ => Route::Send,
             },
             size: row.size.unsigned_abs() as usize,
-            envelope: Envelope {
+            envelope: Box::new(Envelope {
                 message_id: row.message_id,
                 name: row.name,
                 exchange: row.exchange,
@@ -86,7 +87,7 @@ impl Row {
                 timestamp: (row.created_at.0 / 1_000_000 + PG_EPOCH).unsigned_abs(),
                 mandatory: row.mandatory,
                 payload: row.payload,
-            },
+            }),
             late_by: None,
             age_when_read: TimeDelta::microseconds(now.0.saturating_sub(row.created_at.max(row.due).0)),
             read_at,

@@ -64,7 +64,7 @@ impl Stream {
         sql::one(conn, look, &[snapshot, due, position, &self.server_started])
     }
 
-    pub fn read(&self, conn: &mut PgConnection, keys: &Keys, room: Room) -> Result<Page, Error> {
+    pub fn read(&self, conn: &mut PgConnection, fence: i64, keys: &Keys, room: Room) -> Result<Page, Error> {
         let (only, skip) = match keys {
             Keys::Only(key) => (Some(key.as_str()), &Vec::new()),
             Keys::AllBut(keys) => (None, keys),
@@ -73,13 +73,13 @@ impl Stream {
         // One statement, so that both lists and the snapshot agree.
         let fetched: Vec<(Option<Header>, Option<Outgoing>)> = sql::all(
             conn,
-            "SELECT pg_current_snapshot()::text, statement_timestamp(), pg_postmaster_start_time(), (NULL::outbox.outgoing).*
+            "SELECT outbox.snapshot_for($11), statement_timestamp(), pg_postmaster_start_time(), (NULL::outbox.outgoing).*
              UNION ALL SELECT NULL, NULL, NULL, * FROM outbox.read_page(false, $1, $2, $7::pg_snapshot, $8, $9, $3::integer, $10)
              UNION ALL SELECT NULL, NULL, NULL, * FROM outbox.read_page(true, $4, $5, $7::pg_snapshot, $8, $9, $6::integer, $10)",
             &[
                 &self.immediate.after.0, &self.immediate.after.1, &(limits[0] as i64),
                 &self.delayed.after.0, &self.delayed.after.1, &(limits[1] as i64),
-                &self.snapshot, &only, skip, &(room.bytes as i64),
+                &self.snapshot, &only, skip, &(room.bytes as i64), &fence,
             ],
         )?;
         let header = fetched.iter().find_map(|(header, _)| header.clone());

@@ -9,7 +9,10 @@ use outbox_dev::{
     servers::Addresses,
     wait_until,
 };
+use outbox_lib::{Message, Worker};
 use serde_json::json;
+
+use crate::{Tick, record, start, ticking};
 
 #[test]
 fn migrating_is_safe_twice_and_at_once_and_records_the_name() {
@@ -24,8 +27,27 @@ fn migrating_is_safe_twice_and_at_once_and_records_the_name() {
         assert!(sandbox.cli_error(&[command, "--service", "billing"]).contains("belongs to the service \"orders\""));
     }
     assert!(sandbox.cli_error(&["run", "--retry-base", "5"]).contains("OUTBOX_RETRY_BASE"));
-    sandbox.run("INSERT INTO outbox.migration VALUES (999)");
+}
+
+#[test]
+fn programs_one_schema_version_apart_work_together_or_say_which_to_upgrade() {
+    let sandbox = ticking();
+    let worker = || Worker::new(sandbox.pool()).event(record);
+    let refusal = || worker().start().err().unwrap().to_string();
+    sandbox.run("INSERT INTO outbox.migration SELECT max(version) + 1, max(version) FROM outbox.migration");
+    {
+        let (_worker, _relay) = (start(worker()), sandbox.relay());
+        sandbox.with_conn(|conn| Tick(1).enqueue(conn)).unwrap();
+        sandbox.wait_for_count("ticks", 1);
+    }
+    sandbox.run("UPDATE outbox.migration SET serves = NULL");
     assert!(sandbox.cli_error(&["run"]).contains("upgrade this program"));
+    assert!(refusal().contains("upgrade this program"));
+
+    sandbox.run("DELETE FROM outbox.migration WHERE version > (SELECT max(version) - 2 FROM outbox.migration)");
+    assert!(refusal().contains("upgrade the relay"));
+    sandbox.run("ALTER FUNCTION outbox.put RENAME TO older");
+    assert!(sandbox.with_conn(|conn| Tick(2).enqueue(conn)).unwrap_err().to_string().contains("outbox-relay migrate"));
 }
 
 #[test]

@@ -105,6 +105,9 @@ fn the_documented_grants_are_enough_and_nobody_is_a_superuser() {
         let sql = manual.split("```").find(|block| block.contains(first_line)).unwrap().trim_start_matches("sql");
         sql.replace("orders_db", &sandbox.database).replace("orders_", &format!("{prefix}_"))
     };
+    assert!(
+        sandbox.cli_error(&["migrate", "--database-url", &url(&owner)]).contains("CREATE SCHEMA outbox AUTHORIZATION")
+    );
     sandbox.run(&block("-- As an administrator"));
     let script = output(sandbox.command(&["migrate", "--print-sql"]).env_remove("DATABASE_URL"));
     let as_owner = &mut <diesel::PgConnection as diesel::Connection>::establish(&url(&owner)).unwrap();

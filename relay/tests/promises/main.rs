@@ -3,7 +3,9 @@
 mod barrier;
 mod batches;
 mod cli;
+mod drivers;
 mod foreign;
+mod formats;
 mod growth;
 mod handlers;
 mod infrastructure;

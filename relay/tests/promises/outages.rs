@@ -74,6 +74,9 @@ fn a_standby_takes_over_from_a_dead_or_frozen_relay_which_can_then_do_no_harm() 
         let refusal =
             sandbox.try_run(&format!("SELECT outbox.remove_sent({old_fence}, '{{}}', '{{}}', '{{}}')")).unwrap_err();
         assert!(refusal.contains("taken over"));
+        assert!(
+            sandbox.try_run(&format!("SELECT outbox.snapshot_for({old_fence})")).unwrap_err().contains("taken over")
+        );
         if signal == Signal::SIGSTOP {
             active.signal(Signal::SIGCONT);
             active.wait_for_log("standing by");

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod packages;
 mod soak;
 
 use std::{panic, process::Command, thread};
@@ -42,6 +43,8 @@ enum Task {
     Soak(soak::Args),
     #[command(hide = true)]
     SoakWorker,
+    /// Package both crates, and use them from outside the checkout
+    Packages,
     /// Keep the servers up, with an empty database to try things on
     Servers,
 }
@@ -55,6 +58,7 @@ fn main() {
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::SoakWorker => soak::delivery::worker(),
+        Task::Packages => packages::check(),
         Task::Servers => servers(),
     });
     clean_up_and_exit(i32::from(!passed.unwrap_or(false)))

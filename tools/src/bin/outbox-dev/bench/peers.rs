@@ -1,38 +1,21 @@
 //! The programs that the product is measured against.
 
-use std::{fs, path::Path, process::Command, time::Instant};
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lapin::{BasicProperties, options::BasicPublishOptions};
 use outbox_dev::{
     Sandbox,
     client::{block_on, table, text},
-    process::{Process, output},
+    process::Process,
+    python,
 };
 use serde_json::Value;
 
-const REQUIREMENTS: &str = include_str!("../../../../peers/requirements.txt");
-
 /// Runs one of the scripts in `tools/peers`, and returns the JSON that it prints.
 pub fn python(sandbox: &Sandbox, script: &str, arguments: &[&str]) -> Value {
-    let (scripts, venv) = (
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("peers"),
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/peers"),
-    );
-    if fs::read_to_string(venv.join("installed")).ok().as_deref() != Some(REQUIREMENTS) {
-        println!("Installing the peers into target/peers with pip.");
-        output(Command::new("python3").args(["-m", "venv"]).arg(&venv));
-        output(
-            Command::new(venv.join("bin/pip")).args(["install", "--requirement"]).arg(scripts.join("requirements.txt")),
-        );
-        fs::write(venv.join("installed"), REQUIREMENTS).expect("to write in target");
-    }
-    let mut command = Command::new(venv.join("bin/python"));
-    command
-        .arg(scripts.join(script))
-        .args(arguments)
-        .env("DATABASE_URL", &sandbox.database_url)
-        .env("AMQP_URL", &sandbox.amqp_url);
+    let mut command = python::script(&format!("tools/peers/{script}"));
+    command.args(arguments).env("DATABASE_URL", &sandbox.database_url).env("AMQP_URL", &sandbox.amqp_url);
     let mut peer = Process::spawn(&mut command);
     assert!(peer.wait().success(), "{script} failed");
     peer.log().lines().rev().find_map(|line| serde_json::from_str(line).ok()).expect("the peer's result")
