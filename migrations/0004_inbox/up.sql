@@ -254,12 +254,15 @@ BEGIN
         FROM unnest(ids, claims) held (id, claim)));
 END $$;
 
--- Deletes a row and lets the next of its key run.
-CREATE FUNCTION outbox.remove_from_inbox(finished bigint) RETURNS outbox.inbox LANGUAGE plpgsql AS $$
+-- Deletes a row and lets the next of its key run. Given a claim that no longer stands, it fails the transaction.
+CREATE FUNCTION outbox.remove_from_inbox(finished bigint, held uuid DEFAULT NULL) RETURNS outbox.inbox LANGUAGE plpgsql AS $$
 DECLARE
     m outbox.inbox;
 BEGIN
-    DELETE FROM outbox.inbox WHERE id = finished RETURNING * INTO m;
+    DELETE FROM outbox.inbox WHERE id = finished AND (held IS NULL OR claim = held) RETURNING * INTO m;
+    IF NOT FOUND AND held IS NOT NULL THEN
+        RETURN outbox.claim_lost();
+    END IF;
     IF m.waits_for IS NOT NULL THEN
         PERFORM outbox.wake(m.waits_for);
     END IF;
@@ -272,14 +275,6 @@ END $$;
 CREATE FUNCTION outbox.claim_lost() RETURNS outbox.inbox LANGUAGE plpgsql AS $$
 BEGIN
     RAISE 'outbox: the claim has run out, and another worker has the message: roll back' USING ERRCODE = 'OB002';
-END $$;
-
--- Removes a claimed row, or fails the transaction if the claim no longer stands.
-CREATE FUNCTION outbox.finish(id bigint, claim uuid) RETURNS outbox.inbox LANGUAGE plpgsql AS $$
-DECLARE
-    m outbox.inbox := outbox.remove_from_inbox(id);
-BEGIN
-    RETURN CASE WHEN m.claim = claim THEN m ELSE outbox.claim_lost() END;
 END $$;
 
 -- Locks a claimed row, or fails the transaction if the claim no longer stands.

@@ -115,22 +115,23 @@ DECLARE
     own outbox.barrier;
     verdict text;
 BEGIN
+    -- The usual call is a saga's first for its step, and nothing stands against it.
+    INSERT INTO outbox.barrier (step, direction, state)
+    SELECT outbox.step_of(i.call), 'do', 'none' FROM (
+        SELECT call, headers FROM outbox.inbox WHERE inbox.id = begin.id AND (inbox.claim = begin.claim) IS TRUE) i
+    WHERE NOT external AND i.call LIKE 'saga:%:do:0'
+      AND NOT outbox.is_before(i.headers ->> 'outbox-first-sent', (SELECT barrier_horizon FROM outbox.service))
+      AND NOT outbox.is_before(i.headers ->> 'outbox-expires', statement_timestamp())
+      AND (SELECT true FROM outbox.released WHERE saga_id = split_part(i.call, ':', 2)::uuid) IS NULL
+    ON CONFLICT DO NOTHING RETURNING outbox.act_for('saga:' || step || ':do:0', begin.id) INTO verdict;
+    IF FOUND THEN
+        RETURN true;
+    END IF;
     SELECT * INTO m FROM outbox.inbox i WHERE i.id = begin.id;
     IF m.claim IS DISTINCT FROM claim THEN
         RETURN false;
     ELSIF m.call IS NULL THEN
         RETURN true;
-    END IF;
-    -- The usual call is a saga's first for its step, and nothing stands against it.
-    INSERT INTO outbox.barrier (step, direction, state)
-    SELECT outbox.step_of(m.call), 'do', 'none' FROM outbox.service
-    WHERE NOT external AND m.call LIKE 'saga:%:do:0'
-      AND NOT outbox.is_before(m.headers ->> 'outbox-first-sent', barrier_horizon)
-      AND NOT outbox.is_before(m.headers ->> 'outbox-expires', clock_timestamp())
-      AND (SELECT true FROM outbox.released WHERE saga_id = split_part(m.call, ':', 2)::uuid) IS NULL
-    ON CONFLICT DO NOTHING;
-    IF FOUND THEN
-        RETURN outbox.act_for(m.call, m.id) IS NOT NULL;
     END IF;
     pair := outbox.lock_barrier(m);
     first := pair[1];
@@ -174,7 +175,7 @@ BEGIN
             WHEN 'pruned' THEN 'the step is older than this service''s records, so its outcome is unknown'
             ELSE 'the command expired before it could start' END, 'UTF8'));
     END CASE;
-    PERFORM outbox.finish(id, claim);
+    PERFORM outbox.remove_from_inbox(id, claim);
     RETURN false;
 END $$;
 
@@ -224,7 +225,8 @@ END $$;
 CREATE FUNCTION outbox.complete(id bigint, claim uuid, reply bytea DEFAULT 'null', content_type text DEFAULT 'application/json')
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    m outbox.inbox := outbox.finish(id, claim);
+    -- A NULL claim must not pass for none.
+    m outbox.inbox := outbox.remove_from_inbox(id, coalesce(claim, '00000000-0000-0000-0000-000000000000'));
 BEGIN
     IF m.call IS NULL THEN
         RETURN;

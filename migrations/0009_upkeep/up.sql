@@ -99,7 +99,7 @@ BEGIN
     FOR target IN
         SELECT p.oid::regprocedure FROM pg_proc p JOIN pg_language l ON l.oid = prolang
         WHERE pronamespace = 'outbox'::regnamespace AND lanname = 'plpgsql'
-          AND proname NOT IN ('put', 'reject', 'send_reply', 'send_calls', 'finish', 'remove_from_inbox') AND proname NOT LIKE 'check\_%'
+          AND proname NOT IN ('put', 'reject', 'send_reply', 'send_calls', 'remove_from_inbox') AND proname NOT LIKE 'check\_%'
     LOOP
         EXECUTE format('ALTER FUNCTION %s SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
             SET plan_cache_mode = force_generic_plan', target);

@@ -7,7 +7,7 @@ use std::{marker::PhantomData, time::Duration};
 use chrono::{DateTime, Utc};
 use diesel::{
     PgConnection, QueryResult, RunQueryDsl,
-    connection::{AnsiTransactionManager, TransactionManager},
+    connection::{AnsiTransactionManager, SimpleConnection, TransactionManager},
     data_types::PgTimestamp,
     pg::Pg,
     query_builder::{AstPass, Query, QueryFragment, QueryId},
@@ -177,24 +177,40 @@ pub fn transaction<T, E: From<Error>>(
     body: impl FnOnce(&mut PgConnection) -> Result<T, E>,
 ) -> Result<T, E> {
     let outer = depth(conn);
-    let begun = if outer == 0 {
-        let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}",
-            idle_limit.as_millis()
-        );
-        AnsiTransactionManager::begin_transaction_sql(conn, &begin)
-    } else {
-        AnsiTransactionManager::begin_transaction(conn)
-    };
-    begun.map_err(Error::from)?;
-    let result = body(conn);
-    if result.is_ok() {
-        AnsiTransactionManager::commit_transaction(conn).map_err(Error::from)?;
-    } else {
-        // A panic that `body` caught may have left savepoints open.
-        while depth(conn) > outer && AnsiTransactionManager::rollback_transaction(conn).is_ok() {}
+    if outer == 0 {
+        return chained(conn, idle_limit, body, || false);
     }
-    result
+    AnsiTransactionManager::begin_transaction(conn).map_err(Error::from)?;
+    let value = body(conn).inspect_err(|_| roll_back_to(conn, outer))?;
+    AnsiTransactionManager::commit_transaction(conn).map_err(Error::from)?;
+    Ok(value)
+}
+
+/// Runs `body` in the empty transaction that the last call left open, or else in a new one. If
+/// there is `more` to come, the commit begins the next.
+pub(crate) fn chained<T, E: From<Error>>(
+    conn: &mut PgConnection,
+    idle_limit: Duration,
+    body: impl FnOnce(&mut PgConnection) -> Result<T, E>,
+    more: impl FnOnce() -> bool,
+) -> Result<T, E> {
+    let limit = format!("SET LOCAL idle_in_transaction_session_timeout = {}", idle_limit.as_millis());
+    if !in_transaction(conn) {
+        AnsiTransactionManager::begin_transaction_sql(conn, &format!("BEGIN ISOLATION LEVEL READ COMMITTED; {limit}"))
+            .map_err(Error::from)?;
+    }
+    let value = body(conn).inspect_err(|_| roll_back_to(conn, 0))?;
+    let committed = if more() {
+        conn.batch_execute(&format!("COMMIT AND CHAIN; {limit}")).inspect_err(|_| roll_back_to(conn, 0))
+    } else {
+        AnsiTransactionManager::commit_transaction(conn)
+    };
+    Ok(committed.map(|()| value).map_err(Error::from)?)
+}
+
+/// A panic that was caught may have left savepoints open too.
+pub(crate) fn roll_back_to(conn: &mut PgConnection, outer: u32) {
+    while depth(conn) > outer && AnsiTransactionManager::rollback_transaction(conn).is_ok() {}
 }
 
 /// Runs `body` in the caller's transaction, with no savepoint, or else in one of its own.

@@ -153,7 +153,7 @@ pub fn close(conn: &mut PgConnection, ids: &[i64], replay: bool, person: &Person
     let close = "SELECT closed FROM unnest($1) id, outbox.close_dead_letter(id, $2) closed WHERE closed IS NOT NULL";
     ids.chunks(BATCH as usize).try_fold(0, |total, batch| {
         sql::atomically(conn, |conn| {
-            let closed: Vec<String> = sql::all(conn, close, &[&batch.to_vec(), &replay])?;
+            let closed: Vec<String> = sql::all(conn, close, &[&batch, &replay])?;
             if !closed.is_empty() {
                 audit::record(conn, person, if replay { "dead replay" } else { "dead discard" }, &closed)?;
             }

@@ -42,7 +42,7 @@ pub fn break_lock(conn: &mut PgConnection, lock: &Lock, person: &Person) -> Resu
         )?;
         sql::run(conn, "SELECT outbox.wake($1)", &[&lock.resource])?;
         if broken > 0 {
-            audit::record(conn, person, "lock break", &vec![format!("{} of {}", lock.resource, lock.saga_id)])?;
+            audit::record(conn, person, "lock break", &[format!("{} of {}", lock.resource, lock.saga_id)])?;
         }
         Ok(broken > 0)
     })

@@ -139,7 +139,7 @@ pub fn act(conn: &mut PgConnection, id: &str, action: Action, person: &Person) -
                 (name, operate::resolve(conn, saga, resolution, force))
             }
         };
-        done.and_then(|()| audit::record(conn, person, name, &vec![id.into()]))
+        done.and_then(|()| audit::record(conn, person, name, &[id.into()]))
     })
 }
 

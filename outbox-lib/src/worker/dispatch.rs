@@ -8,7 +8,7 @@ use std::{
 use chrono::{DateTime, Utc};
 use diesel::PgConnection;
 
-use super::{Handlers, Pool, queue::Queue, run};
+use super::{Handlers, Pool, link, queue::Queue};
 use crate::{
     Context, Error, inbox,
     pace::{self, Pace},
@@ -81,7 +81,7 @@ pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, threads: usize)
         clearing: None,
         next_claim: Instant::now(),
     };
-    while let Err(error) = run::connect(pool).and_then(|mut conn| dispatcher.serve(&mut conn)) {
+    while let Err(error) = link::connect(pool).and_then(|mut conn| dispatcher.serve(&mut conn)) {
         tracing::warn!(%error, "the worker cannot use the database; trying again");
         let mut state = queue.lock();
         state.outages += 1;
@@ -155,10 +155,11 @@ impl Dispatcher<'_> {
         let finished = std::mem::take(&mut state.finished);
         let suspect_runs = state.held.values().any(|held| held.suspect);
         let pausing = self.clearing.is_some_and(|since| since.elapsed() < CLEARING_LIMIT);
-        if state.stopping || !state.waiting.is_empty() || pausing && !state.held.is_empty() {
-            state.finished = if state.waiting.is_empty() { 0 } else { finished };
+        if state.stopping || !state.runs_low() || pausing && !state.held.is_empty() {
+            state.finished = if state.runs_low() { 0 } else { finished };
             return Ok(finished > 0);
         }
+        state.low_water = 0;
         let mut busy = vec![0; self.groups.len()];
         state.held.values().for_each(|held| busy[held.group] += 1);
         // Quick handlers earn bigger batches. Slow ones leave the rest to other processes.
@@ -176,6 +177,10 @@ impl Dispatcher<'_> {
                 // Each row of a key is ready only once the last is done, so waiting would gather nothing.
                 if jobs.len() < room && group.limit.is_none() && jobs.iter().all(|job| job.ordering_key().is_none()) {
                     self.next_claim = Instant::now() + pace::linger(jobs.len());
+                }
+                // Under a backlog, the next claim is made while the handlers still have work.
+                if jobs.len() == MAX_BATCH {
+                    self.queue.lock().low_water = MAX_BATCH / 3;
                 }
                 found |= !jobs.is_empty();
                 self.queue.push(index, jobs);

@@ -3,6 +3,7 @@
 mod dispatch;
 pub(crate) mod failure;
 pub(crate) mod handler;
+mod link;
 mod queue;
 pub(crate) mod run;
 
@@ -173,11 +174,11 @@ impl Worker {
         }
         schema::check(conn, None)?;
         for code in &self.sagas {
-            sql::transaction(conn, run::IDLE_LIMIT, |conn| saga::store::register(conn, code))?;
+            sql::transaction(conn, link::IDLE_LIMIT, |conn| saga::store::register(conn, code))?;
         }
         for handler in &self.handlers {
             if let Some(exchange) = handler.exchange {
-                sql::transaction(conn, run::IDLE_LIMIT, |conn| inbox::subscribe(conn, exchange, &handler.name))?;
+                sql::transaction(conn, link::IDLE_LIMIT, |conn| inbox::subscribe(conn, exchange, &handler.name))?;
             }
         }
         Ok(handlers)

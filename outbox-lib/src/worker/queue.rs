@@ -29,10 +29,18 @@ pub struct State {
     pub unfinished: Vec<(i64, String)>,
     /// How many messages ended since the dispatcher last looked.
     pub finished: usize,
+    /// The dispatcher claims more when no more than this many wait.
+    pub low_water: usize,
     /// Rises whenever the dispatcher finds the database out of reach.
     pub outages: u64,
     pub stopping: bool,
     ended: bool,
+}
+
+impl State {
+    pub fn runs_low(&self) -> bool {
+        self.waiting.len() <= self.low_water
+    }
 }
 
 #[derive(Default)]
@@ -102,14 +110,14 @@ impl Queue {
             state.unfinished.push((job.id, job.claim.clone()));
         }
         state.finished += 1;
-        if state.waiting.is_empty() {
+        if state.runs_low() {
             self.for_dispatcher.notify_all();
         }
     }
 
-    /// Waits until the handlers run dry, or for `limit`.
+    /// Waits until the handlers run low, or for `limit`.
     pub fn wait_for_progress(&self, limit: Duration) {
-        let busy = |state: &mut State| state.finished == 0 || !state.waiting.is_empty();
+        let busy = |state: &mut State| state.finished == 0 || !state.runs_low();
         drop(self.for_dispatcher.wait_timeout_while(self.lock(), limit, busy));
     }
 

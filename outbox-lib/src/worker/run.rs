@@ -6,68 +6,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diesel::{PgConnection, connection::SimpleConnection, r2d2};
+use diesel::PgConnection;
 
 use super::{
     Failure, Handlers, Pool,
     failure::Kind,
     handler::{Body, Handled, Handler},
+    link::{Borrowed, IDLE_LIMIT, Link},
     queue::Queue,
 };
 use crate::{Context, Error, error::Trouble, inbox, sql, trace};
 
-/// A paused process keeps a handler's locks no longer than this.
-pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
-/// The same for a transaction that holds many sagas, and runs no SQL of a user.
-const SHARED_IDLE_LIMIT: Duration = Duration::from_secs(3);
 const IDLED: &str = "the database ended the handler's transaction, as it does after 30 s of idling: \
     make slow calls in an `external_event` or `external_command` handler";
 /// Tries at once after a version conflict or a deadlock, before an attempt is counted.
 const FREE_TRIES: u32 = 5;
-/// A busy thread keeps its connection this long, then lets the service's other threads have a turn.
-const CONNECTION_TURN: Duration = Duration::from_millis(50);
-
-type Pooled = r2d2::PooledConnection<r2d2::ConnectionManager<PgConnection>>;
-
-pub fn connect(pool: &Pool) -> Result<Pooled, Error> {
-    Ok(pool.get_timeout(Duration::from_secs(2))?)
-}
-
-/// Where a handler's connection comes from.
-pub trait Link {
-    fn conn(&mut self) -> Result<&mut PgConnection, Error>;
-    /// Gives the connection up, if it is a pool's.
-    fn release(&mut self) {}
-}
-
-impl Link for PgConnection {
-    fn conn(&mut self) -> Result<&mut PgConnection, Error> {
-        Ok(self)
-    }
-}
-
-struct Borrowed<'a> {
-    pool: &'a Pool,
-    conn: Option<(Pooled, Instant)>,
-}
-
-impl Link for Borrowed<'_> {
-    fn conn(&mut self) -> Result<&mut PgConnection, Error> {
-        let held = match self.conn.take() {
-            Some(held) => held,
-            None => (connect(self.pool)?, Instant::now()),
-        };
-        Ok(&mut self.conn.insert(held).0)
-    }
-
-    fn release(&mut self) {
-        self.conn = None;
-    }
-}
 
 /// A handler thread's whole life.
 pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
-    let mut link = Borrowed { pool, conn: None };
+    let mut link = Borrowed::new(pool, queue);
     while let Some(job) = queue.pop(|| link.release()) {
         let Some(handler) = handlers.get(&job.name) else { continue };
         let jobs = if handler.together.is_some() { queue.gather(job) } else { vec![job] };
@@ -75,9 +32,7 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
             [job] => work_alone(&mut link, queue, handler, job),
             _ => work_together(&mut link, queue, handler, jobs),
         }
-        if link.conn.as_ref().is_some_and(|(_, since)| since.elapsed() > CONNECTION_TURN) {
-            link.release();
-        }
+        link.share();
     }
 }
 
@@ -88,7 +43,7 @@ fn work_together(link: &mut Borrowed, queue: &Queue, handler: &Handler, jobs: Ve
         inbox::complete_news(conn, jobs.iter().filter(|job| done.contains(&job.id)))?;
         Ok::<_, Error>(done)
     };
-    let done = link.conn().and_then(|conn| sql::transaction(conn, SHARED_IDLE_LIMIT, handle)).unwrap_or_else(|_| {
+    let done = link.transaction(handle).flatten().unwrap_or_else(|_| {
         link.release();
         Vec::new()
     });
@@ -105,8 +60,7 @@ fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Conte
         Err(error) if Trouble::of(&error) == Some(Trouble::ClaimLost) => false,
         Err(error) => {
             tracing::warn!(name = job.name, id = job.message_id(), %error, "cannot record a handler's result");
-            let broke_its_connection =
-                link.conn.as_mut().is_some_and(|(conn, _)| conn.batch_execute("SELECT 1").is_err());
+            let broke_its_connection = link.is_broken();
             link.release();
             // A handler that ends its own session would otherwise be retried for ever. If the
             // dispatcher noticed no outage, abandon the claim, as a dead process would.
@@ -126,7 +80,7 @@ fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Conte
 pub fn run(link: &mut impl Link, handler: &Handler, job: &Context) -> Result<(), Error> {
     let _span = trace::handling(job).entered();
     let outcome = match &handler.body {
-        Body::InTransaction(body) => in_transaction(link.conn()?, job, |conn| body(conn, job)),
+        Body::InTransaction(body) => in_transaction(link, job, |conn| body(conn, job))?,
         Body::External(body) => external(link, job, || body(job))?,
     };
     match outcome {
@@ -140,23 +94,23 @@ fn guarded(body: impl FnOnce() -> Handled) -> Handled {
 }
 
 fn in_transaction(
-    conn: &mut PgConnection,
+    link: &mut impl Link,
     job: &Context,
     body: impl Fn(&mut PgConnection) -> Handled,
-) -> Result<(), Failure> {
+) -> Result<Result<(), Failure>, Error> {
     let mut free_tries = FREE_TRIES;
     loop {
-        let outcome = sql::transaction(conn, IDLE_LIMIT, |conn| {
+        let outcome = link.transaction(|conn| {
             if job.call.is_some() && !inbox::begin(conn, job, false)? {
                 return Ok(());
             }
             let reply = guarded(|| body(conn))?;
             // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
             Ok(inbox::complete(conn, job, reply.as_deref())?)
-        });
+        })?;
         match outcome {
             Err(failure) if free_tries > 0 && trouble(&failure) == Some(Trouble::Contention) => free_tries -= 1,
-            outcome => return outcome,
+            outcome => return Ok(outcome),
         }
     }
 }

@@ -139,9 +139,11 @@ fn act(
         )?);
     }
     // So that the question, and a dry run, speak only of what can be done.
+    let ask = chooses || !matches!(action, Action::Retry);
+    let needs_rehearsal = ask || bulk.dry_run || chosen.len() > 1;
     let (mut allowed, mut objections) = (Vec::new(), Vec::new());
     for saga in chosen {
-        match sagas::rehearse(conn, &saga.id, action.clone()) {
+        match if needs_rehearsal { sagas::rehearse(conn, &saga.id, action.clone()) } else { Ok(()) } {
             Ok(()) => allowed.push(saga),
             Err(outbox_lib::Error::Invalid(objection)) if chooses => objections.push(objection),
             Err(outbox_lib::Error::NotFound) if chooses => {}
@@ -157,7 +159,7 @@ fn act(
         many => format!("{verb} {} sagas", many.len()),
     };
     let ids = Vec::from_iter(chosen.into_iter().map(|saga| saga.id));
-    let done = bulk.run(&what, chooses || !matches!(action, Action::Retry), &ids, |batch, person| {
+    let done = bulk.run(&what, ask, &ids, |batch, person| {
         if chooses {
             return Ok(sagas::act_on_each(conn, batch, &action, person)?);
         }

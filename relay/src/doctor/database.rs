@@ -145,7 +145,7 @@ fn learn(conn: &mut PgConnection, connections: &Connections, findings: &mut Find
         sql::one::<String>(conn, "SELECT 'connected to PostgreSQL ' || current_setting('server_version')", &[])?,
     );
     let service = schema::check(conn, connections.service())?;
-    findings.ok("schema", format!("it is current, and belongs to {service}"));
+    findings.ok("schema", format!("it serves this relay, and belongs to {service}"));
     if sql::one(conn, "SELECT expires_at > now() FROM outbox.lease", &[])? {
         findings.ok("relay", "one is active");
     } else {

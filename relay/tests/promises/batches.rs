@@ -87,3 +87,17 @@ fn a_bulk_enqueue_keeps_order_and_options_and_is_all_or_nothing() {
     );
     assert_eq!(sandbox.count("outbox.message WHERE due = '2100-01-01 00:00Z' AND NOT mandatory"), 1);
 }
+
+#[test]
+fn a_commit_that_fails_between_busy_handlers_fails_only_its_own_message() {
+    let sandbox = crate::ticking();
+    sandbox.run(
+        "ALTER TABLE ticks ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED; UPDATE outbox.service SET max_attempts = 1;
+         SELECT outbox.receive('', NULL, 'tick', '', '', NULL, NULL, NULL, NULL, (n - (n % 10 = 0)::integer)::text::bytea)
+         FROM generate_series(1, 300) n",
+    );
+    let _worker = start(Worker::new(sandbox.pool()).threads(1).event(crate::record));
+    sandbox.wait_for_count("outbox.inbox WHERE NOT dead", 0);
+    assert_eq!([sandbox.count("ticks"), sandbox.count("outbox.dead_letter WHERE error LIKE '%unique%'")], [270, 30]);
+    sandbox.wait_for_count("pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'", 0);
+}

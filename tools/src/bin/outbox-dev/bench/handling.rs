@@ -165,7 +165,11 @@ impl Drop for Sagas {
 pub fn sagas(bench: &Bench, report: &mut Report) {
     let rounds = Vec::from_iter((0..bench.rounds).map(|_| {
         let dbos = peers::python(&bench.sandbox("peer"), "dbos_saga.py", &["600"]);
-        let both = |sagas: Sagas| [sagas.rate(2000), sagas.alone()];
+        // As in the peer's script, the connections have been used before the rate is taken.
+        let both = |sagas: Sagas| {
+            let alone = sagas.alone();
+            [sagas.rate(3000), alone]
+        };
         let dbos = ["per_second", "alone_median_ms"].map(|field| dbos[field].as_f64().unwrap_or(f64::NAN));
         [dbos, both(Sagas::new::<true>(bench, 3)), both(Sagas::new::<false>(bench, 3))]
     }));
