@@ -264,22 +264,23 @@ DECLARE
     own outbox.barrier;
     verdict text;
 BEGIN
+    -- The usual call is a saga's first for its step, and nothing stands against it.
+    INSERT INTO outbox.barrier (step, direction, state)
+    SELECT outbox.step_of(i.call), 'do', 'none' FROM (
+        SELECT call, headers FROM outbox.inbox WHERE inbox.id = begin.id AND (inbox.claim = begin.claim) IS TRUE) i
+    WHERE NOT external AND i.call LIKE 'saga:%:do:0'
+      AND NOT outbox.is_before(i.headers ->> 'outbox-first-sent', (SELECT barrier_horizon FROM outbox.service))
+      AND NOT outbox.is_before(i.headers ->> 'outbox-expires', statement_timestamp())
+      AND (SELECT true FROM outbox.released WHERE saga_id = split_part(i.call, ':', 2)::uuid) IS NULL
+    ON CONFLICT DO NOTHING RETURNING outbox.act_for('saga:' || step || ':do:0', begin.id) INTO verdict;
+    IF FOUND THEN
+        RETURN true;
+    END IF;
     SELECT * INTO m FROM outbox.inbox i WHERE i.id = begin.id;
     IF m.claim IS DISTINCT FROM claim THEN
         RETURN false;
     ELSIF m.call IS NULL THEN
         RETURN true;
-    END IF;
-    -- The usual call is a saga's first for its step, and nothing stands against it.
-    INSERT INTO outbox.barrier (step, direction, state)
-    SELECT outbox.step_of(m.call), 'do', 'none' FROM outbox.service
-    WHERE NOT external AND m.call LIKE 'saga:%:do:0'
-      AND NOT outbox.is_before(m.headers ->> 'outbox-first-sent', barrier_horizon)
-      AND NOT outbox.is_before(m.headers ->> 'outbox-expires', clock_timestamp())
-      AND (SELECT true FROM outbox.released WHERE saga_id = split_part(m.call, ':', 2)::uuid) IS NULL
-    ON CONFLICT DO NOTHING;
-    IF FOUND THEN
-        RETURN outbox.act_for(m.call, m.id) IS NOT NULL;
     END IF;
     pair := outbox.lock_barrier(m);
     first := pair[1];
@@ -323,7 +324,7 @@ BEGIN
             WHEN 'pruned' THEN 'the step is older than this service''s records, so its outcome is unknown'
             ELSE 'the command expired before it could start' END, 'UTF8'));
     END CASE;
-    PERFORM outbox.finish(id, claim);
+    PERFORM outbox.remove_from_inbox(id, claim);
     RETURN false;
 END $$;
 
@@ -674,7 +675,8 @@ CREATE FUNCTION outbox.complete(id bigint, claim uuid, reply bytea DEFAULT '\x6e
     SET plan_cache_mode TO 'force_generic_plan'
     AS $$
 DECLARE
-    m outbox.inbox := outbox.finish(id, claim);
+    -- A NULL claim must not pass for none.
+    m outbox.inbox := outbox.remove_from_inbox(id, coalesce(claim, '00000000-0000-0000-0000-000000000000'));
 BEGIN
     IF m.call IS NULL THEN
         RETURN;
@@ -979,20 +981,6 @@ CREATE FUNCTION outbox.find_saga(name text, key text) RETURNS SETOF outbox.saga
     AS $$
 BEGIN
     RETURN QUERY SELECT * FROM outbox.saga s WHERE s.name = find_saga.name AND s.key = find_saga.key;
-END $$;
-
-
---
--- Name: finish(bigint, uuid); Type: FUNCTION; Schema: outbox; Owner: -
---
-
-CREATE FUNCTION outbox.finish(id bigint, claim uuid) RETURNS outbox.inbox
-    LANGUAGE plpgsql
-    AS $$
-DECLARE
-    m outbox.inbox := outbox.remove_from_inbox(id);
-BEGIN
-    RETURN CASE WHEN m.claim = claim THEN m ELSE outbox.claim_lost() END;
 END $$;
 
 
@@ -1902,16 +1890,19 @@ END $$;
 
 
 --
--- Name: remove_from_inbox(bigint); Type: FUNCTION; Schema: outbox; Owner: -
+-- Name: remove_from_inbox(bigint, uuid); Type: FUNCTION; Schema: outbox; Owner: -
 --
 
-CREATE FUNCTION outbox.remove_from_inbox(finished bigint) RETURNS outbox.inbox
+CREATE FUNCTION outbox.remove_from_inbox(finished bigint, held uuid DEFAULT NULL::uuid) RETURNS outbox.inbox
     LANGUAGE plpgsql
     AS $$
 DECLARE
     m outbox.inbox;
 BEGIN
-    DELETE FROM outbox.inbox WHERE id = finished RETURNING * INTO m;
+    DELETE FROM outbox.inbox WHERE id = finished AND (held IS NULL OR claim = held) RETURNING * INTO m;
+    IF NOT FOUND AND held IS NOT NULL THEN
+        RETURN outbox.claim_lost();
+    END IF;
     IF m.waits_for IS NOT NULL THEN
         PERFORM outbox.wake(m.waits_for);
     END IF;
@@ -3065,7 +3056,7 @@ ALTER TABLE ONLY public.ticks ALTER COLUMN seq SET DEFAULT nextval('public.ticks
 
 INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (1, 'unroutable', 'lost', NULL, false);
 INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (2, 'handler_failed', 'tick', NULL, false);
-INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purchase', '01a2d56f-a08a-740a-9043-9a9fb2f25c94', false);
+INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purchase', '01a2d57b-a65e-7745-90c5-a717333884de', false);
 
 
 --
@@ -3078,7 +3069,7 @@ INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purch
 -- Data for Name: barrier; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.barrier VALUES ('2027-01-02 08:06:32.279023+00', NULL, 0, false, '01a2d56f-a04d-7799-8a3c-f1d285fedd23:serve', 'do', 'ok', 'application/json', '\x3432', NULL);
+INSERT INTO outbox.barrier VALUES ('2027-01-02 08:19:40.195351+00', NULL, 0, false, '01a2d57b-a61a-72a3-98e2-c94250635fde:serve', 'do', 'ok', 'application/json', '\x3432', NULL);
 
 
 --
@@ -3092,126 +3083,126 @@ INSERT INTO outbox.blocked_key VALUES ('k');
 -- Data for Name: dead_letter; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (1, '2027-01-02 08:06:32.30839+00', '2027-01-02 08:06:32.307059+00', 2, NULL, 1, 'outbox', 'unroutable', 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', DEFAULT, NULL, '5b9b96a1-3add-4d93-9720-6f49892049ad', 'lost', '', 'lost', 'k', 'text/plain', NULL, NULL, '\x6669727374');
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (2, '2027-01-02 08:06:32.320255+00', '2027-01-02 08:06:32.3184+00', 3, NULL, 1, 'inbox', 'handler_failed', 'new row for relation "ticks" violates check constraint "lucky"', DEFAULT, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877192}', '\x3133');
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:06:32.545042+00', '2027-01-02 08:06:32.542477+00', NULL, '01a2d56f-a08a-740a-9043-9a9fb2f25c94', 1, 'saga', 'saga_stuck', 'the step pay of purchase ran out of retries: the bank is closed', DEFAULT, NULL, 'b625b327-6e9e-4f50-8445-dcb8056671bc', 'pay', 'outbox.commands', 'billing', NULL, 'application/json', '{"outbox-step": "pay", "outbox-saga-id": "01a2d56f-a08a-740a-9043-9a9fb2f25c94"}', '{"correlation_id": "saga:01a2d56f-a08a-740a-9043-9a9fb2f25c94:pay:do:0"}', '\x323030');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (1, '2027-01-02 08:19:40.230515+00', '2027-01-02 08:19:40.229171+00', 2, NULL, 1, 'outbox', 'unroutable', 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', DEFAULT, NULL, '2638ed93-d590-495a-b267-1e543fd2f6cd', 'lost', '', 'lost', 'k', 'text/plain', NULL, NULL, '\x6669727374');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (2, '2027-01-02 08:19:40.242059+00', '2027-01-02 08:19:40.240461+00', 3, NULL, 1, 'inbox', 'handler_failed', 'new row for relation "ticks" violates check constraint "lucky"', DEFAULT, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877980}', '\x3133');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:19:40.449456+00', '2027-01-02 08:19:40.446668+00', NULL, '01a2d57b-a65e-7745-90c5-a717333884de', 1, 'saga', 'saga_stuck', 'the step pay of purchase ran out of retries: the bank is closed', DEFAULT, NULL, 'a3b7bb79-98d4-4f79-9638-e2cb5b9ca895', 'pay', 'outbox.commands', 'billing', NULL, 'application/json', '{"outbox-step": "pay", "outbox-saga-id": "01a2d57b-a65e-7745-90c5-a717333884de"}', '{"correlation_id": "saga:01a2d57b-a65e-7745-90c5-a717333884de:pay:do:0"}', '\x323030');
 
 
 --
 -- Data for Name: handler; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.handler VALUES ('outbox.saga:purchase:1', '2027-01-02 08:06:32.095076+00', '2027-01-02 08:06:32.095076+00');
-INSERT INTO outbox.handler VALUES ('serve', '2027-01-02 08:06:32.095076+00', '2027-01-02 08:06:32.095076+00');
-INSERT INTO outbox.handler VALUES ('tick', '2027-01-02 08:06:32.095076+00', '2027-01-02 08:06:32.095076+00');
+INSERT INTO outbox.handler VALUES ('outbox.saga:purchase:1', '2027-01-02 08:19:40.001501+00', '2027-01-02 08:19:40.001501+00');
+INSERT INTO outbox.handler VALUES ('serve', '2027-01-02 08:19:40.001501+00', '2027-01-02 08:19:40.001501+00');
+INSERT INTO outbox.handler VALUES ('tick', '2027-01-02 08:19:40.001501+00', '2027-01-02 08:19:40.001501+00');
 
 
 --
 -- Data for Name: inbox; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (4, '2027-01-02 08:06:32.317859+00', NULL, NULL, NULL, NULL, 0, false, false, NULL, NULL, NULL, NULL, NULL, NULL, 'other', '14', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877192}', '\x3134');
-INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:06:32.316148+00', NULL, 4, NULL, '2027-01-02 08:06:32.317076+00', 1, false, true, NULL, NULL, 'new row for relation "ticks" violates check constraint "lucky"', NULL, NULL, NULL, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877192}', '\x');
+INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (4, '2027-01-02 08:19:40.239958+00', NULL, NULL, NULL, NULL, 0, false, false, NULL, NULL, NULL, NULL, NULL, NULL, 'other', '14', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877980}', '\x3134');
+INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:19:40.23764+00', NULL, 4, NULL, '2027-01-02 08:19:40.238251+00', 1, false, true, NULL, NULL, 'new row for relation "ticks" violates check constraint "lucky"', NULL, NULL, NULL, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877980}', '\x');
 
 
 --
 -- Data for Name: lease; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.lease VALUES (1798877192122805, '2027-01-02 08:06:32.748216+00', '2027-01-02 08:06:32.122853+00', NULL, NULL);
+INSERT INTO outbox.lease VALUES (1798877980025822, '2027-01-02 08:19:40.652067+00', '2027-01-02 08:19:40.026235+00', NULL, NULL);
 
 
 --
 -- Data for Name: lock; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.lock VALUES ('2027-01-02 08:06:32.331466+00', '01a2d56f-a08a-740a-9043-9a9fb2f25c94', 'purchase', 'stuck');
-INSERT INTO outbox.lock VALUES ('2027-01-02 08:06:32.336709+00', '01a2d56f-a08f-773f-86ea-291f8f72d143', 'purchase', 'running');
+INSERT INTO outbox.lock VALUES ('2027-01-02 08:19:40.255034+00', '01a2d57b-a65e-7745-90c5-a717333884de', 'purchase', 'stuck');
+INSERT INTO outbox.lock VALUES ('2027-01-02 08:19:40.2595+00', '01a2d57b-a662-72a7-8de3-f6d53d812318', 'purchase', 'running');
 
 
 --
 -- Data for Name: message; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('-infinity', 7, '787', '2027-01-02 08:06:32.829154+00', true, 'p-1', NULL, '', 'pending', NULL, 'text/plain', '{"tenant": "acme"}', NULL, '\x6e6f77');
-INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('2100-01-01 00:00:00+00', 8, '788', '2027-01-02 08:06:32.82971+00', true, 'aab58042-51b7-4b8a-be35-8e771fceb7bd', NULL, '', 'pending', NULL, 'text/plain', NULL, NULL, '\x6c61746572');
+INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('-infinity', 7, '785', '2027-01-02 08:19:40.741946+00', true, 'p-1', NULL, '', 'pending', NULL, 'text/plain', '{"tenant": "acme"}', NULL, '\x6e6f77');
+INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('2100-01-01 00:00:00+00', 8, '786', '2027-01-02 08:19:40.742618+00', true, 'c460acbb-6bb8-4c71-acca-aab9b79f51b3', NULL, '', 'pending', NULL, 'text/plain', NULL, NULL, '\x6c61746572');
 
 
 --
 -- Data for Name: migration; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.migration VALUES (1, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (2, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (3, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (4, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (5, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (6, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (7, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (8, NULL, '2027-01-02 08:06:31.889807+00');
-INSERT INTO outbox.migration VALUES (9, NULL, '2027-01-02 08:06:31.889807+00');
+INSERT INTO outbox.migration VALUES (1, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (2, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (3, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (4, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (5, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (6, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (7, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (8, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (9, NULL, '2027-01-02 08:19:39.844461+00');
 
 
 --
 -- Data for Name: parked; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.parked VALUES ('-infinity', 3, '750', '2027-01-02 08:06:32.303906+00', true, '198e92c6-22e0-4f49-8ed6-866bb9f77270', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x7365636f6e64', 2, 0, NULL, NULL, 'pending');
-INSERT INTO outbox.parked VALUES ('-infinity', 2, '749', '2027-01-02 08:06:32.303425+00', true, '5b9b96a1-3add-4d93-9720-6f49892049ad', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x', 1, 1, 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', NULL, 'dead');
+INSERT INTO outbox.parked VALUES ('-infinity', 3, '750', '2027-01-02 08:19:40.225471+00', true, '8fec0e2f-a547-453c-91ca-23f0b04b59f5', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x7365636f6e64', 2, 0, NULL, NULL, 'pending');
+INSERT INTO outbox.parked VALUES ('-infinity', 2, '749', '2027-01-02 08:19:40.225088+00', true, '2638ed93-d590-495a-b267-1e543fd2f6cd', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x', 1, 1, 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', NULL, 'dead');
 
 
 --
 -- Data for Name: plan; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.plan VALUES ('purchase', 1, '[["pay",0,"pivot",{"command":"pay"},false]]', '{"name": "purchase", "steps": [{"kind": "pivot", "name": "pay", "stage": 0, "action": {"command": "pay"}, "backoff": null, "retries": 0, "timeout": {"secs": 1576800000, "nanos": 0}, "has_undo": false, "lock_wait": null, "reads_reply": true}], "version": 1, "deadline": null}', '2027-01-02 08:06:32.091256+00');
+INSERT INTO outbox.plan VALUES ('purchase', 1, '[["pay",0,"pivot",{"command":"pay"},false]]', '{"name": "purchase", "steps": [{"kind": "pivot", "name": "pay", "stage": 0, "action": {"command": "pay"}, "backoff": null, "retries": 0, "timeout": {"secs": 1576800000, "nanos": 0}, "has_undo": false, "lock_wait": null, "reads_reply": true}], "version": 1, "deadline": null}', '2027-01-02 08:19:39.998463+00');
 
 
 --
 -- Data for Name: released; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.released VALUES ('01a2d56f-a081-7721-b515-7159db0be828', '2027-01-02 08:06:32.344768+00');
+INSERT INTO outbox.released VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', '2027-01-02 08:19:40.268832+00');
 
 
 --
 -- Data for Name: saga; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga VALUES ('01a2d56f-a08f-773f-86ea-291f8f72d143', '2027-01-02 08:06:32.33591+00', '2027-01-02 08:06:32.33591+00', NULL, 1, 'purchase', 'running', 'running', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": null, "sends": 1, "stuck": null, "generation": 0, "unanswered": false}}]}', '300', '300', '{}');
-INSERT INTO outbox.saga VALUES ('01a2d56f-a081-7721-b515-7159db0be828', '2027-01-02 08:06:32.322861+00', '2027-01-02 08:06:32.346987+00', '2027-01-02 08:06:32.344768+00', 1, 'purchase', 'ended', 'completed', NULL, '{"ended": true, "steps": ["done"]}', '100', '101', '{}');
-INSERT INTO outbox.saga VALUES ('01a2d56f-a08a-740a-9043-9a9fb2f25c94', '2027-01-02 08:06:32.33098+00', '2027-01-02 08:06:32.544731+00', NULL, 1, 'purchase', 'stuck', 'stuck', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": "the bank is closed", "sends": 1, "stuck": "out_of_retries", "generation": 0, "unanswered": false}}]}', '200', '200', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d57b-a662-72a7-8de3-f6d53d812318', '2027-01-02 08:19:40.259189+00', '2027-01-02 08:19:40.259189+00', NULL, 1, 'purchase', 'running', 'running', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": null, "sends": 1, "stuck": null, "generation": 0, "unanswered": false}}]}', '300', '300', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', '2027-01-02 08:19:40.244695+00', '2027-01-02 08:19:40.271533+00', '2027-01-02 08:19:40.268832+00', 1, 'purchase', 'ended', 'completed', NULL, '{"ended": true, "steps": ["done"]}', '100', '101', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', '2027-01-02 08:19:40.254526+00', '2027-01-02 08:19:40.449167+00', NULL, 1, 'purchase', 'stuck', 'stuck', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": "the bank is closed", "sends": 1, "stuck": "out_of_retries", "generation": 0, "unanswered": false}}]}', '200', '200', '{}');
 
 
 --
 -- Data for Name: saga_call; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga_call VALUES ('01a2d56f-a08f-773f-86ea-291f8f72d143', '2076-12-20 08:06:32.335978+00', '2027-01-02 08:06:32.335978+00', '2076-12-20 08:06:32.335978+00', NULL, 6, '438000:00:00', 'pay', 'saga:01a2d56f-a08f-773f-86ea-291f8f72d143:pay:do:0', 'billing', 'e61ac613-a89e-4736-9915-dbf62dac808a', 'pay', 'application/json', '\x333030');
-INSERT INTO outbox.saga_call VALUES ('01a2d56f-a08a-740a-9043-9a9fb2f25c94', NULL, '2027-01-02 08:06:32.331051+00', '2076-12-20 08:06:32.331051+00', NULL, 5, NULL, 'pay', 'saga:01a2d56f-a08a-740a-9043-9a9fb2f25c94:pay:do:0', 'billing', 'b625b327-6e9e-4f50-8445-dcb8056671bc', 'pay', 'application/json', '\x323030');
+INSERT INTO outbox.saga_call VALUES ('01a2d57b-a662-72a7-8de3-f6d53d812318', '2076-12-20 08:19:40.259237+00', '2027-01-02 08:19:40.259237+00', '2076-12-20 08:19:40.259237+00', NULL, 6, '438000:00:00', 'pay', 'saga:01a2d57b-a662-72a7-8de3-f6d53d812318:pay:do:0', 'billing', '7d402ef2-3398-4594-a870-76f9db857e7e', 'pay', 'application/json', '\x333030');
+INSERT INTO outbox.saga_call VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', NULL, '2027-01-02 08:19:40.254586+00', '2076-12-20 08:19:40.254586+00', NULL, 5, NULL, 'pay', 'saga:01a2d57b-a65e-7745-90c5-a717333884de:pay:do:0', 'billing', 'a3b7bb79-98d4-4f79-9638-e2cb5b9ca895', 'pay', 'application/json', '\x323030');
 
 
 --
 -- Data for Name: saga_history; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d56f-a081-7721-b515-7159db0be828', 1, '2027-01-02 08:06:32.323442+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d56f-a08a-740a-9043-9a9fb2f25c94', 2, '2027-01-02 08:06:32.331038+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d56f-a08f-773f-86ea-291f8f72d143', 3, '2027-01-02 08:06:32.335965+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d56f-a081-7721-b515-7159db0be828', 4, '2027-01-02 08:06:32.347503+00', 'pay', 'ok', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d56f-a081-7721-b515-7159db0be828', 5, '2027-01-02 08:06:32.347535+00', NULL, 'completed', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d56f-a08a-740a-9043-9a9fb2f25c94', 6, '2027-01-02 08:06:32.350954+00', 'pay', 'failed', 'the bank is closed');
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d56f-a08a-740a-9043-9a9fb2f25c94', 7, '2027-01-02 08:06:32.545329+00', 'pay', 'stuck', 'the step pay of purchase ran out of retries: the bank is closed');
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', 1, '2027-01-02 08:19:40.245329+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', 2, '2027-01-02 08:19:40.254574+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a662-72a7-8de3-f6d53d812318', 3, '2027-01-02 08:19:40.259228+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', 4, '2027-01-02 08:19:40.271713+00', 'pay', 'ok', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', 5, '2027-01-02 08:19:40.271746+00', NULL, 'completed', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', 6, '2027-01-02 08:19:40.275514+00', 'pay', 'failed', 'the bank is closed');
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', 7, '2027-01-02 08:19:40.449702+00', 'pay', 'stuck', 'the step pay of purchase ran out of retries: the bank is closed');
 
 
 --
 -- Data for Name: seen; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:06:32.250584+00', 'other', '1');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:06:32.276547+00', 'other', 'bc2909e9-5c73-4d3d-8ed0-fc70fb02eb2c');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:06:32.315767+00', 'other', '13');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:06:32.317475+00', 'other', '14');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.163249+00', 'other', '1');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.192994+00', 'other', 'ec965588-8c41-4d3d-a65e-056cb54f9a7f');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.237256+00', 'other', '13');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.239562+00', 'other', '14');
 
 
 --

@@ -142,9 +142,9 @@ pub fn against_peers(bench: &Bench, report: &mut Report) {
         |rounds: &[serde_json::Value], name| Series::from_iter(rounds.iter().filter_map(|round| round[name].as_f64()));
     let peer_rate = field(&peer, "per_second").show("mq-bridge, defaults", "/s");
     let peer_cpu = field(&peer, "cpu_us").show("    its CPU a message", "µs");
-    field(&tuned, "per_second").show("mq-bridge, concurrency 4", "/s");
+    let tuned = field(&tuned, "per_second").show("mq-bridge, concurrency 4", "/s");
     let ceiling = Series::from_iter(ceiling).show("the ceiling: lapin alone, no database", "/s");
-    for (label, rounds) in [("10,000 ordering keys", keyed), ("no ordering keys", unkeyed)] {
+    let [keyed, unkeyed] = [("10,000 ordering keys", keyed), ("no ordering keys", unkeyed)].map(|(label, rounds)| {
         let rate = show(&format!("outbox-relay, {label}"), &rounds);
         report.at_least(
             &format!("drain with {label}, × mq-bridge"),
@@ -153,5 +153,14 @@ pub fn against_peers(bench: &Bench, report: &mut Report) {
         );
         let cpu = Series::from_iter(rounds.iter().map(|round| round.cpu[0])).median();
         report.at_most(&format!("relay's CPU with {label}, × mq-bridge's"), cpu / peer_cpu, 0.4);
-    }
+        rate
+    });
+    let bars = [
+        ("mq-bridge, defaults", peer_rate),
+        ("mq-bridge, tuned", tuned),
+        ("outbox, 10,000 ordering keys", keyed),
+        ("outbox, no keys", unkeyed),
+        ("the broker's ceiling", ceiling),
+    ];
+    report.chart.panel("Draining a backlog, in messages a second", &bars);
 }

@@ -181,6 +181,12 @@ pub fn sagas(bench: &Bench, report: &mut Report) {
                 })
             },
         );
+    let bars = [
+        ("DBOS, in one process", dbos[0]),
+        ("outbox, across two services", remote[0]),
+        ("outbox, within one service", local[0]),
+    ];
+    report.chart.panel("Three-step sagas a second", &bars);
     report.at_least("sagas through the broker, × DBOS", remote[0] / dbos[0], 2.0);
     report.at_most("one saga through the broker, ms", remote[1], 30.0);
     report.at_least("sagas within one service, × DBOS", local[0] / dbos[0], 4.0);

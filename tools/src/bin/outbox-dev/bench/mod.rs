@@ -1,5 +1,6 @@
 //! `./dev bench`: times the product and its peers in one run, in alternating rounds.
 
+mod chart;
 mod drain;
 mod growth;
 mod handling;
@@ -9,7 +10,7 @@ mod report;
 mod wide;
 mod writer;
 
-use std::time::Duration;
+use std::{fs, path::PathBuf, time::Duration};
 
 use outbox_dev::{Sandbox, process::Process, proxy::Proxy, servers::Servers};
 use report::Report;
@@ -22,6 +23,9 @@ pub struct Args {
     /// Fail if a goal is missed
     #[arg(long)]
     check: bool,
+    /// Draw the drain and the sagas in this SVG file
+    #[arg(long, value_name = "PATH")]
+    chart: Option<PathBuf>,
     #[arg(long, default_value = "3", value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
 }
@@ -99,5 +103,6 @@ pub fn run(args: &Args) -> bool {
             benchmark(&bench, &mut report);
         }
     }
+    args.chart.iter().for_each(|path| fs::write(path, report.chart.svg()).expect("to write the chart"));
     report.finish() || !args.check
 }

@@ -45,6 +45,7 @@ pub fn figure(value: f64) -> String {
 #[derive(Default)]
 pub struct Report {
     lines: Vec<(bool, String)>,
+    pub chart: super::chart::Chart,
 }
 
 impl Report {
