@@ -280,7 +280,7 @@ BEGIN
 END $$;
 
 -- Locks sagas of one plan for a move, and gives the plan with the first. Unless it `waits`, it
--- leaves out those that are busy.
+-- leaves out those that are busy, and those whose data is too large for a batch.
 CREATE FUNCTION outbox.lock_sagas(ids uuid[], waits boolean)
 RETURNS TABLE (id uuid, state text, progress jsonb, data text, trace jsonb, plan jsonb) LANGUAGE plpgsql AS $$
 BEGIN
@@ -290,7 +290,8 @@ BEGIN
     RETURN QUERY
     SELECT s.id, s.state, s.progress, s.data, s.trace, CASE WHEN row_number() OVER () = 1
         THEN (SELECT definition FROM outbox.plan p WHERE p.name = s.name AND p.version = s.version) END
-    FROM (SELECT * FROM outbox.saga locked WHERE locked.id = ANY (ids) FOR UPDATE SKIP LOCKED) s;
+    FROM (SELECT * FROM outbox.saga locked WHERE locked.id = ANY (ids) AND (waits OR octet_length(locked.data) <= 32768)
+          FOR UPDATE SKIP LOCKED) s;
 END $$;
 
 -- Writes the moves of any number of locked sagas: see saga/moves.rs. Joining through `= ANY`

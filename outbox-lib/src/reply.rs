@@ -6,12 +6,14 @@ use serde::Serialize;
 use crate::{
     Error,
     request::{Asking, Param, Request},
+    sql,
 };
 
 /// Gives a deferred command its `ok` reply, if the transaction commits. `token` is the
 /// [`Context::idempotency_key`](crate::Context::idempotency_key) that its handler got.
 ///
-/// Returns `false` if the command had its answer already, so a webhook may come twice.
+/// Returns `false` if the command had its answer already, so a webhook may come twice. A success
+/// after a refusal is a fact, so it is recorded and returns `true`, with the alert `late_success`.
 pub fn reply(conn: &mut PgConnection, token: &str, reply: &impl Serialize) -> Result<bool, Error> {
     succeeding(token, encode(reply)?).ask(conn)
 }
@@ -34,6 +36,6 @@ pub(crate) fn refusing(token: &str, reason: &str) -> Asking<bool> {
 }
 
 fn answering(sql: &'static str, token: &str, body: Vec<u8>) -> Asking<bool> {
-    let request = Request { sql, params: vec![Param::text(token), Param::Bytes(body)] };
+    let request = Request { sql, params: vec![Param::text(sql::storable(token)), Param::Bytes(body)] };
     Asking::new(request, |counted| Ok(counted.as_deref() == Some("true")))
 }

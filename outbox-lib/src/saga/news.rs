@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use diesel::PgConnection;
@@ -20,6 +21,9 @@ use crate::{
     Answer, Context, Error, Failure, sql,
     worker::handler::{self, Handler},
 };
+
+/// Closures that take longer than this in all are better spread over the threads.
+const SHARED_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "news", rename_all = "snake_case")]
@@ -61,14 +65,15 @@ fn hear(conn: &mut PgConnection, code: &Code, job: &Context) -> Result<(), Failu
 
 /// Returns the inbox ids of the news that it has dealt with. Whatever could wait, fail or run a
 /// user's SQL is left for a transaction of its own, so that no saga can harm another.
-fn hear_together(conn: &mut PgConnection, code: &Code, jobs: &[Context]) -> Result<Vec<i64>, Error> {
+fn hear_together(conn: &mut PgConnection, code: &Code, jobs: &[Arc<Context>]) -> Result<Vec<i64>, Error> {
     let sagas = store::lock(conn, &Vec::from_iter(jobs.iter().filter_map(|job| job.saga_id.as_deref())), false)?;
     let (mut moves, mut heard) = (Moves::default(), Vec::new());
     if sagas.first().is_none_or(|saga| saga.plan.shape() != code.plan.shape()) {
         return Ok(heard);
     }
     let mut sagas = HashMap::<_, _>::from_iter(sagas.into_iter().map(|saga| (saga.id.clone(), saga)));
-    for job in jobs {
+    let began = Instant::now();
+    for job in jobs.iter().take_while(|_| began.elapsed() < SHARED_TIME) {
         let Some(mut saga) = job.saga_id.as_ref().and_then(|id| sagas.remove(id)) else { continue };
         if let Ok(Ok(decided)) = catch_unwind(AssertUnwindSafe(|| decide(&mut saga, code, job)))
             && !(decided.ends() && code.hook(&saga.progress).is_some())

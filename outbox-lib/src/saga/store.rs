@@ -31,11 +31,11 @@ pub fn from_stored<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, Er
     serde_json::from_value(value).map_err(Error::decode("the saga's record"))
 }
 
-/// Locks and reads sagas that have one plan. Unless it `waits`, it leaves out those that are busy.
+/// Locks and reads sagas that have one plan. Unless it `waits`, it leaves out those that are busy or large.
 pub fn lock(conn: &mut PgConnection, ids: &[&str], waits: bool) -> Result<Vec<Record>, Error> {
-    // A paused process must not keep a whole batch of them locked for long.
+    // A paused process, or a slow closure, must not keep a whole batch of them locked for long.
     let lock = "SELECT id::text, state, progress, data, trace, plan FROM outbox.lock_sagas($1::uuid[], $2)
-        WHERE $2 OR (SELECT set_config('idle_in_transaction_session_timeout', '3s', true)) IS NOT NULL";
+        WHERE $2 OR (SELECT set_config('idle_in_transaction_session_timeout', '1s', true)) IS NOT NULL";
     let mut rows: Vec<Row> = sql::all(conn, lock, &[&ids, &waits])?;
     let Some(plan) = rows.iter_mut().find_map(|row| row.plan.take()) else { return Ok(Vec::new()) };
     let plan: Arc<Plan> = Arc::new(from_stored(plan)?);

@@ -21,6 +21,8 @@ const SLOW_SWEEP: Duration = Duration::from_millis(10);
 /// A row that commits this long after it became ready is still found from the bookmark.
 const BOOKMARK_MARGIN: Duration = Duration::from_millis(50);
 const MAX_BATCH: usize = 256;
+/// A batch is no more work than this, at the handlers' last pace.
+const BATCH_TIME: Duration = Duration::from_millis(400);
 /// How long other work pauses so that suspects run alone. A slow handler must not stop the rest.
 const CLEARING_LIMIT: Duration = Duration::from_secs(2);
 
@@ -63,6 +65,7 @@ struct Dispatcher<'a> {
     threads: usize,
     /// Set while suspects wait: when the pause for them began.
     clearing: Option<Instant>,
+    last_claim: Instant,
     next_claim: Instant,
 }
 
@@ -79,6 +82,7 @@ pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, threads: usize)
         groups,
         threads,
         clearing: None,
+        last_claim: Instant::now(),
         next_claim: Instant::now(),
     };
     while let Err(error) = link::connect(pool).and_then(|mut conn| dispatcher.serve(&mut conn)) {
@@ -118,11 +122,8 @@ impl Dispatcher<'_> {
     fn hand_back(&self, conn: &mut PgConnection, calls: &sql::Calls) -> Result<bool, Error> {
         loop {
             let mut state = self.queue.lock();
-            while state.stopping
-                && let Some(job) = state.waiting.pop_front()
-            {
-                state.held.remove(&job.id);
-                state.unfinished.push((job.id, job.claim));
+            if state.stopping {
+                state.hand_back(|_| true);
             }
             let Some((id, claim)) = state.unfinished.pop() else {
                 return Ok(state.stopping && state.held.is_empty());
@@ -138,6 +139,7 @@ impl Dispatcher<'_> {
     }
 
     fn heartbeat(&mut self, conn: &mut PgConnection) -> Result<(), Error> {
+        self.queue.relieve();
         let (ids, claims): (Vec<_>, Vec<_>) =
             self.queue.lock().held.iter().map(|(id, held)| (*id, held.claim.clone())).unzip();
         if !ids.is_empty() {
@@ -163,7 +165,9 @@ impl Dispatcher<'_> {
         let mut busy = vec![0; self.groups.len()];
         state.held.values().for_each(|held| busy[held.group] += 1);
         // Quick handlers earn bigger batches. Slow ones leave the rest to other processes.
-        let batch = self.threads.saturating_sub(state.held.len()).max(MAX_BATCH.min(2 * finished.saturating_sub(1)));
+        let spent = std::mem::replace(&mut self.last_claim, Instant::now()).elapsed();
+        let earned = finished.saturating_sub(1) as f64 * BATCH_TIME.div_duration_f64(spent).min(2.0);
+        let batch = self.threads.saturating_sub(state.held.len()).max(MAX_BATCH.min(earned as usize));
         drop(state);
 
         if self.clearing.is_some() && !suspect_runs && self.claim_suspect(conn, calls, &busy)? {

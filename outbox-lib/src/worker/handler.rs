@@ -14,7 +14,7 @@ pub(crate) type Handled = Result<Option<Vec<u8>>, Failure>;
 type InTransaction = dyn Fn(&mut PgConnection, &Context) -> Handled + Send + Sync;
 
 /// Handles several messages in one transaction, and returns the inbox ids of those that it did.
-type Together = dyn Fn(&mut PgConnection, &[Context]) -> Result<Vec<i64>, Error> + Send + Sync;
+pub(crate) type Together = dyn Fn(&mut PgConnection, &[Arc<Context>]) -> Result<Vec<i64>, Error> + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) enum Body {

@@ -2,14 +2,20 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{Condvar, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
 use crate::Context;
 
 /// Taking a connection from the pool costs a round trip, so a thread keeps its own over a short gap.
 const SOON: Duration = Duration::from_millis(10);
+
+/// After this long, a message that is not begun goes to other processes, and those of a shared
+/// transaction go to other threads. The database has ended that transaction by then.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub type Job = Arc<Context>;
 
 /// A claim that this process must renew.
 pub struct Held {
@@ -18,11 +24,14 @@ pub struct Held {
     pub suspect: bool,
     /// It is a suspect, or a shared transaction has left it out.
     alone: bool,
+    since: Instant,
 }
 
 #[derive(Default)]
 pub struct State {
-    pub waiting: VecDeque<Context>,
+    pub waiting: VecDeque<Job>,
+    /// The messages of each shared transaction, and when it began.
+    shared: Vec<(Arc<[Job]>, Instant)>,
     /// Waiting and running messages, by inbox id.
     pub held: HashMap<i64, Held>,
     /// Claims to hand back, at no cost, once the database is in reach.
@@ -38,6 +47,19 @@ pub struct State {
 }
 
 impl State {
+    /// Gives up the waiting messages that `chosen` picks, at no cost to them.
+    pub fn hand_back(&mut self, chosen: impl Fn(&Held) -> bool) {
+        let Self { waiting, held, unfinished, .. } = self;
+        waiting.retain(|job| {
+            let goes = held.get(&job.id).is_none_or(&chosen);
+            if goes {
+                held.remove(&job.id);
+                unfinished.push((job.id, job.claim.clone()));
+            }
+            !goes
+        });
+    }
+
     pub fn runs_low(&self) -> bool {
         self.waiting.len() <= self.low_water
     }
@@ -58,16 +80,23 @@ impl Queue {
     pub fn push(&self, group: usize, jobs: Vec<Context>) {
         let mut state = self.lock();
         for job in jobs {
-            state
-                .held
-                .insert(job.id, Held { claim: job.claim.clone(), group, suspect: job.suspect, alone: job.suspect });
-            state.waiting.push_back(job);
+            state.held.insert(
+                job.id,
+                Held {
+                    claim: job.claim.clone(),
+                    group,
+                    suspect: job.suspect,
+                    alone: job.suspect,
+                    since: Instant::now(),
+                },
+            );
+            state.waiting.push_back(job.into());
             self.for_handlers.notify_one();
         }
     }
 
     /// The next message, or `None` once the worker stops. Calls `before_waiting` if none comes soon.
-    pub fn pop(&self, before_waiting: impl FnOnce()) -> Option<Context> {
+    pub fn pop(&self, before_waiting: impl FnOnce()) -> Option<Job> {
         let idle = |state: &mut State| state.waiting.is_empty() && !state.stopping;
         let (mut state, _) =
             self.for_handlers.wait_timeout_while(self.lock(), SOON, idle).unwrap_or_else(PoisonError::into_inner);
@@ -79,24 +108,45 @@ impl Queue {
         if state.stopping { None } else { state.waiting.pop_front() }
     }
 
-    /// `first`, and the waiting messages that may share its transaction.
-    pub fn gather(&self, first: Context) -> Vec<Context> {
-        let State { waiting, held, .. } = &mut *self.lock();
-        let may_share = |job: &Context| held.get(&job.id).is_some_and(|held| !held.alone);
-        if !may_share(&first) {
-            return vec![first];
+    /// `first`, and the waiting messages that may share its transaction. If there are any, call
+    /// [`end_sharing`](Self::end_sharing) afterwards.
+    pub fn gather(&self, first: &Job) -> Option<Arc<[Job]>> {
+        let State { waiting, held, shared, .. } = &mut *self.lock();
+        let may_share = |job: &Job| job.name == first.name && held.get(&job.id).is_some_and(|held| !held.alone);
+        if !may_share(first) || !waiting.iter().any(may_share) {
+            return None;
         }
         let alike: VecDeque<_>;
-        (alike, *waiting) = waiting.drain(..).partition(|job| job.name == first.name && may_share(job));
-        std::iter::once(first).chain(alike).collect()
+        (alike, *waiting) = waiting.drain(..).partition(may_share);
+        let jobs = Arc::<[Job]>::from_iter(std::iter::once(first.clone()).chain(alike));
+        shared.push((jobs.clone(), Instant::now()));
+        Some(jobs)
     }
 
-    /// Lets a gathered message have a transaction of its own, on any thread.
-    pub fn put_back(&self, job: Context) {
+    /// Those that are not `done` each get a transaction of their own, on any thread. Only the first call counts.
+    pub fn end_sharing(&self, jobs: &Arc<[Job]>, done: &[i64]) {
+        if self.lock().shared.extract_if(.., |(other, _)| Arc::ptr_eq(other, jobs)).count() == 0 {
+            return;
+        }
+        for job in jobs.iter() {
+            if done.contains(&job.id) {
+                self.finish(job, false);
+            } else {
+                let mut state = self.lock();
+                state.held.entry(job.id).and_modify(|held| held.alone = true);
+                state.waiting.push_back(job.clone());
+                self.for_handlers.notify_one();
+            }
+        }
+    }
+
+    /// Frees the messages that a slow one holds up.
+    pub fn relieve(&self) {
         let mut state = self.lock();
-        state.held.entry(job.id).and_modify(|held| held.alone = true);
-        state.waiting.push_back(job);
-        self.for_handlers.notify_one();
+        state.hand_back(|held| !held.alone && held.since.elapsed() > PATIENCE);
+        let shared = state.shared.clone();
+        drop(state);
+        shared.iter().filter(|(_, since)| since.elapsed() > PATIENCE).for_each(|(jobs, _)| self.end_sharing(jobs, &[]));
     }
 
     /// Stops renewing a claim.

@@ -11,14 +11,14 @@ use diesel::PgConnection;
 use super::{
     Failure, Handlers, Pool,
     failure::Kind,
-    handler::{Body, Handled, Handler},
+    handler::{Body, Handled, Handler, Together},
     link::{Borrowed, IDLE_LIMIT, Link},
-    queue::Queue,
+    queue::{Job, Queue},
 };
 use crate::{Context, Error, error::Trouble, inbox, sql, trace};
 
 const IDLED: &str = "the database ended the handler's transaction, as it does after 30 s of idling: \
-    make slow calls in an `external_event` or `external_command` handler";
+    make slow calls in an `external_event` or `external_command` handler, and none in a saga's closures";
 /// Tries at once after a version conflict or a deadlock, before an attempt is counted.
 const FREE_TRIES: u32 = 5;
 
@@ -27,29 +27,23 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
     let mut link = Borrowed::new(pool, queue);
     while let Some(job) = queue.pop(|| link.release()) {
         let Some(handler) = handlers.get(&job.name) else { continue };
-        let jobs = if handler.together.is_some() { queue.gather(job) } else { vec![job] };
-        match jobs.as_slice() {
-            [job] => work_alone(&mut link, queue, handler, job),
-            _ => work_together(&mut link, queue, handler, jobs),
+        match handler.together.as_ref().and_then(|together| Some((together, queue.gather(&job)?))) {
+            Some((together, jobs)) => queue.end_sharing(&jobs, &work_together(&mut link, &**together, &jobs)),
+            None => work_alone(&mut link, queue, handler, &job),
         }
         link.share();
     }
 }
 
-/// After any error, each message is tried alone, and that finds the one at fault.
-fn work_together(link: &mut Borrowed, queue: &Queue, handler: &Handler, jobs: Vec<Context>) {
+/// Returns the inbox ids that are done. After any error there are none: each message is then tried
+/// alone, and that finds the one at fault.
+fn work_together(link: &mut Borrowed, together: &Together, jobs: &[Job]) -> Vec<i64> {
     let handle = |conn: &mut PgConnection| {
-        let done = handler.together.as_ref().map_or(Ok(Vec::new()), |together| together(conn, &jobs))?;
-        inbox::complete_news(conn, jobs.iter().filter(|job| done.contains(&job.id)))?;
+        let done = together(conn, jobs)?;
+        inbox::complete_news(conn, jobs.iter().map(|job| &**job).filter(|job| done.contains(&job.id)))?;
         Ok::<_, Error>(done)
     };
-    let done = link.transaction(handle).flatten().unwrap_or_else(|_| {
-        link.release();
-        Vec::new()
-    });
-    for job in jobs {
-        if done.contains(&job.id) { queue.finish(&job, false) } else { queue.put_back(job) }
-    }
+    link.transaction(handle).flatten().inspect_err(|_| link.release()).unwrap_or_default()
 }
 
 fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Context) {
@@ -58,6 +52,10 @@ fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Conte
     let hand_back = match run(link, handler, job) {
         Ok(()) => false,
         Err(error) if Trouble::of(&error) == Some(Trouble::ClaimLost) => false,
+        Err(Error::Pool(error)) => {
+            tracing::warn!(%error, "a handler got no connection: if the database is up, enlarge the pool or use fewer threads");
+            true
+        }
         Err(error) => {
             tracing::warn!(name = job.name, id = job.message_id(), %error, "cannot record a handler's result");
             let broke_its_connection = link.is_broken();

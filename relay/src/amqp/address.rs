@@ -49,8 +49,7 @@ impl Addresses {
 
 impl Node {
     fn parse(url: &str) -> Result<Self> {
-        const FORM: &str =
-            "write it as amqp://user:password@host:5672/vhost, with '/', '?' and '#' in a password as %2F, %3F and %23";
+        const FORM: &str = "write it as amqp://user:password@host:5672/vhost, with no quotes, and with '/', '?' and '#' in a password as %2F, %3F and %23";
         // Part of the password would be read as the host, and show up in errors.
         let after_scheme = url.split_once("://").map_or("", |(_, rest)| rest);
         if after_scheme.split_once(['/', '?', '#']).is_some_and(|(_, rest)| rest.contains('@')) {

@@ -1,6 +1,6 @@
 //! Reads the flags, the environment and `.env`, with errors that hold no secret.
 
-use std::{env, process::ExitCode};
+use std::{env, fs, process::ExitCode};
 
 use anyhow::{Result, bail};
 use clap::{Command, Parser};
@@ -9,12 +9,10 @@ use clap::{Command, Parser};
 pub fn parse<T: Parser>() -> Result<Result<T, ExitCode>> {
     match dotenvy::dotenv() {
         // dotenvy's own message quotes the line, which may hold a password.
-        Err(dotenvy::Error::LineParse(line, _)) => {
-            let name = String::from_iter(line.chars().take_while(|c| c.is_ascii_uppercase() || *c == '_'));
-            bail!(
-                "cannot read the line of .env that starts with {name:?}: write NAME=value, in single quotes if it has spaces or quotes"
-            )
-        }
+        Err(dotenvy::Error::LineParse(part, _)) => bail!(
+            "cannot read {}: write NAME=value, with the value in single quotes if it has spaces or quotes",
+            line_with(&part).unwrap_or(".env".into())
+        ),
         Err(error) if !error.not_found() => bail!("cannot read .env: {error}"),
         _ => {}
     }
@@ -26,6 +24,15 @@ pub fn parse<T: Parser>() -> Result<Result<T, ExitCode>> {
         }
         Err(help) => Ok(help.print().map(|()| Err(ExitCode::SUCCESS))?),
     }
+}
+
+/// Where the text that dotenvy stumbled on is. It may be a value, or several lines.
+fn line_with(part: &str) -> Option<String> {
+    let path = env::current_dir().ok()?.ancestors().map(|folder| folder.join(".env")).find(|path| path.is_file())?;
+    let part = part.lines().next()?.trim();
+    let is_it = |line: &str| !line.starts_with('#') && line.trim_end().ends_with(part);
+    let index = fs::read_to_string(&path).ok()?.lines().position(is_it)?;
+    Some(format!("line {} of {}", index + 1, path.display()))
 }
 
 /// A variable that is set to nothing counts as unset.

@@ -1,5 +1,7 @@
 //! Work that shares a statement or a transaction ends as it would have alone.
 
+use std::sync::{Arc, RwLock};
+
 use diesel::connection::SimpleConnection;
 use outbox_dev::Sandbox;
 use outbox_lib::{Error, Outgoing, Saga, Worker};
@@ -100,4 +102,34 @@ fn a_commit_that_fails_between_busy_handlers_fails_only_its_own_message() {
     sandbox.wait_for_count("outbox.inbox WHERE NOT dead", 0);
     assert_eq!([sandbox.count("ticks"), sandbox.count("outbox.dead_letter WHERE error LIKE '%unique%'")], [270, 30]);
     sandbox.wait_for_count("pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'", 0);
+}
+
+#[test]
+fn a_closure_that_hangs_holds_up_only_its_own_saga() {
+    let (sandbox, gate) = (Sandbox::new("orders"), Arc::new(RwLock::new(())));
+    let (closed, passing) = (gate.write().unwrap(), gate.clone());
+    let saga = Saga::<i64>::named("trip").step("a", |_| Do("a".into()));
+    let saga = saga.on_reply(move |n, _| drop((*n == 30).then(|| passing.read()))).finish();
+    (0..60).for_each(|n| drop(sandbox.with_conn(|conn| saga.start(conn, n, &n)).unwrap()));
+    sandbox.run("SELECT outbox.tell_saga(call, 'ok', NULL, '7') FROM outbox.saga_call");
+    let _worker = start(Worker::new(sandbox.pool()).saga(&saga));
+    sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 59);
+    drop(closed);
+    sandbox.wait_for_count("outbox.saga_history WHERE event = 'completed'", 60);
+}
+
+#[test]
+fn a_worker_whose_handlers_turn_slow_hands_back_what_it_has_not_begun() {
+    let (sandbox, gate) = (crate::ticking(), Arc::new(RwLock::new(())));
+    let (closed, passing) = (gate.write().unwrap(), gate.clone());
+    sandbox.run("SELECT outbox.receive('', NULL, 'tick', '', '', NULL, NULL, NULL, NULL, n::text::bytea) FROM generate_series(1, 600) n");
+    let _slow = start(Worker::new(sandbox.pool()).threads(1).event(move |conn, tick: crate::Tick, context| {
+        drop((tick.0 == 400).then(|| passing.read()));
+        crate::record(conn, tick, context)
+    }));
+    sandbox.wait_for_count("ticks", 399);
+    let _other = start(Worker::new(sandbox.pool()).event(crate::record));
+    sandbox.wait_for_count("ticks", 599);
+    drop(closed);
+    sandbox.wait_for_count("ticks", 600);
 }

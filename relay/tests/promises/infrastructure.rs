@@ -193,6 +193,10 @@ fn settings_come_from_a_dotenv_file_and_secret_files_and_name_several_brokers() 
     send(&sandbox, "q", "hello", "");
     assert_eq!(client.get("q").text(), "hello");
     assert_eq!(sandbox.value("SELECT retry_base FROM outbox.service"), "00:00:30");
+
+    folder.write(".env", "# ours\r\nOUTBOX_LOG=info\r\nOUTBOX_RETRY_BASE=30 sec\r\n");
+    let complaint = sandbox.command(&["status"]).current_dir(folder.path()).output().unwrap().stderr;
+    assert!(String::from_utf8(complaint).unwrap().contains("line 3 of"));
 }
 
 #[test]

@@ -1370,7 +1370,8 @@ BEGIN
     RETURN QUERY
     SELECT s.id, s.state, s.progress, s.data, s.trace, CASE WHEN row_number() OVER () = 1
         THEN (SELECT definition FROM outbox.plan p WHERE p.name = s.name AND p.version = s.version) END
-    FROM (SELECT * FROM outbox.saga locked WHERE locked.id = ANY (ids) FOR UPDATE SKIP LOCKED) s;
+    FROM (SELECT * FROM outbox.saga locked WHERE locked.id = ANY (ids) AND (waits OR octet_length(locked.data) <= 32768)
+          FOR UPDATE SKIP LOCKED) s;
 END $$;
 
 
@@ -3056,7 +3057,7 @@ ALTER TABLE ONLY public.ticks ALTER COLUMN seq SET DEFAULT nextval('public.ticks
 
 INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (1, 'unroutable', 'lost', NULL, false);
 INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (2, 'handler_failed', 'tick', NULL, false);
-INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purchase', '01a2d57b-a65e-7745-90c5-a717333884de', false);
+INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purchase', '01a2d586-4706-77aa-9463-7e3bf54b84e1', false);
 
 
 --
@@ -3069,7 +3070,7 @@ INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purch
 -- Data for Name: barrier; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.barrier VALUES ('2027-01-02 08:19:40.195351+00', NULL, 0, false, '01a2d57b-a61a-72a3-98e2-c94250635fde:serve', 'do', 'ok', 'application/json', '\x3432', NULL);
+INSERT INTO outbox.barrier VALUES ('2027-01-02 08:31:16.691107+00', NULL, 0, false, '01a2d586-46cb-73f8-b1a3-89dee93f93ab:serve', 'do', 'ok', 'application/json', '\x3432', NULL);
 
 
 --
@@ -3083,126 +3084,126 @@ INSERT INTO outbox.blocked_key VALUES ('k');
 -- Data for Name: dead_letter; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (1, '2027-01-02 08:19:40.230515+00', '2027-01-02 08:19:40.229171+00', 2, NULL, 1, 'outbox', 'unroutable', 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', DEFAULT, NULL, '2638ed93-d590-495a-b267-1e543fd2f6cd', 'lost', '', 'lost', 'k', 'text/plain', NULL, NULL, '\x6669727374');
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (2, '2027-01-02 08:19:40.242059+00', '2027-01-02 08:19:40.240461+00', 3, NULL, 1, 'inbox', 'handler_failed', 'new row for relation "ticks" violates check constraint "lucky"', DEFAULT, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877980}', '\x3133');
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:19:40.449456+00', '2027-01-02 08:19:40.446668+00', NULL, '01a2d57b-a65e-7745-90c5-a717333884de', 1, 'saga', 'saga_stuck', 'the step pay of purchase ran out of retries: the bank is closed', DEFAULT, NULL, 'a3b7bb79-98d4-4f79-9638-e2cb5b9ca895', 'pay', 'outbox.commands', 'billing', NULL, 'application/json', '{"outbox-step": "pay", "outbox-saga-id": "01a2d57b-a65e-7745-90c5-a717333884de"}', '{"correlation_id": "saga:01a2d57b-a65e-7745-90c5-a717333884de:pay:do:0"}', '\x323030');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (1, '2027-01-02 08:31:16.721325+00', '2027-01-02 08:31:16.720246+00', 2, NULL, 1, 'outbox', 'unroutable', 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', DEFAULT, NULL, '66b5b138-b1f2-4508-9a57-9961da9bf61c', 'lost', '', 'lost', 'k', 'text/plain', NULL, NULL, '\x6669727374');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (2, '2027-01-02 08:31:16.732073+00', '2027-01-02 08:31:16.730697+00', 3, NULL, 1, 'inbox', 'handler_failed', 'new row for relation "ticks" violates check constraint "lucky"', DEFAULT, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798878676}', '\x3133');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:31:16.960653+00', '2027-01-02 08:31:16.958278+00', NULL, '01a2d586-4706-77aa-9463-7e3bf54b84e1', 1, 'saga', 'saga_stuck', 'the step pay of purchase ran out of retries: the bank is closed', DEFAULT, NULL, '45d70652-fc9a-4201-b832-75096bfd185e', 'pay', 'outbox.commands', 'billing', NULL, 'application/json', '{"outbox-step": "pay", "outbox-saga-id": "01a2d586-4706-77aa-9463-7e3bf54b84e1"}', '{"correlation_id": "saga:01a2d586-4706-77aa-9463-7e3bf54b84e1:pay:do:0"}', '\x323030');
 
 
 --
 -- Data for Name: handler; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.handler VALUES ('outbox.saga:purchase:1', '2027-01-02 08:19:40.001501+00', '2027-01-02 08:19:40.001501+00');
-INSERT INTO outbox.handler VALUES ('serve', '2027-01-02 08:19:40.001501+00', '2027-01-02 08:19:40.001501+00');
-INSERT INTO outbox.handler VALUES ('tick', '2027-01-02 08:19:40.001501+00', '2027-01-02 08:19:40.001501+00');
+INSERT INTO outbox.handler VALUES ('outbox.saga:purchase:1', '2027-01-02 08:31:16.51922+00', '2027-01-02 08:31:16.51922+00');
+INSERT INTO outbox.handler VALUES ('serve', '2027-01-02 08:31:16.51922+00', '2027-01-02 08:31:16.51922+00');
+INSERT INTO outbox.handler VALUES ('tick', '2027-01-02 08:31:16.51922+00', '2027-01-02 08:31:16.51922+00');
 
 
 --
 -- Data for Name: inbox; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (4, '2027-01-02 08:19:40.239958+00', NULL, NULL, NULL, NULL, 0, false, false, NULL, NULL, NULL, NULL, NULL, NULL, 'other', '14', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877980}', '\x3134');
-INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:19:40.23764+00', NULL, 4, NULL, '2027-01-02 08:19:40.238251+00', 1, false, true, NULL, NULL, 'new row for relation "ticks" violates check constraint "lucky"', NULL, NULL, NULL, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798877980}', '\x');
+INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (4, '2027-01-02 08:31:16.729127+00', NULL, NULL, NULL, NULL, 0, false, false, NULL, NULL, NULL, NULL, NULL, NULL, 'other', '14', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798878676}', '\x3134');
+INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:31:16.727824+00', NULL, 4, NULL, '2027-01-02 08:31:16.729782+00', 1, false, true, NULL, NULL, 'new row for relation "ticks" violates check constraint "lucky"', NULL, NULL, NULL, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798878676}', '\x');
 
 
 --
 -- Data for Name: lease; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.lease VALUES (1798877980025822, '2027-01-02 08:19:40.652067+00', '2027-01-02 08:19:40.026235+00', NULL, NULL);
+INSERT INTO outbox.lease VALUES (1798878676541411, '2027-01-02 08:31:17.163042+00', '2027-01-02 08:31:16.541586+00', NULL, NULL);
 
 
 --
 -- Data for Name: lock; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.lock VALUES ('2027-01-02 08:19:40.255034+00', '01a2d57b-a65e-7745-90c5-a717333884de', 'purchase', 'stuck');
-INSERT INTO outbox.lock VALUES ('2027-01-02 08:19:40.2595+00', '01a2d57b-a662-72a7-8de3-f6d53d812318', 'purchase', 'running');
+INSERT INTO outbox.lock VALUES ('2027-01-02 08:31:16.742936+00', '01a2d586-4706-77aa-9463-7e3bf54b84e1', 'purchase', 'stuck');
+INSERT INTO outbox.lock VALUES ('2027-01-02 08:31:16.747052+00', '01a2d586-470a-745f-a6be-86c1a4363f5a', 'purchase', 'running');
 
 
 --
 -- Data for Name: message; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('-infinity', 7, '785', '2027-01-02 08:19:40.741946+00', true, 'p-1', NULL, '', 'pending', NULL, 'text/plain', '{"tenant": "acme"}', NULL, '\x6e6f77');
-INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('2100-01-01 00:00:00+00', 8, '786', '2027-01-02 08:19:40.742618+00', true, 'c460acbb-6bb8-4c71-acca-aab9b79f51b3', NULL, '', 'pending', NULL, 'text/plain', NULL, NULL, '\x6c61746572');
+INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('-infinity', 7, '787', '2027-01-02 08:31:17.238636+00', true, 'p-1', NULL, '', 'pending', NULL, 'text/plain', '{"tenant": "acme"}', NULL, '\x6e6f77');
+INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('2100-01-01 00:00:00+00', 8, '788', '2027-01-02 08:31:17.239271+00', true, '4c843cfc-968b-4ec9-9957-c32656602b63', NULL, '', 'pending', NULL, 'text/plain', NULL, NULL, '\x6c61746572');
 
 
 --
 -- Data for Name: migration; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.migration VALUES (1, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (2, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (3, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (4, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (5, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (6, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (7, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (8, NULL, '2027-01-02 08:19:39.844461+00');
-INSERT INTO outbox.migration VALUES (9, NULL, '2027-01-02 08:19:39.844461+00');
+INSERT INTO outbox.migration VALUES (1, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (2, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (3, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (4, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (5, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (6, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (7, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (8, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (9, NULL, '2027-01-02 08:31:16.371459+00');
 
 
 --
 -- Data for Name: parked; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.parked VALUES ('-infinity', 3, '750', '2027-01-02 08:19:40.225471+00', true, '8fec0e2f-a547-453c-91ca-23f0b04b59f5', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x7365636f6e64', 2, 0, NULL, NULL, 'pending');
-INSERT INTO outbox.parked VALUES ('-infinity', 2, '749', '2027-01-02 08:19:40.225088+00', true, '2638ed93-d590-495a-b267-1e543fd2f6cd', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x', 1, 1, 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', NULL, 'dead');
+INSERT INTO outbox.parked VALUES ('-infinity', 3, '750', '2027-01-02 08:31:16.71724+00', true, 'f3507abe-6008-4d3b-a871-5384bc8312db', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x7365636f6e64', 2, 0, NULL, NULL, 'pending');
+INSERT INTO outbox.parked VALUES ('-infinity', 2, '749', '2027-01-02 08:31:16.716765+00', true, '66b5b138-b1f2-4508-9a57-9961da9bf61c', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x', 1, 1, 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', NULL, 'dead');
 
 
 --
 -- Data for Name: plan; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.plan VALUES ('purchase', 1, '[["pay",0,"pivot",{"command":"pay"},false]]', '{"name": "purchase", "steps": [{"kind": "pivot", "name": "pay", "stage": 0, "action": {"command": "pay"}, "backoff": null, "retries": 0, "timeout": {"secs": 1576800000, "nanos": 0}, "has_undo": false, "lock_wait": null, "reads_reply": true}], "version": 1, "deadline": null}', '2027-01-02 08:19:39.998463+00');
+INSERT INTO outbox.plan VALUES ('purchase', 1, '[["pay",0,"pivot",{"command":"pay"},false]]', '{"name": "purchase", "steps": [{"kind": "pivot", "name": "pay", "stage": 0, "action": {"command": "pay"}, "backoff": null, "retries": 0, "timeout": {"secs": 1576800000, "nanos": 0}, "has_undo": false, "lock_wait": null, "reads_reply": true}], "version": 1, "deadline": null}', '2027-01-02 08:31:16.515409+00');
 
 
 --
 -- Data for Name: released; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.released VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', '2027-01-02 08:19:40.268832+00');
+INSERT INTO outbox.released VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', '2027-01-02 08:31:16.755549+00');
 
 
 --
 -- Data for Name: saga; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga VALUES ('01a2d57b-a662-72a7-8de3-f6d53d812318', '2027-01-02 08:19:40.259189+00', '2027-01-02 08:19:40.259189+00', NULL, 1, 'purchase', 'running', 'running', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": null, "sends": 1, "stuck": null, "generation": 0, "unanswered": false}}]}', '300', '300', '{}');
-INSERT INTO outbox.saga VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', '2027-01-02 08:19:40.244695+00', '2027-01-02 08:19:40.271533+00', '2027-01-02 08:19:40.268832+00', 1, 'purchase', 'ended', 'completed', NULL, '{"ended": true, "steps": ["done"]}', '100', '101', '{}');
-INSERT INTO outbox.saga VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', '2027-01-02 08:19:40.254526+00', '2027-01-02 08:19:40.449167+00', NULL, 1, 'purchase', 'stuck', 'stuck', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": "the bank is closed", "sends": 1, "stuck": "out_of_retries", "generation": 0, "unanswered": false}}]}', '200', '200', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d586-470a-745f-a6be-86c1a4363f5a', '2027-01-02 08:31:16.746692+00', '2027-01-02 08:31:16.746692+00', NULL, 1, 'purchase', 'running', 'running', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": null, "sends": 1, "stuck": null, "generation": 0, "unanswered": false}}]}', '300', '300', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', '2027-01-02 08:31:16.734801+00', '2027-01-02 08:31:16.757839+00', '2027-01-02 08:31:16.755549+00', 1, 'purchase', 'ended', 'completed', NULL, '{"ended": true, "steps": ["done"]}', '100', '101', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', '2027-01-02 08:31:16.742557+00', '2027-01-02 08:31:16.960393+00', NULL, 1, 'purchase', 'stuck', 'stuck', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": "the bank is closed", "sends": 1, "stuck": "out_of_retries", "generation": 0, "unanswered": false}}]}', '200', '200', '{}');
 
 
 --
 -- Data for Name: saga_call; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga_call VALUES ('01a2d57b-a662-72a7-8de3-f6d53d812318', '2076-12-20 08:19:40.259237+00', '2027-01-02 08:19:40.259237+00', '2076-12-20 08:19:40.259237+00', NULL, 6, '438000:00:00', 'pay', 'saga:01a2d57b-a662-72a7-8de3-f6d53d812318:pay:do:0', 'billing', '7d402ef2-3398-4594-a870-76f9db857e7e', 'pay', 'application/json', '\x333030');
-INSERT INTO outbox.saga_call VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', NULL, '2027-01-02 08:19:40.254586+00', '2076-12-20 08:19:40.254586+00', NULL, 5, NULL, 'pay', 'saga:01a2d57b-a65e-7745-90c5-a717333884de:pay:do:0', 'billing', 'a3b7bb79-98d4-4f79-9638-e2cb5b9ca895', 'pay', 'application/json', '\x323030');
+INSERT INTO outbox.saga_call VALUES ('01a2d586-470a-745f-a6be-86c1a4363f5a', '2076-12-20 08:31:16.746737+00', '2027-01-02 08:31:16.746737+00', '2076-12-20 08:31:16.746737+00', NULL, 6, '438000:00:00', 'pay', 'saga:01a2d586-470a-745f-a6be-86c1a4363f5a:pay:do:0', 'billing', 'c08e409e-d723-4440-b1be-162ad1bd48e6', 'pay', 'application/json', '\x333030');
+INSERT INTO outbox.saga_call VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', NULL, '2027-01-02 08:31:16.742608+00', '2076-12-20 08:31:16.742608+00', NULL, 5, NULL, 'pay', 'saga:01a2d586-4706-77aa-9463-7e3bf54b84e1:pay:do:0', 'billing', '45d70652-fc9a-4201-b832-75096bfd185e', 'pay', 'application/json', '\x323030');
 
 
 --
 -- Data for Name: saga_history; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', 1, '2027-01-02 08:19:40.245329+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', 2, '2027-01-02 08:19:40.254574+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a662-72a7-8de3-f6d53d812318', 3, '2027-01-02 08:19:40.259228+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', 4, '2027-01-02 08:19:40.271713+00', 'pay', 'ok', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a653-71e3-8b34-3253941f2945', 5, '2027-01-02 08:19:40.271746+00', NULL, 'completed', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', 6, '2027-01-02 08:19:40.275514+00', 'pay', 'failed', 'the bank is closed');
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d57b-a65e-7745-90c5-a717333884de', 7, '2027-01-02 08:19:40.449702+00', 'pay', 'stuck', 'the step pay of purchase ran out of retries: the bank is closed');
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', 1, '2027-01-02 08:31:16.735228+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', 2, '2027-01-02 08:31:16.742597+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-470a-745f-a6be-86c1a4363f5a', 3, '2027-01-02 08:31:16.746729+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', 4, '2027-01-02 08:31:16.758313+00', 'pay', 'ok', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', 5, '2027-01-02 08:31:16.758353+00', NULL, 'completed', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', 6, '2027-01-02 08:31:16.761265+00', 'pay', 'failed', 'the bank is closed');
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', 7, '2027-01-02 08:31:16.960875+00', 'pay', 'stuck', 'the step pay of purchase ran out of retries: the bank is closed');
 
 
 --
 -- Data for Name: seen; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.163249+00', 'other', '1');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.192994+00', 'other', 'ec965588-8c41-4d3d-a65e-056cb54f9a7f');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.237256+00', 'other', '13');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:19:40.239562+00', 'other', '14');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.661588+00', 'other', '1');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.689218+00', 'other', '676508c4-4fb5-4b27-8454-8ed057cd027e');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.727446+00', 'other', '13');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.728883+00', 'other', '14');
 
 
 --
