@@ -166,7 +166,7 @@ impl Dispatcher<'_> {
         state.held.values().for_each(|held| busy[held.group] += 1);
         // Quick handlers earn bigger batches. Slow ones leave the rest to other processes.
         let spent = std::mem::replace(&mut self.last_claim, Instant::now()).elapsed();
-        let earned = finished.saturating_sub(1) as f64 * BATCH_TIME.div_duration_f64(spent).min(2.0);
+        let earned = finished as f64 * BATCH_TIME.div_duration_f64(spent).min(2.0);
         let batch = self.threads.saturating_sub(state.held.len()).max(MAX_BATCH.min(earned as usize));
         drop(state);
 
