@@ -20,7 +20,8 @@ CREATE INDEX parked_pending ON outbox.parked (created_at) WHERE state = 'pending
 -- The keys that have parked rows. Asking outbox.parked would wade through its deleted ones.
 CREATE TABLE outbox.blocked_key (ordering_key text PRIMARY KEY);
 
--- `route` is what the relay does with the row: 's'end it, 'p'ark it, or 'd'rop it.
+-- `route` is what the relay does with the row: 's'end it, 'p'ark it, or 'd'rop it. An 'e' is no
+-- message, but the place where those that are ready end.
 CREATE TYPE outbox.outgoing AS (
     route text, due timestamptz, position bigint, created_at timestamptz, mandatory boolean, message_id text,
     name text, exchange text, routing_key text, ordering_key text, content_type text, headers jsonb,
@@ -73,6 +74,13 @@ BEGIN
         ) m
     ) page
     WHERE total - size < max_bytes;
+    -- Otherwise a cursor with only skipped rows ahead would pass over them on every read.
+    IF cardinality(skip_keys) > 0 THEN
+        RETURN QUERY
+        SELECT 'e', due, m.position, created_at, false, '', NULL, '', '', NULL, NULL, NULL::jsonb, NULL::jsonb, 0, ''::bytea
+        FROM outbox.message m WHERE (due, m.position) > (after_due, after_position) AND due <= last_due
+        ORDER BY due DESC, m.position DESC LIMIT 1;
+    END IF;
 END $$;
 
 -- A cheap look for a quiet relay: whether anything may have become ready since the snapshot `seen`.

@@ -50,6 +50,8 @@ pub enum Route {
     Park,
     /// A person discarded it.
     Drop,
+    /// No message, but the place where those that are ready end.
+    End,
 }
 
 pub struct Row {
@@ -72,6 +74,7 @@ impl Row {
             route: match row.route.as_str() {
                 "p" => Route::Park,
                 "d" => Route::Drop,
+                "e" => Route::End,
                 _ => Route::Send,
             },
             size: row.size.unsigned_abs() as usize,

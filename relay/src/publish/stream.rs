@@ -4,7 +4,7 @@ use diesel::{PgConnection, data_types::PgTimestamp};
 use outbox_lib::{Error, sql};
 use tokio::time::Instant;
 
-use super::row::{Outgoing, Row};
+use super::row::{Outgoing, Route, Row};
 
 /// The `due` of a message that is not delayed.
 const AT_ONCE: PgTimestamp = PgTimestamp(i64::MIN);
@@ -107,13 +107,17 @@ struct List {
     before: Cursor,
     taken: usize,
     last_taken: Option<(PgTimestamp, i64)>,
+    /// The last row that is ready, of any key, if some keys were skipped.
+    end: Option<(PgTimestamp, i64)>,
 }
 
 impl List {
     fn new(mut rows: Vec<Row>, limit: usize, room: Room, before: Cursor) -> Self {
+        let end =
+            rows.extract_if(.., |row| row.route == Route::End).last().map(|row| (row.place.due, row.place.position));
         rows.sort_by_key(|row| (row.place.due, row.place.position));
         let cut = rows.len() >= limit || rows.iter().map(|row| row.size).sum::<usize>() >= room.bytes;
-        Self { rows: rows.into_iter().peekable(), cut, before, taken: 0, last_taken: None }
+        Self { rows: rows.into_iter().peekable(), cut, before, taken: 0, last_taken: None, end }
     }
 
     fn take(&mut self) -> Option<Row> {
@@ -131,7 +135,9 @@ impl List {
             }
             (None, Some(last)) if self.cut => Cursor { after: last, appetite: usize::MAX },
             (None, last) => Cursor {
-                after: last.map_or(self.before.after, |last| last.max(self.before.after)),
+                after: last
+                    .max(self.end.filter(|_| !self.cut))
+                    .map_or(self.before.after, |last| last.max(self.before.after)),
                 appetite: usize::MAX,
             },
         }

@@ -112,6 +112,37 @@ fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
 }
 
 #[test]
+fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
+    for due in ["'-infinity'", "now()"] {
+        let sandbox = Sandbox::new("orders");
+        let client = sandbox.client();
+        client.queue("q").queue("late");
+        let mut slow = sandbox.connect();
+        slow.batch_execute(&format!(
+            "BEGIN; INSERT INTO outbox.message (due, exchange, routing_key, payload) VALUES ({due}, '', 'late', 'late')"
+        ))
+        .unwrap();
+        sandbox.run(&format!(
+            "INSERT INTO outbox.message (due, exchange, routing_key, ordering_key, payload)
+             SELECT {due}, '', 'q', 'busy', '' FROM generate_series(1, 50000)"
+        ));
+        let mut relay = sandbox.relay();
+        wait_until("some to arrive", || client.depth("q") > 2000);
+        slow.batch_execute("COMMIT").unwrap();
+        assert_eq!(client.get("late").text(), "late");
+        assert!(client.depth("q") < 50_000);
+        relay.stop();
+        // A session reports its counts as it ends.
+        sandbox.wait_for_count(
+            "pg_stat_activity WHERE datname = current_database() AND application_name = 'outbox-relay'",
+            0,
+        );
+        let read = sandbox.value("SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'message'");
+        assert!((50_000..500_000).contains(&read.as_i64().unwrap()), "{read} index entries were read");
+    }
+}
+
+#[test]
 fn retention_empties_what_is_old_and_ends_the_deduplication_window() {
     let sandbox = ticking();
     let _worker = start(Worker::new(sandbox.pool()).event(record));

@@ -1671,6 +1671,13 @@ BEGIN
         ) m
     ) page
     WHERE total - size < max_bytes;
+    -- Otherwise a cursor with only skipped rows ahead would pass over them on every read.
+    IF cardinality(skip_keys) > 0 THEN
+        RETURN QUERY
+        SELECT 'e', due, m.position, created_at, false, '', NULL, '', '', NULL, NULL, NULL::jsonb, NULL::jsonb, 0, ''::bytea
+        FROM outbox.message m WHERE (due, m.position) > (after_due, after_position) AND due <= last_due
+        ORDER BY due DESC, m.position DESC LIMIT 1;
+    END IF;
 END $$;
 
 
@@ -3057,7 +3064,7 @@ ALTER TABLE ONLY public.ticks ALTER COLUMN seq SET DEFAULT nextval('public.ticks
 
 INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (1, 'unroutable', 'lost', NULL, false);
 INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (2, 'handler_failed', 'tick', NULL, false);
-INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purchase', '01a2d586-4706-77aa-9463-7e3bf54b84e1', false);
+INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purchase', '01a2d59c-29db-7311-b9b8-2a4f9297b39f', false);
 
 
 --
@@ -3070,7 +3077,7 @@ INSERT INTO outbox.alert OVERRIDING SYSTEM VALUE VALUES (3, 'saga_stuck', 'purch
 -- Data for Name: barrier; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.barrier VALUES ('2027-01-02 08:31:16.691107+00', NULL, 0, false, '01a2d586-46cb-73f8-b1a3-89dee93f93ab:serve', 'do', 'ok', 'application/json', '\x3432', NULL);
+INSERT INTO outbox.barrier VALUES ('2027-01-02 08:55:11.021199+00', NULL, 0, false, '01a2d59c-29a4-7594-ac66-f6b5d7f154c7:serve', 'do', 'ok', 'application/json', '\x3432', NULL);
 
 
 --
@@ -3084,126 +3091,126 @@ INSERT INTO outbox.blocked_key VALUES ('k');
 -- Data for Name: dead_letter; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (1, '2027-01-02 08:31:16.721325+00', '2027-01-02 08:31:16.720246+00', 2, NULL, 1, 'outbox', 'unroutable', 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', DEFAULT, NULL, '66b5b138-b1f2-4508-9a57-9961da9bf61c', 'lost', '', 'lost', 'k', 'text/plain', NULL, NULL, '\x6669727374');
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (2, '2027-01-02 08:31:16.732073+00', '2027-01-02 08:31:16.730697+00', 3, NULL, 1, 'inbox', 'handler_failed', 'new row for relation "ticks" violates check constraint "lucky"', DEFAULT, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798878676}', '\x3133');
-INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:31:16.960653+00', '2027-01-02 08:31:16.958278+00', NULL, '01a2d586-4706-77aa-9463-7e3bf54b84e1', 1, 'saga', 'saga_stuck', 'the step pay of purchase ran out of retries: the bank is closed', DEFAULT, NULL, '45d70652-fc9a-4201-b832-75096bfd185e', 'pay', 'outbox.commands', 'billing', NULL, 'application/json', '{"outbox-step": "pay", "outbox-saga-id": "01a2d586-4706-77aa-9463-7e3bf54b84e1"}', '{"correlation_id": "saga:01a2d586-4706-77aa-9463-7e3bf54b84e1:pay:do:0"}', '\x323030');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (1, '2027-01-02 08:55:11.042931+00', '2027-01-02 08:55:11.041533+00', 2, NULL, 1, 'outbox', 'unroutable', 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', DEFAULT, NULL, '1aebddae-5a8e-458e-b5d6-80b859d8dd99', 'lost', '', 'lost', 'k', 'text/plain', NULL, NULL, '\x6669727374');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (2, '2027-01-02 08:55:11.053969+00', '2027-01-02 08:55:11.052596+00', 3, NULL, 1, 'inbox', 'handler_failed', 'new row for relation "ticks" violates check constraint "lucky"', DEFAULT, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798880111}', '\x3133');
+INSERT INTO outbox.dead_letter OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:55:11.298849+00', '2027-01-02 08:55:11.296513+00', NULL, '01a2d59c-29db-7311-b9b8-2a4f9297b39f', 1, 'saga', 'saga_stuck', 'the step pay of purchase ran out of retries: the bank is closed', DEFAULT, NULL, 'a81b46d7-42a2-484d-9e8a-758514b4a047', 'pay', 'outbox.commands', 'billing', NULL, 'application/json', '{"outbox-step": "pay", "outbox-saga-id": "01a2d59c-29db-7311-b9b8-2a4f9297b39f"}', '{"correlation_id": "saga:01a2d59c-29db-7311-b9b8-2a4f9297b39f:pay:do:0"}', '\x323030');
 
 
 --
 -- Data for Name: handler; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.handler VALUES ('outbox.saga:purchase:1', '2027-01-02 08:31:16.51922+00', '2027-01-02 08:31:16.51922+00');
-INSERT INTO outbox.handler VALUES ('serve', '2027-01-02 08:31:16.51922+00', '2027-01-02 08:31:16.51922+00');
-INSERT INTO outbox.handler VALUES ('tick', '2027-01-02 08:31:16.51922+00', '2027-01-02 08:31:16.51922+00');
+INSERT INTO outbox.handler VALUES ('outbox.saga:purchase:1', '2027-01-02 08:55:10.860104+00', '2027-01-02 08:55:10.860104+00');
+INSERT INTO outbox.handler VALUES ('serve', '2027-01-02 08:55:10.860104+00', '2027-01-02 08:55:10.860104+00');
+INSERT INTO outbox.handler VALUES ('tick', '2027-01-02 08:55:10.860104+00', '2027-01-02 08:55:10.860104+00');
 
 
 --
 -- Data for Name: inbox; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (4, '2027-01-02 08:31:16.729127+00', NULL, NULL, NULL, NULL, 0, false, false, NULL, NULL, NULL, NULL, NULL, NULL, 'other', '14', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798878676}', '\x3134');
-INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:31:16.727824+00', NULL, 4, NULL, '2027-01-02 08:31:16.729782+00', 1, false, true, NULL, NULL, 'new row for relation "ticks" violates check constraint "lucky"', NULL, NULL, NULL, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798878676}', '\x');
+INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (4, '2027-01-02 08:55:11.051315+00', NULL, NULL, NULL, NULL, 0, false, false, NULL, NULL, NULL, NULL, NULL, NULL, 'other', '14', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798880111}', '\x3134');
+INSERT INTO outbox.inbox OVERRIDING SYSTEM VALUE VALUES (3, '2027-01-02 08:55:11.049781+00', NULL, 4, NULL, '2027-01-02 08:55:11.050447+00', 1, false, true, NULL, NULL, 'new row for relation "ticks" violates check constraint "lucky"', NULL, NULL, NULL, 'other', '13', 'tick', 'outbox.events', 'tick', 'b', 'application/json', '{"outbox-ordering-key": "b"}', '{"app_id": "other", "timestamp": 1798880111}', '\x');
 
 
 --
 -- Data for Name: lease; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.lease VALUES (1798878676541411, '2027-01-02 08:31:17.163042+00', '2027-01-02 08:31:16.541586+00', NULL, NULL);
+INSERT INTO outbox.lease VALUES (1798880110882557, '2027-01-02 08:55:11.501263+00', '2027-01-02 08:55:10.882744+00', NULL, NULL);
 
 
 --
 -- Data for Name: lock; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.lock VALUES ('2027-01-02 08:31:16.742936+00', '01a2d586-4706-77aa-9463-7e3bf54b84e1', 'purchase', 'stuck');
-INSERT INTO outbox.lock VALUES ('2027-01-02 08:31:16.747052+00', '01a2d586-470a-745f-a6be-86c1a4363f5a', 'purchase', 'running');
+INSERT INTO outbox.lock VALUES ('2027-01-02 08:55:11.068245+00', '01a2d59c-29db-7311-b9b8-2a4f9297b39f', 'purchase', 'stuck');
+INSERT INTO outbox.lock VALUES ('2027-01-02 08:55:11.072822+00', '01a2d59c-29e0-7775-840b-13ba1bb210e6', 'purchase', 'running');
 
 
 --
 -- Data for Name: message; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('-infinity', 7, '787', '2027-01-02 08:31:17.238636+00', true, 'p-1', NULL, '', 'pending', NULL, 'text/plain', '{"tenant": "acme"}', NULL, '\x6e6f77');
-INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('2100-01-01 00:00:00+00', 8, '788', '2027-01-02 08:31:17.239271+00', true, '4c843cfc-968b-4ec9-9957-c32656602b63', NULL, '', 'pending', NULL, 'text/plain', NULL, NULL, '\x6c61746572');
+INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('-infinity', 7, '785', '2027-01-02 08:55:11.580186+00', true, 'p-1', NULL, '', 'pending', NULL, 'text/plain', '{"tenant": "acme"}', NULL, '\x6e6f77');
+INSERT INTO outbox.message OVERRIDING SYSTEM VALUE VALUES ('2100-01-01 00:00:00+00', 8, '786', '2027-01-02 08:55:11.58073+00', true, '3f1ef778-dfc0-4c16-9f84-72b256395f77', NULL, '', 'pending', NULL, 'text/plain', NULL, NULL, '\x6c61746572');
 
 
 --
 -- Data for Name: migration; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.migration VALUES (1, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (2, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (3, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (4, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (5, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (6, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (7, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (8, NULL, '2027-01-02 08:31:16.371459+00');
-INSERT INTO outbox.migration VALUES (9, NULL, '2027-01-02 08:31:16.371459+00');
+INSERT INTO outbox.migration VALUES (1, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (2, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (3, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (4, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (5, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (6, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (7, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (8, NULL, '2027-01-02 08:55:10.668263+00');
+INSERT INTO outbox.migration VALUES (9, NULL, '2027-01-02 08:55:10.668263+00');
 
 
 --
 -- Data for Name: parked; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.parked VALUES ('-infinity', 3, '750', '2027-01-02 08:31:16.71724+00', true, 'f3507abe-6008-4d3b-a871-5384bc8312db', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x7365636f6e64', 2, 0, NULL, NULL, 'pending');
-INSERT INTO outbox.parked VALUES ('-infinity', 2, '749', '2027-01-02 08:31:16.716765+00', true, '66b5b138-b1f2-4508-9a57-9961da9bf61c', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x', 1, 1, 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', NULL, 'dead');
+INSERT INTO outbox.parked VALUES ('-infinity', 3, '750', '2027-01-02 08:55:11.038001+00', true, '655f4b31-bfc2-4da8-963c-9ce7404b9dfe', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x7365636f6e64', 2, 0, NULL, NULL, 'pending');
+INSERT INTO outbox.parked VALUES ('-infinity', 2, '749', '2027-01-02 08:55:11.037318+00', true, '1aebddae-5a8e-458e-b5d6-80b859d8dd99', NULL, '', 'lost', 'k', 'text/plain', NULL, NULL, '\x', 1, 1, 'no queue is bound to the exchange "" for "lost": bind one, or send with mandatory off', NULL, 'dead');
 
 
 --
 -- Data for Name: plan; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.plan VALUES ('purchase', 1, '[["pay",0,"pivot",{"command":"pay"},false]]', '{"name": "purchase", "steps": [{"kind": "pivot", "name": "pay", "stage": 0, "action": {"command": "pay"}, "backoff": null, "retries": 0, "timeout": {"secs": 1576800000, "nanos": 0}, "has_undo": false, "lock_wait": null, "reads_reply": true}], "version": 1, "deadline": null}', '2027-01-02 08:31:16.515409+00');
+INSERT INTO outbox.plan VALUES ('purchase', 1, '[["pay",0,"pivot",{"command":"pay"},false]]', '{"name": "purchase", "steps": [{"kind": "pivot", "name": "pay", "stage": 0, "action": {"command": "pay"}, "backoff": null, "retries": 0, "timeout": {"secs": 1576800000, "nanos": 0}, "has_undo": false, "lock_wait": null, "reads_reply": true}], "version": 1, "deadline": null}', '2027-01-02 08:55:10.854667+00');
 
 
 --
 -- Data for Name: released; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.released VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', '2027-01-02 08:31:16.755549+00');
+INSERT INTO outbox.released VALUES ('01a2d59c-29d0-7076-b926-f23a022d4899', '2027-01-02 08:55:11.081209+00');
 
 
 --
 -- Data for Name: saga; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga VALUES ('01a2d586-470a-745f-a6be-86c1a4363f5a', '2027-01-02 08:31:16.746692+00', '2027-01-02 08:31:16.746692+00', NULL, 1, 'purchase', 'running', 'running', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": null, "sends": 1, "stuck": null, "generation": 0, "unanswered": false}}]}', '300', '300', '{}');
-INSERT INTO outbox.saga VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', '2027-01-02 08:31:16.734801+00', '2027-01-02 08:31:16.757839+00', '2027-01-02 08:31:16.755549+00', 1, 'purchase', 'ended', 'completed', NULL, '{"ended": true, "steps": ["done"]}', '100', '101', '{}');
-INSERT INTO outbox.saga VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', '2027-01-02 08:31:16.742557+00', '2027-01-02 08:31:16.960393+00', NULL, 1, 'purchase', 'stuck', 'stuck', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": "the bank is closed", "sends": 1, "stuck": "out_of_retries", "generation": 0, "unanswered": false}}]}', '200', '200', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d59c-29e0-7775-840b-13ba1bb210e6', '2027-01-02 08:55:11.072475+00', '2027-01-02 08:55:11.072475+00', NULL, 1, 'purchase', 'running', 'running', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": null, "sends": 1, "stuck": null, "generation": 0, "unanswered": false}}]}', '300', '300', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d59c-29d0-7076-b926-f23a022d4899', '2027-01-02 08:55:11.057713+00', '2027-01-02 08:55:11.083456+00', '2027-01-02 08:55:11.081209+00', 1, 'purchase', 'ended', 'completed', NULL, '{"ended": true, "steps": ["done"]}', '100', '101', '{}');
+INSERT INTO outbox.saga VALUES ('01a2d59c-29db-7311-b9b8-2a4f9297b39f', '2027-01-02 08:55:11.067824+00', '2027-01-02 08:55:11.29845+00', NULL, 1, 'purchase', 'stuck', 'stuck', 'pay', '{"ended": false, "steps": [{"open": {"undo": false, "error": "the bank is closed", "sends": 1, "stuck": "out_of_retries", "generation": 0, "unanswered": false}}]}', '200', '200', '{}');
 
 
 --
 -- Data for Name: saga_call; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga_call VALUES ('01a2d586-470a-745f-a6be-86c1a4363f5a', '2076-12-20 08:31:16.746737+00', '2027-01-02 08:31:16.746737+00', '2076-12-20 08:31:16.746737+00', NULL, 6, '438000:00:00', 'pay', 'saga:01a2d586-470a-745f-a6be-86c1a4363f5a:pay:do:0', 'billing', 'c08e409e-d723-4440-b1be-162ad1bd48e6', 'pay', 'application/json', '\x333030');
-INSERT INTO outbox.saga_call VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', NULL, '2027-01-02 08:31:16.742608+00', '2076-12-20 08:31:16.742608+00', NULL, 5, NULL, 'pay', 'saga:01a2d586-4706-77aa-9463-7e3bf54b84e1:pay:do:0', 'billing', '45d70652-fc9a-4201-b832-75096bfd185e', 'pay', 'application/json', '\x323030');
+INSERT INTO outbox.saga_call VALUES ('01a2d59c-29e0-7775-840b-13ba1bb210e6', '2076-12-20 08:55:11.072518+00', '2027-01-02 08:55:11.072518+00', '2076-12-20 08:55:11.072518+00', NULL, 6, '438000:00:00', 'pay', 'saga:01a2d59c-29e0-7775-840b-13ba1bb210e6:pay:do:0', 'billing', '5463b6a2-249c-4a14-bd60-a201f3026025', 'pay', 'application/json', '\x333030');
+INSERT INTO outbox.saga_call VALUES ('01a2d59c-29db-7311-b9b8-2a4f9297b39f', NULL, '2027-01-02 08:55:11.067887+00', '2076-12-20 08:55:11.067887+00', NULL, 5, NULL, 'pay', 'saga:01a2d59c-29db-7311-b9b8-2a4f9297b39f:pay:do:0', 'billing', 'a81b46d7-42a2-484d-9e8a-758514b4a047', 'pay', 'application/json', '\x323030');
 
 
 --
 -- Data for Name: saga_history; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', 1, '2027-01-02 08:31:16.735228+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', 2, '2027-01-02 08:31:16.742597+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-470a-745f-a6be-86c1a4363f5a', 3, '2027-01-02 08:31:16.746729+00', 'pay', 'began', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', 4, '2027-01-02 08:31:16.758313+00', 'pay', 'ok', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-46fd-76db-ac58-a55f30135e26', 5, '2027-01-02 08:31:16.758353+00', NULL, 'completed', NULL);
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', 6, '2027-01-02 08:31:16.761265+00', 'pay', 'failed', 'the bank is closed');
-INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d586-4706-77aa-9463-7e3bf54b84e1', 7, '2027-01-02 08:31:16.960875+00', 'pay', 'stuck', 'the step pay of purchase ran out of retries: the bank is closed');
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d59c-29d0-7076-b926-f23a022d4899', 1, '2027-01-02 08:55:11.058381+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d59c-29db-7311-b9b8-2a4f9297b39f', 2, '2027-01-02 08:55:11.067875+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d59c-29e0-7775-840b-13ba1bb210e6', 3, '2027-01-02 08:55:11.07251+00', 'pay', 'began', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d59c-29d0-7076-b926-f23a022d4899', 4, '2027-01-02 08:55:11.08368+00', 'pay', 'ok', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d59c-29d0-7076-b926-f23a022d4899', 5, '2027-01-02 08:55:11.083708+00', NULL, 'completed', NULL);
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d59c-29db-7311-b9b8-2a4f9297b39f', 6, '2027-01-02 08:55:11.087852+00', 'pay', 'failed', 'the bank is closed');
+INSERT INTO outbox.saga_history OVERRIDING SYSTEM VALUE VALUES ('01a2d59c-29db-7311-b9b8-2a4f9297b39f', 7, '2027-01-02 08:55:11.299092+00', 'pay', 'stuck', 'the step pay of purchase ran out of retries: the bank is closed');
 
 
 --
 -- Data for Name: seen; Type: TABLE DATA; Schema: outbox; Owner: -
 --
 
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.661588+00', 'other', '1');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.689218+00', 'other', '676508c4-4fb5-4b27-8454-8ed057cd027e');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.727446+00', 'other', '13');
-INSERT INTO outbox.seen VALUES ('2027-01-02 08:31:16.728883+00', 'other', '14');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:55:10.99231+00', 'other', '1');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:55:11.019042+00', 'other', '1bd997f6-4c7f-4efc-a6a1-296d365c6d4f');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:55:11.049448+00', 'other', '13');
+INSERT INTO outbox.seen VALUES ('2027-01-02 08:55:11.051014+00', 'other', '14');
 
 
 --
