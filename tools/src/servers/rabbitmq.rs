@@ -109,15 +109,16 @@ impl RabbitMq {
 
     pub fn boot(&mut self) {
         let mut process = Process::spawn(&mut self.command("rabbitmq-server"));
-        let mut since = Instant::now();
+        let (mut since, mut tries) = (Instant::now(), 1);
         wait_up_to(Duration::from_secs(300), "RabbitMQ to start", || {
-            // Nodes of a crashed cluster that boot at the same moment can hang.
-            if since.elapsed() > Duration::from_secs(75) {
+            // Nodes of a crashed cluster that boot at the same moment can hang, or give up.
+            if since.elapsed() > Duration::from_secs(75) || process.exit_status().is_some() {
+                assert!(tries < 4, "RabbitMQ did not start");
+                tries += 1;
                 process.signal(Signal::SIGKILL);
                 process.wait();
                 (process, since) = (Process::spawn(&mut self.command("rabbitmq-server")), Instant::now());
             }
-            assert!(process.exit_status().is_none(), "RabbitMQ did not start");
             TcpStream::connect(("127.0.0.1", self.port)).ok()?;
             http::request("GET", &format!("{}/api/whoami", self.management_url()), "")
                 .ok()
