@@ -51,9 +51,14 @@ async fn intake(term: &Term, database: &Database, consumer: &Consumer) -> Result
 /// Ends with nothing unacked, so that pausing and stopping cause no redeliveries.
 async fn consume_until_full(term: &Term, database: &Database, consumer: &Consumer) -> Result<()> {
     let mut deliveries = consumer.start().await?;
+    tracing::info!("consuming");
     let (full, cancelled) = (Notify::new(), std::cell::Cell::new(false));
     let cancel = async {
-        select! { () = full.notified() => {}, () = term.stopped() => {} }
+        select! {
+            () = full.notified() => {}
+            () = term.stopped() => {}
+            error = consumer.forgotten() => return Err(error),
+        }
         cancelled.set(true);
         consumer.cancel().await
     };

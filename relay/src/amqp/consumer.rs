@@ -1,22 +1,26 @@
 //! Takes deliveries from the service's queue, on a connection that publishes nothing.
 
-use std::sync::Mutex;
+use std::{sync::Mutex, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{FutureExt, StreamExt};
 use lapin::{
     AsyncTcpStream, Channel, Connection,
-    options::{BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, QueueBindOptions},
+    options::{
+        BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, QueueBindOptions,
+        QueueDeclareOptions,
+    },
     tcp::AMQPUriTcpExt,
     types::FieldTable,
 };
 
-use super::{Broker, convert, filter::Filter, request};
+use super::{Broker, NOT_FOUND, code_of, convert, filter::Filter, request};
 use crate::envelope::Envelope;
 
 const PREFETCH: u16 = 1000;
 const BATCH: usize = 500;
 const LARGE: usize = 1 << 20;
+const LOOK_EVERY: Duration = Duration::from_secs(5);
 const TAG: &str = "outbox-relay";
 
 /// Dropping it requeues, in order, whatever it has not acked.
@@ -71,6 +75,23 @@ impl Consumer {
             FieldTable::default(),
         );
         request(consume).await.map(Deliveries).with_context(|| format!("cannot consume the queue {:?}", self.queue))
+    }
+
+    /// Returns once the queue has lost this consumer with no word. The broker does not always tell
+    /// a consumer that its queue has been deleted.
+    pub async fn forgotten(&self) -> anyhow::Error {
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+            let look = async {
+                let channel = request(self.connection.create_channel()).await?;
+                request(channel.queue_declare(self.queue.as_str().into(), passive, FieldTable::default())).await
+            };
+            // Other errors say nothing of the queue: this user may not be allowed to look.
+            if look.await.map_or_else(|error| code_of(&error) == Some(NOT_FOUND), |queue| queue.consumer_count() == 0) {
+                return anyhow!("the queue {:?} has lost this consumer: it may have been deleted", self.queue);
+            }
+        }
     }
 
     /// Asks for no more. What is on its way still arrives, and then the deliveries end.

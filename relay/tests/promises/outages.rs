@@ -109,6 +109,20 @@ fn a_deleted_queue_and_exchange_come_back_with_their_bindings() {
 }
 
 #[test]
+fn a_queue_that_is_deleted_with_no_word_to_its_consumer_comes_back() {
+    let sandbox = Sandbox::new("clock");
+    // A client without this capability is not told.
+    let link =
+        outbox_dev::proxy::Proxy::rewriting(&sandbox.amqp_url, b"consumer_cancel_notify", b"consumer_cancel_unsaid");
+    let (relay, client) = (sandbox.relay_with(&[("AMQP_URL", &link.url)]), sandbox.client());
+    relay.wait_for_log("consuming");
+    client.delete_queue("outbox.clock");
+    relay.wait_for_log("has lost this consumer");
+    wait_until("the queue to be back", || client.publish("outbox.commands", "clock", Default::default(), b"1"));
+    sandbox.wait_for_count("outbox.inbox", 1);
+}
+
+#[test]
 fn a_message_that_is_requeued_again_and_again_is_neither_dropped_nor_overtaken() {
     let sandbox = ticking();
     sandbox.relay().stop();
