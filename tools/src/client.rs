@@ -39,13 +39,15 @@ impl Client {
         Self::try_connect(url).expect("to reach the broker")
     }
 
-    pub fn try_connect(url: &str) -> lapin::Result<Self> {
-        block_on(async {
+    pub fn try_connect(url: &str) -> Result<Self, outbox_lib::BoxError> {
+        let connect = async {
             let connection = Connection::connect(url, ConnectionProperties::default()).await?;
             let channel = connection.create_channel().await?;
             channel.confirm_select(ConfirmSelectOptions::default()).await?;
             Ok(Self { channel, _connection: connection })
-        })
+        };
+        // A node that crashes meanwhile may never answer.
+        block_on(async { tokio::time::timeout(Duration::from_secs(20), connect).await? })
     }
 
     pub fn queue(&self, name: &str) -> &Self {
