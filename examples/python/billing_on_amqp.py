@@ -1,11 +1,11 @@
-"""The shop's billing service, on plain AMQP. It needs AMQP_URL, and no relay or PostgreSQL.
+"""The shop's billing service, on plain AMQP. It needs Python 3.11 and AMQP_URL, and no relay or PostgreSQL.
 
 It keeps the barrier's rules itself, in the SQLite file BILLING_FILE, with its own writes.
 """
 import json
 import os
 import sqlite3
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import Any
 
 import pika
@@ -39,7 +39,7 @@ def answer(properties: pika.BasicProperties, body: bytes) -> tuple[str, str]:
         # A resend has the same correlation id, and gets the same answer.
         if earlier := db.execute("SELECT outcome, body FROM answers WHERE call = ?", [call]).fetchone():
             return earlier[0], earlier[1]
-        if datetime.fromisoformat(headers["outbox-expires"].replace("Z", "+00:00")) < datetime.now(timezone.utc):
+        if datetime.fromisoformat(headers["outbox-expires"]) < datetime.now(UTC):
             return "failed", "the command expired"
         outcome, reply = act(properties.type, f"{headers['outbox-saga-id']}:{headers['outbox-step']}", json.loads(body))
         db.execute("INSERT INTO answers VALUES (?, ?, ?)", [call, outcome, reply])

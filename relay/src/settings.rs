@@ -65,7 +65,7 @@ pub struct Layout {
     /// Only publish: consume nothing, and use no outbox.* object
     #[arg(long, env = "OUTBOX_PUBLISH_ONLY", value_parser = BoolishValueParser::new())]
     pub publish_only: bool,
-    /// Consume this queue, which exists already, in place of outbox.<service>
+    /// Consume this queue, which exists already, in place of `outbox.<service>`
     #[arg(long, env = "OUTBOX_QUEUE", value_name = "NAME", conflicts_with = "publish_only")]
     queue: Option<String>,
 }
