@@ -39,13 +39,14 @@ HANDLERS = {"stock.reserve": reserve, "stock.release": release, "stock.ship": sh
 
 def handle_next(db: psycopg.Connection) -> bool:
     """Returns whether there was a message."""
-    claimed = db.execute("SELECT id, claim, name, payload FROM outbox.claim(%s)", [list(HANDLERS)]).fetchone()
+    claim_one = "SELECT id, claim, name, payload FROM outbox.claim(%s, protocol => 2)"
+    claimed = db.execute(claim_one, [list(HANDLERS)]).fetchone()
     if claimed is None:
         return False
     row, claim, name, payload = claimed
     try:
         with db.transaction():
-            if db.execute("SELECT outbox.begin(%s, %s)", [row, claim]).fetchone() == (True,):
+            if db.execute("SELECT outbox.begin_handling(%s, %s)", [row, claim]).fetchone() == (True,):
                 HANDLERS[name](db, json.loads(payload))
                 db.execute("SELECT outbox.complete(%s, %s)", [row, claim])
     except Refused as refusal:

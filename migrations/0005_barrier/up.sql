@@ -106,7 +106,7 @@ END;
 
 -- The first call in a handler's transaction. If it returns false, the row has been dealt with:
 -- skip the handler and commit. With `external`, commit at once, and run the handler after that.
-CREATE FUNCTION outbox.begin(id bigint, claim uuid, external boolean DEFAULT false)
+CREATE FUNCTION outbox."begin"(id bigint, claim uuid, external boolean DEFAULT false)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     m outbox.inbox;

@@ -82,9 +82,8 @@ impl From<DieselError> for Error {
             };
         };
         let fields = [info.table_name(), info.column_name(), info.constraint_name()];
-        sqlstate(&error)
-            .and_then(|code| Self::raised_by_schema(&code, info.message(), fields))
-            .unwrap_or(Self::Database(error))
+        let raised = sqlstate(&error).and_then(|code| Self::raised_by_schema(&code, info.message(), fields));
+        raised.unwrap_or(Self::Database(error)).noted()
     }
 }
 
@@ -97,12 +96,19 @@ impl Error {
         Trouble::of(self) == Some(Trouble::Contention)
     }
 
+    /// Lets a worker recognise this error after a handler has wrapped it.
+    pub(crate) fn noted(self) -> Self {
+        crate::worker::cause::note(&self);
+        self
+    }
+
     /// `fields` are the error's table, column and constraint.
     pub(crate) fn raised_by_schema(sqlstate: &str, message: &str, fields: [Option<&str>; 3]) -> Option<Self> {
         let [resource, saga, saga_id] = fields.map(|field| field.unwrap_or_default().into());
         match sqlstate {
             "22023" if message.starts_with("outbox: ") => Some(Self::Invalid(message.into())),
             "OB003" => Some(Self::Locked { resource, saga, saga_id }),
+            "OB004" => Some(Self::Schema(message.into())),
             "3F000" if message.contains("outbox") => Some(Self::no_schema()),
             "42883" if message.contains("outbox.") => Some(Self::Schema(format!(
                 "{message}: run `outbox-relay migrate` of outbox-lib's release, {}; if the schema is newer than that, upgrade outbox-lib",
@@ -143,6 +149,8 @@ pub enum Trouble {
     Outage,
     /// Another worker has taken the message.
     ClaimLost,
+    /// Another transaction has the saga that a worker was about to move.
+    SagaBusy,
     /// Another relay holds the lease.
     Fenced,
 }
@@ -177,6 +185,7 @@ impl Trouble {
             "25006" | "53100" | "53300" | "57P01" | "57P02" | "57P03" | "58030" => Some(Self::Outage),
             "OB001" => Some(Self::Fenced),
             "OB002" => Some(Self::ClaimLost),
+            "OB005" => Some(Self::SagaBusy),
             _ => None,
         }
     }

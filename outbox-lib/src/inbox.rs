@@ -6,10 +6,42 @@ use chrono::{DateTime, Utc};
 use diesel::PgConnection;
 use serde_json::Value;
 
-use crate::{Error, row, sql};
+use crate::{Error, row, schema, sql};
 
 /// How long a claim lasts unless it is renewed.
 const HOLD: f64 = 10.0;
+
+row! {
+    /// The SQL type `outbox.call_id`. Only `outbox.parse_call` reads a call id's text.
+    pub struct CallId {
+        /// The saga's id, or the request's.
+        pub id: String,
+        pub step: String,
+        pub direction: String,
+        pub generation: i32,
+    }
+}
+
+row! {
+    /// What a command has if its sender wants an answer.
+    pub struct Awaited {
+        pub call: CallId,
+        undone_key: Option<String>,
+    }
+}
+
+row! {
+    /// What has happened to one of this service's sagas.
+    pub struct SagaEvent {
+        pub saga: String,
+        /// `advance`, `reply` or `resolve`.
+        pub kind: String,
+        /// What a reply or a resolution is about.
+        pub call: Option<CallId>,
+        pub outcome: Option<String>,
+        pub has_locks: Option<bool>,
+    }
+}
 
 row! {
     /// What a handler can know of its message, besides the payload.
@@ -26,8 +58,8 @@ row! {
         ordering_key: Option<String>,
         attempt: i32,
         idempotency_key: String,
-        pub(crate) call: Option<String>,
-        pub(crate) saga_id: Option<String>,
+        pub(crate) awaited: Option<Awaited>,
+        pub(crate) event: Option<SagaEvent>,
         pub(crate) suspect: bool,
         /// When the oldest row of its batch became ready.
         pub(crate) ready_at: Option<DateTime<Utc>>,
@@ -40,7 +72,7 @@ impl Context {
         &self.message_id
     }
 
-    /// The sending service (the AMQP `app_id`). Empty if the sender gave none.
+    /// The sending service: the AMQP `app_id`, or else a CloudEvent's source. Empty if it gave neither.
     pub fn sender(&self) -> &str {
         &self.sender
     }
@@ -80,8 +112,7 @@ impl Context {
 
     /// In an undo: the idempotency key that the step being undone had.
     pub fn undone_key(&self) -> Option<String> {
-        let (step, _) = self.call.as_ref()?.rsplit_once(":undo")?;
-        Some(format!("{step}:do:0"))
+        self.awaited.as_ref()?.undone_key.clone()
     }
 }
 
@@ -90,13 +121,21 @@ pub(crate) fn subscribe(conn: &mut PgConnection, exchange: &str, pattern: &str) 
 }
 
 /// Returns whether suspects wait.
-pub(crate) fn attend(conn: &mut PgConnection, names: &[String]) -> Result<bool, Error> {
-    sql::one(conn, "SELECT outbox.attend($1)", &[&names])
+pub(crate) fn heartbeat(conn: &mut PgConnection, names: &[String]) -> Result<bool, Error> {
+    sql::one(conn, "SELECT outbox.heartbeat($1) FROM outbox.check_served($2)", &[&names, &schema::VERSION])
+}
+
+/// The names that one claim asks for.
+#[derive(Default)]
+pub(crate) struct Names {
+    pub all: Vec<String>,
+    /// Those whose handlers answer.
+    pub commands: Vec<String>,
 }
 
 pub(crate) fn claim(
     conn: &mut PgConnection,
-    names: &[String],
+    names: &Names,
     most: usize,
     alone: bool,
     since: Option<DateTime<Utc>>,
@@ -105,10 +144,23 @@ pub(crate) fn claim(
     sql::all(
         conn,
         "SELECT id, claim::text, name, payload, content_type, headers, properties, sender, message_id, ordering_key,
-             attempt, idempotency_key, reply_token, saga_id::text, suspect, ready_at
-         FROM set_config('synchronous_commit', 'off', true), outbox.claim($1, $2, make_interval(secs => $3), $4, $5)
-         ORDER BY id",
-        &[&names, &i32::try_from(most).unwrap_or(i32::MAX), &HOLD, &alone, &since],
+             attempt, idempotency_key,
+             (call).id::text, (call).step, (call).direction, (call).generation, undone_key,
+             saga_id::text, event_kind,
+             (event_call).id::text, (event_call).step, (event_call).direction, (event_call).generation,
+             event_outcome, event_has_locks, suspect, ready_at
+         FROM set_config('synchronous_commit', 'off', true), outbox.check_served($7),
+             outbox.claim($1, $2, make_interval(secs => $3), $4, $5, $6, protocol => 2)
+         ORDER BY 1",
+        &[
+            &names.all,
+            &i32::try_from(most).unwrap_or(i32::MAX),
+            &HOLD,
+            &alone,
+            &since,
+            &names.commands,
+            &schema::VERSION,
+        ],
     )
 }
 
@@ -124,7 +176,7 @@ pub(crate) fn postpone(conn: &mut PgConnection, id: i64, claim: &str, delay: Dur
 
 /// Returns whether the handler should run.
 pub(crate) fn begin(conn: &mut PgConnection, job: &Context, external: bool) -> Result<bool, Error> {
-    sql::one(conn, "SELECT outbox.begin($1, $2::uuid, $3)", &[&job.id, &job.claim, &external])
+    sql::one(conn, "SELECT outbox.begin_handling($1, $2::uuid, $3)", &[&job.id, &job.claim, &external])
 }
 
 /// With no reply, the answer is deferred.
@@ -141,10 +193,13 @@ pub(crate) fn complete(conn: &mut PgConnection, job: &Context, reply: Option<&[u
     .map(drop)
 }
 
-/// Marks news for sagas as done, which needs no reply.
-pub(crate) fn complete_news<'a>(conn: &mut PgConnection, jobs: impl Iterator<Item = &'a Context>) -> Result<(), Error> {
+/// Marks sagas' events as done, which needs no reply.
+pub(crate) fn complete_saga_events<'a>(
+    conn: &mut PgConnection,
+    jobs: impl Iterator<Item = &'a Context>,
+) -> Result<(), Error> {
     let (ids, claims): (Vec<_>, Vec<_>) = jobs.map(|job| (job.id, job.claim.as_str())).unzip();
-    sql::run(conn, "SELECT outbox.complete_news($1, $2::uuid[])", &[&ids, &claims]).map(drop)
+    sql::run(conn, "SELECT outbox.complete_saga_events($1, $2::uuid[])", &[&ids, &claims]).map(drop)
 }
 
 pub(crate) fn refuse_now(conn: &mut PgConnection, job: &Context, reason: &str) -> Result<(), Error> {

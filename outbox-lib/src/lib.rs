@@ -22,6 +22,8 @@ pub mod admin;
 mod asynchronous;
 mod error;
 mod inbox;
+#[doc(hidden)]
+pub mod json;
 mod lock;
 mod message;
 mod outbox;

@@ -40,7 +40,7 @@ pub trait Lockable: HasTable + SelectDsl<Checked<Self>> + Clone {
             (_, Some(lock)) => {
                 let Holder { resource, saga_name, saga_id } =
                     serde_json::from_str(&lock).map_err(Error::decode("a lock"))?;
-                Err(Error::Locked { resource, saga: saga_name, saga_id })
+                Err(Error::Locked { resource, saga: saga_name, saga_id }.noted())
             }
         }
     }

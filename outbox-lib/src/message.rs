@@ -19,9 +19,9 @@ pub trait Message: Serialize + DeserializeOwned {
         Ok(serde_json::to_vec(self)?)
     }
 
-    /// Reads a payload: JSON by default.
+    /// Reads a payload: JSON by default, with or without a byte order mark.
     fn decode(payload: &[u8]) -> Result<Self, BoxError> {
-        Ok(serde_json::from_slice(payload)?)
+        crate::json::decode(payload)
     }
 
     /// Publishes this event if, and only if, the transaction commits. Returns the message's id.

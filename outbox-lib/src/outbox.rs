@@ -93,7 +93,7 @@ impl Outgoing {
     }
 
     /// Sets an AMQP property: `content_encoding`, `correlation_id`, `reply_to`, `type`,
-    /// `priority` or `expiration`.
+    /// `priority` or `expiration`. With an ordering key, a priority does not change the order.
     pub fn property(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         self.properties.insert(name.into(), value.into());
         self
@@ -105,7 +105,7 @@ impl Outgoing {
         self
     }
 
-    /// Chooses its id, in place of a new UUID. Workers handle each id of a sender once.
+    /// Chooses its id, in place of a new UUID. Workers handle each id once for each sender and name.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.message_id = Some(id.into());
         self

@@ -225,7 +225,7 @@ pub(crate) fn in_transaction(conn: &mut PgConnection) -> bool {
     depth(conn) > 0
 }
 
-fn depth(conn: &mut PgConnection) -> u32 {
+pub(crate) fn depth(conn: &mut PgConnection) -> u32 {
     let depth = AnsiTransactionManager::transaction_manager_status_mut(conn).transaction_depth();
     depth.ok().flatten().map_or(0, u32::from)
 }

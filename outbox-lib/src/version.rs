@@ -132,10 +132,8 @@ where
 
     /// Why nothing was written, given the version that was read afterwards.
     pub(crate) fn conflict(&self, actual: QueryResult<Number<Row>>) -> Error {
-        actual.map_or_else(Error::from, |actual| Error::Conflict {
-            expected: self.expected.into(),
-            actual: actual.into(),
-        })
+        let conflict = |actual: Number<Row>| Error::Conflict { expected: self.expected.into(), actual: actual.into() };
+        actual.map_or_else(Error::from, |actual| conflict(actual).noted())
     }
 }
 

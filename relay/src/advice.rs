@@ -5,6 +5,11 @@ pub fn about(reason: &str) -> (&'static str, &'static str) {
     match reason {
         "no_relay" => ("No relay is active, so nothing moves", "start `outbox-relay run`"),
         "broker_unreachable" => ("The relay cannot reach RabbitMQ", "outbox-relay doctor"),
+        "name_in_use" => (
+            "Another consumer has the service's queue, so this relay does not consume, publish or fire timers",
+            "stop the other database's relay; or, if this database is the copy, give it its own AMQP_URL",
+        ),
+        "outdated_worker" => ("Messages wait for a worker that the schema no longer serves", "upgrade the service"),
         "old_outbox" => ("Messages have waited long to be published", "outbox-relay doctor"),
         "old_inbox" => {
             ("Messages have waited long for a worker", "check that the service runs, then outbox-relay doctor")

@@ -42,14 +42,15 @@ pub async fn run(term: &Term) -> Result<()> {
             CASE WHEN octet_length(headers::text) <= 32768 THEN headers END, properties,
             substring(payload FOR 65536), octet_length(payload)
         FROM outbox.dead_letter WHERE announce_at <= now() ORDER BY announce_at LIMIT $1";
-    loop {
+    while term.wait_for_ownership(&[]).await {
         let letters: Vec<Letter> = term.chores.call(|conn| sql::all(conn, read, &[&BATCH])).await?;
         if !letters.is_empty() {
             announce(term, letters).await?;
         } else if !term.rest(POLL).await {
-            return Ok(());
+            break;
         }
     }
+    Ok(())
 }
 
 async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {

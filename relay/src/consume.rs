@@ -15,42 +15,84 @@ use tokio::{
 };
 
 use crate::{
-    amqp::{Consumer, DLX},
+    amqp::{Consumer, DLX, Deliveries},
     daemon::Term,
     database::Database,
     envelope::{Envelope, to_column},
+    foreign,
+    ownership::{self, Intake},
     subscriptions, timers,
 };
 
 /// Intake pauses when workers could run this many rows, and goes on at half as many.
 const FULL: i32 = 20_000;
 const CHECK_EVERY: Duration = Duration::from_millis(250);
+const PREFETCH: u16 = 1000;
+/// The broker closes a channel that holds a delivery for too long, by default 30 minutes.
+const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
 pub async fn run(term: &Term) -> Result<()> {
+    if !term.wait_for_ownership(&[]).await {
+        return Ok(());
+    }
     let database = Database::new(&term.relay.address);
     // A delivery that cannot be stored is only requeued, so take none without the database.
     runnable(&database).await?;
     let consumer = Consumer::connect(&term.relay.broker).await?;
-    select! {
-        ended = intake(term, &database, &consumer) => ended?,
-        ended = subscriptions::keep_bound(term, &consumer) => ended?,
-    }
-    consumer.close().await
+    let ended = select! {
+        ended = intake(term, &database, &consumer) => ended,
+        ended = subscriptions::keep_bound(term, &consumer) => ended,
+    };
+    term.intake.set(Intake::Closed);
+    ended?;
+    consumer.close().await?;
+    ownership::release(term).await
 }
 
 async fn intake(term: &Term, database: &Database, consumer: &Consumer) -> Result<()> {
     while !term.is_stopping() {
         consume_until_full(term, database, consumer).await?;
-        while !term.is_stopping() && runnable(database).await? > i64::from(FULL / 2) {
-            term.rest(CHECK_EVERY).await;
+        while !term.is_stopping() && is_crowded(database).await? {
+            pause(term, database, consumer).await?;
         }
+    }
+    Ok(())
+}
+
+async fn subscribe(term: &Term, consumer: &Consumer, prefetch: u16) -> Result<Deliveries> {
+    let deliveries = consumer.start(prefetch).await?;
+    term.intake.set(Intake::Subscribed);
+    Ok(deliveries)
+}
+
+/// Waits a while for the inbox to have room.
+///
+/// A queue with no consumer would look free to another database's relay: see `ownership`. So this keeps
+/// one, which takes a single delivery and stores it at the end.
+async fn pause(term: &Term, database: &Database, consumer: &Consumer) -> Result<()> {
+    let (mut deliveries, began) = (subscribe(term, consumer, 1).await?, Instant::now());
+    let wait = async {
+        while began.elapsed() < LONGEST_HOLD && term.rest(CHECK_EVERY).await && is_crowded(database).await? {}
+        consumer.cancel().await
+    };
+    let hold = async {
+        let held = deliveries.next().await?;
+        if held.is_some() {
+            term.intake.set(Intake::Receiving);
+        }
+        Ok(held)
+    };
+    // A queue that is deleted meanwhile ends the deliveries, and the next subscription then fails.
+    if let ((), Some(delivery)) = tokio::try_join!(wait, hold)? {
+        store(term, database, delivery.messages).await?;
+        consumer.ack(delivery.receipt).await?;
     }
     Ok(())
 }
 
 /// Ends with nothing unacked, so that pausing and stopping cause no redeliveries.
 async fn consume_until_full(term: &Term, database: &Database, consumer: &Consumer) -> Result<()> {
-    let mut deliveries = consumer.start().await?;
+    let mut deliveries = subscribe(term, consumer, PREFETCH).await?;
     tracing::info!("consuming");
     let (full, cancelled) = (Notify::new(), std::cell::Cell::new(false));
     let cancel = async {
@@ -65,6 +107,7 @@ async fn consume_until_full(term: &Term, database: &Database, consumer: &Consume
     let drain = async {
         let mut next_check = Instant::now() + CHECK_EVERY;
         while let Some(delivery) = deliveries.next().await? {
+            term.intake.set(Intake::Receiving);
             let linger = if delivery.is_full { Duration::ZERO } else { pace::linger(delivery.messages.len()) };
             let next_batch = Instant::now() + linger;
             store(term, database, delivery.messages).await?;
@@ -87,6 +130,10 @@ async fn consume_until_full(term: &Term, database: &Database, consumer: &Consume
         Ok(())
     };
     tokio::try_join!(cancel, drain).map(drop)
+}
+
+async fn is_crowded(database: &Database) -> Result<bool> {
+    Ok(runnable(database).await? > i64::from(FULL / 2))
 }
 
 async fn runnable(database: &Database) -> Result<i64> {
@@ -114,9 +161,15 @@ async fn store(term: &Term, database: &Database, messages: Vec<Envelope>) -> Res
     for mut message in messages {
         let death =
             if message.exchange == DLX && message.routing_key == rejected { address_back(&mut message) } else { None };
-        c.senders.push(message.property("app_id").unwrap_or_default().into());
-        c.names.push(message.name().into());
-        c.message_ids.push(Some(message.message_id).filter(|id| !id.is_empty()));
+        let identity = foreign::identify(&mut message);
+        c.senders.push(identity.sender);
+        c.names.push(identity.name);
+        // A message that goes back to a plain consumer keeps the id that it had on the wire.
+        c.message_ids.push(if death.is_some() {
+            Some(message.message_id).filter(|id| !id.is_empty())
+        } else {
+            identity.id
+        });
         c.exchanges.push(message.exchange);
         c.routing_keys.push(message.routing_key);
         c.content_types.push(message.content_type);

@@ -1,9 +1,8 @@
 //! `outbox-relay run`: waits for the lease, and runs every duty while it holds it.
 
-use std::{rc::Rc, time::Duration};
+use std::{cell::Cell, rc::Rc, time::Duration};
 
 use anyhow::Result;
-use chrono::{DateTime, Utc};
 use outbox_lib::{schema, sql, sql::Trouble};
 use tokio::{
     select,
@@ -21,6 +20,7 @@ use crate::{
     database::{Abandoned, Address, Database},
     lease::{self, Lease},
     observe::{self, Health, Metrics, health},
+    ownership::{self, Intake, Ownership},
     publish, retention, settings, timers, troubles,
 };
 
@@ -44,8 +44,9 @@ pub struct Term {
     pub publisher: Publisher,
     /// The connection of the duties that have little to do.
     pub chores: Database,
-    /// Whatever had reached this service's queue by this time has been stored.
-    pub heard_until: watch::Sender<DateTime<Utc>>,
+    pub ownership: watch::Sender<Ownership>,
+    pub intake: Cell<Intake>,
+    pub heard: watch::Sender<timers::Heard>,
     /// Whether the subscriptions have been bound once.
     pub subscribed: watch::Sender<bool>,
     stopping: watch::Sender<bool>,
@@ -58,6 +59,21 @@ impl Term {
 
     pub async fn stopped(&self) {
         drop(self.stopping.subscribe().wait_for(|stopping| *stopping).await);
+    }
+
+    /// Waits until this database has the service's name, or for any other state that is `enough`.
+    /// Returns whether to go on.
+    pub async fn wait_for_ownership(&self, enough: &[Ownership]) -> bool {
+        let mut ownership = self.ownership.subscribe();
+        let is_enough = |ownership: &Ownership| *ownership == Ownership::Ours || enough.contains(ownership);
+        while !self.is_stopping() {
+            health::beat();
+            select! {
+                _ = ownership.wait_for(is_enough) => return true,
+                _ = self.rest(Duration::from_secs(10)) => {}
+            }
+        }
+        false
     }
 
     /// Sleeps, and returns whether to go on.
@@ -91,17 +107,17 @@ pub async fn run(
     });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
     observed.service.get_or_init(|| service);
-    relay.health.watch("lease", serve_terms(&relay, shutdown)).await;
+    relay.health.watch("lease", serve_terms(&relay, shutdown)).await?;
     info!("stopped");
     Ok(())
 }
 
-async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> + Unpin) {
+async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> + Unpin) -> Result<()> {
     let mut lease = Lease::new(&relay.address);
     loop {
         relay.metrics.active.set(0);
         let term = select! {
-            term = begin_term(relay, &mut lease) => term,
+            term = begin_term(relay, &mut lease) => term?,
             () = &mut shutdown => break,
         };
         info!("this relay is active");
@@ -123,6 +139,7 @@ async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> +
     }
     // If this fails, the lease runs out by itself.
     drop(timeout(Duration::from_secs(1), lease.release()).await);
+    Ok(())
 }
 
 /// Resolves on SIGTERM or Ctrl-C.
@@ -152,7 +169,8 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
     }
 }
 
-async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Rc<Term> {
+/// Fails only if the schema no longer serves this relay.
+async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Result<Rc<Term>> {
     let mut retry = Retry::new("lease");
     let mut said_standby = false;
     let mut probe = JoinSet::new();
@@ -168,14 +186,19 @@ async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Rc<Term> {
         }
         let has_broker = probe.try_join_next().is_some_and(|reached| reached.unwrap_or(false));
         match try_term(relay, lease, has_broker).await {
-            Ok(Some(term)) => return Rc::new(term),
+            Ok(Some(term)) => return Ok(Rc::new(term)),
             Ok(None) => {
                 if !std::mem::replace(&mut said_standby, true) {
                     info!("another relay holds the lease; standing by");
                 }
                 sleep(lease::TRY_EVERY).await;
             }
-            Err(error) => sleep(retry.after(&error)).await,
+            Err(error) => {
+                if error.is::<outbox_lib::Error>() {
+                    lease.check_served().await?;
+                }
+                sleep(retry.after(&error)).await;
+            }
         }
     }
 }
@@ -201,7 +224,14 @@ async fn try_term(relay: &Rc<Relay>, lease: &mut Lease, has_broker: bool) -> Res
         fence,
         publisher: Publisher::new(relay.broker.clone()),
         chores,
-        heard_until: watch::Sender::new(DateTime::UNIX_EPOCH),
+        // A relay that only publishes has no queue to share.
+        ownership: watch::Sender::new(if relay.settings.layout.publish_only {
+            Ownership::Ours
+        } else {
+            Ownership::Waiting
+        }),
+        intake: Cell::default(),
+        heard: watch::Sender::default(),
         subscribed: watch::Sender::new(relay.settings.layout.publish_only),
         stopping: watch::Sender::new(false),
     }))
@@ -215,6 +245,7 @@ fn spawn_duties(term: &Rc<Term>) -> JoinSet<()> {
     duties.spawn_local(supervise("watch", term.clone(), troubles::run));
     duties.spawn_local(supervise("retention", term.clone(), retention::run));
     if !term.relay.settings.layout.publish_only {
+        duties.spawn_local(supervise("ownership", term.clone(), ownership::run));
         duties.spawn_local(supervise("consume", term.clone(), consume::run));
         duties.spawn_local(supervise("announce", term.clone(), announce::run));
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use outbox_lib::sql;
+use outbox_lib::{schema, sql};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::database::{Address, Database};
@@ -36,12 +36,11 @@ impl Lease {
     /// also takes it from one that has not.
     pub async fn acquire(&mut self, has_broker: bool) -> Result<Option<i64>> {
         let last = self.fence;
-        // Fences follow the clock, so a database that lost its last commits does not repeat one.
-        let take = "UPDATE outbox.lease SET fence = greatest(fence + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint),
-                expires_at = clock_timestamp() + make_interval(secs => $2), steady_since = clock_timestamp()
-            WHERE expires_at < clock_timestamp() OR fence = $1 OR $3 AND broker_lost_at IS NOT NULL RETURNING fence";
-        let fence =
-            self.database.call(move |conn| sql::optional(conn, take, &[&last, &LENGTH_SECONDS, &has_broker])).await?;
+        let take = "SELECT outbox.take_lease($1, $2, make_interval(secs => $3), $4)";
+        let fence: Option<i64> = self
+            .database
+            .call(move |conn| sql::one(conn, take, &[&schema::VERSION, &last, &LENGTH_SECONDS, &has_broker]))
+            .await?;
         self.fence = fence.unwrap_or(last);
         Ok(fence)
     }
@@ -55,6 +54,7 @@ impl Lease {
                 .await
             {
                 Ok(Ok(true)) => renewed = Instant::now(),
+                Ok(Err(error)) if matches!(error.downcast_ref(), Some(outbox_lib::Error::Schema(_))) => return,
                 Ok(Err(_)) if renewed.elapsed() < GIVE_UP_AFTER => {}
                 _ => return,
             }
@@ -68,11 +68,17 @@ impl Lease {
 
     async fn extend(&self, seconds: f64) -> Result<bool> {
         let fence = self.fence;
-        // A slow disk must not cost the lease, so this commit does not wait for it.
-        let extend = "UPDATE outbox.lease SET expires_at = clock_timestamp() + make_interval(secs => $2),
-                steady_since = CASE WHEN expires_at < clock_timestamp() THEN clock_timestamp() ELSE steady_since END
-            FROM set_config('synchronous_commit', 'off', true) WHERE fence = $1";
-        Ok(self.database.call(move |conn| sql::run(conn, extend, &[&fence, &seconds])).await? == 1)
+        let renew = "SELECT outbox.renew_lease($1, $2, make_interval(secs => $3))";
+        self.database.call(move |conn| sql::one(conn, renew, &[&schema::VERSION, &fence, &seconds])).await
+    }
+
+    /// Fails if a newer release has migrated the schema, and that no longer serves this relay.
+    pub async fn check_served(&self) -> Result<()> {
+        match self.database.call(schema::too_new).await {
+            Ok(Some(too_new)) => Err(too_new.into()),
+            // A database that cannot be asked is an outage.
+            Ok(None) | Err(_) => Ok(()),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ pub async fn run(term: &Term) -> Result<()> {
     loop {
         let sweep =
             "SELECT outbox.prune(make_interval(secs => $1), make_interval(secs => $2), make_interval(secs => $3), $4),
-            outbox.bury_unhandled($4) = $4";
+            outbox.give_up_unhandled($4) = $4";
         let (old, unhandled): (bool, bool) = term
             .chores
             .call(move |conn| {

@@ -20,6 +20,7 @@ pub async fn run(term: &Term) -> Result<()> {
         UNION ALL SELECT 'recovered', trim(reason || ' ' || name) FROM ended";
     for round in 0_u64.. {
         term.chores.call(|conn| sql::run(conn, compare, &[])).await?;
+        count_dropped(term).await?;
         if round % 5 == 0
             && !term.relay.settings.layout.publish_only
             && let Ok(Ok(queue)) = timeout(Duration::from_secs(2), term.publisher.look_at_queue(DEAD)).await
@@ -29,6 +30,20 @@ pub async fn run(term: &Term) -> Result<()> {
         if !term.rest(POLL).await {
             break;
         }
+    }
+    Ok(())
+}
+
+/// Moves the database's counts of dropped messages into the metrics. Senders drop some too, not only the relay.
+async fn count_dropped(term: &Term) -> Result<()> {
+    let take = "WITH taken AS (
+            DELETE FROM outbox.dropped WHERE id = ANY (ARRAY(SELECT id FROM outbox.dropped ORDER BY id LIMIT 100000))
+            RETURNING reason, count)
+        SELECT reason, sum(count)::bigint FROM taken GROUP BY reason";
+    let counts: Vec<(String, i64)> = term.chores.call(|conn| sql::all(conn, take, &[])).await?;
+    for (reason, count) in counts {
+        tracing::info!(reason, count, "dropped messages");
+        term.relay.metrics.dropped.get_or_create(&[("reason", reason)]).inc_by(count.unsigned_abs());
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ pub fn list(conn: &mut PgConnection, resource: Option<&str>, limit: i64) -> Resu
     sql::all(
         conn,
         "SELECT resource, saga_name, saga_id::text, extract(epoch FROM now() - since)::float8, to_jsonb(ARRAY(
-             SELECT jsonb_build_object('saga', headers -> 'outbox-saga', 'saga_id', split_part(call, ':', 2),
+             SELECT jsonb_build_object('saga', headers -> 'outbox-saga', 'saga_id', (call).id,
                  'age_seconds', extract(epoch FROM now() - waiting_since))
              FROM outbox.inbox WHERE waits_for = resource ORDER BY waiting_since LIMIT 100))
          FROM (SELECT * FROM outbox.lock WHERE $1::text IS NULL OR resource = $1 ORDER BY since LIMIT $2) held ORDER BY since",

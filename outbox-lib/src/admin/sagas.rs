@@ -14,7 +14,7 @@ use super::{
 pub use crate::saga::operate::fire;
 use crate::{
     Error, row,
-    saga::{HistoryLine, Resolution, instance, operate, store::from_stored},
+    saga::{HistoryLine, Resolution, events::NOT_RESOLVED, instance, operate, store::from_stored},
     sql,
 };
 
@@ -32,6 +32,8 @@ row! {
         pub version: i32,
         pub created_at: DateTime<Utc>,
         pub updated_at: DateTime<Utc>,
+        /// An action names this, and is refused if the saga has moved since.
+        pub last_move: i64,
     }
 }
 
@@ -53,7 +55,7 @@ pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<
         // A key is looked up through the plans' names, since the index begins with the name.
         sagas.extend(sql::all(
             conn,
-            "SELECT id::text, name, key, state, step, version, created_at, updated_at FROM outbox.saga
+            "SELECT id::text, name, key, state, step, version, created_at, updated_at, outbox.last_move(id) FROM outbox.saga
              WHERE state = $2 AND ($1 ->> 'name' IS NULL OR name = $1 ->> 'name')
                AND ($1 ->> 'key' IS NULL OR name = ANY (ARRAY(SELECT name FROM outbox.plan)) AND key = $1 ->> 'key')
                AND ($1 ->> 'step' IS NULL OR step = $1 ->> 'step')
@@ -92,7 +94,7 @@ pub fn has_plan(conn: &mut PgConnection, name: &str) -> Result<bool, Error> {
 pub fn find(conn: &mut PgConnection, id: &str) -> Result<Summary, Error> {
     sql::optional(
         conn,
-        "SELECT id::text, name, key, state, step, version, created_at, updated_at FROM outbox.saga
+        "SELECT id::text, name, key, state, step, version, created_at, updated_at, outbox.last_move(id) FROM outbox.saga
          WHERE id = substring(lower($1) FROM '^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$')::uuid",
         &[&id.trim()],
     )?
@@ -123,8 +125,9 @@ pub enum Action {
     Forget,
 }
 
-pub fn act(conn: &mut PgConnection, id: &str, action: Action, person: &Person) -> Result<(), Error> {
-    operate::on_saga(conn, id, |conn, saga| {
+/// `seen` is the saga as the person saw it.
+pub fn act(conn: &mut PgConnection, seen: &Summary, action: Action, person: &Person) -> Result<(), Error> {
+    operate::on_saga(conn, &seen.id, Some(seen.last_move), |conn, saga| {
         let (name, done) = match action {
             Action::Retry => ("saga retry", operate::retry(conn, saga)),
             Action::Cancel => ("saga cancel", operate::cancel(conn, saga)),
@@ -139,23 +142,28 @@ pub fn act(conn: &mut PgConnection, id: &str, action: Action, person: &Person) -
                 (name, operate::resolve(conn, saga, resolution, force))
             }
         };
-        done.and_then(|()| audit::record(conn, person, name, &[id.into()]))
+        done.and_then(|()| audit::record(conn, person, name, std::slice::from_ref(&seen.id)))
     })
 }
 
 /// Whether the saga allows the action now. It tries it, and rolls back.
-pub fn rehearse(conn: &mut PgConnection, id: &str, action: Action) -> Result<(), Error> {
+pub fn rehearse(conn: &mut PgConnection, seen: &Summary, action: Action) -> Result<(), Error> {
     let mut outcome = Ok(());
     let _: Result<(), Error> = sql::transaction(conn, std::time::Duration::from_secs(5), |conn| {
-        outcome = act(conn, id, action, &Person::new(String::new(), None));
+        outcome = act(conn, seen, action, &Person::new(String::new(), None));
         Err(Error::NotFound)
     });
     outcome
 }
 
 /// Acts on each that allows it, and returns how many did. Others may have moved since they were listed.
-pub fn act_on_each(conn: &mut PgConnection, ids: &[String], action: &Action, person: &Person) -> Result<usize, Error> {
-    ids.iter().try_fold(0, |done, id| match act(conn, id, action.clone(), person) {
+pub fn act_on_each(
+    conn: &mut PgConnection,
+    seen: &[Summary],
+    action: &Action,
+    person: &Person,
+) -> Result<usize, Error> {
+    seen.iter().try_fold(0, |done, saga| match act(conn, saga, action.clone(), person) {
         Ok(()) => Ok(done + 1),
         Err(Error::Invalid(_) | Error::NotFound) => Ok(done),
         Err(error) => Err(error),
@@ -166,22 +174,24 @@ pub fn act_on_each(conn: &mut PgConnection, ids: &[String], action: &Action, per
 /// for that, and returns `None` if none has.
 pub fn act_and_watch(
     conn: &mut PgConnection,
-    id: &str,
+    seen: &Summary,
     action: Action,
     person: &Person,
 ) -> Result<Option<Summary>, Error> {
-    let known = instance::history(conn, id)?.len();
-    let needs_worker = matches!(action, Action::Resolve { .. });
-    act(conn, id, action, person)?;
+    let known = instance::history(conn, &seen.id)?.len();
+    act(conn, seen, action, person)?;
     for _ in 0..100 {
-        let new_lines = Vec::from_iter(instance::history(conn, id)?.into_iter().skip(known));
-        if let Some(line) = new_lines.iter().find(|line| line.event == "not resolved") {
-            return Err(Error::Invalid(format!(
-                "the saga is as it was: {}",
-                line.detail.as_deref().unwrap_or_default()
-            )));
-        } else if !needs_worker || !new_lines.is_empty() {
-            return find(conn, id).map(Some);
+        let new_lines = Vec::from_iter(instance::history(conn, &seen.id)?.into_iter().skip(known));
+        let waits_for_worker = new_lines.first().is_some_and(|line| line.event == operate::RESOLVING);
+        match new_lines.iter().find(|line| ["resolved", NOT_RESOLVED].contains(&line.event.as_str())) {
+            Some(line) if line.event == NOT_RESOLVED => {
+                return Err(Error::Invalid(format!(
+                    "it was not resolved: {}",
+                    line.detail.as_deref().unwrap_or_default()
+                )));
+            }
+            None if waits_for_worker => {}
+            _ => return find(conn, &seen.id).map(Some),
         }
         std::thread::sleep(std::time::Duration::from_millis(30));
     }

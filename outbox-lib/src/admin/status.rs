@@ -14,6 +14,7 @@ row! {
         pub service: String,
         pub relay_active: bool,
         pub broker_error: Option<String>,
+        pub name_in_use: bool,
         pub pending: i64,
         pub inbox: i64,
         pub dead: i64,
@@ -38,7 +39,8 @@ pub fn status(conn: &mut PgConnection) -> Result<Status, Error> {
     }
     let status = concat!(
         "SELECT (SELECT name FROM outbox.service), (SELECT expires_at > now() FROM outbox.lease),
-            (SELECT broker_error FROM outbox.lease WHERE expires_at > now()),",
+            (SELECT broker_error FROM outbox.lease WHERE expires_at > now()),
+            (SELECT rival_since IS NOT NULL AND expires_at > now() FROM outbox.lease),",
         count!("outbox.message", "outbox.message"), "+", count!("outbox.parked WHERE state = 'pending'", "outbox.parked_pending"), ",",
         count!("outbox.inbox WHERE NOT dead", "outbox.inbox_ready"), ",",
         count!("outbox.dead_letter", "outbox.dead_letter"), ",",

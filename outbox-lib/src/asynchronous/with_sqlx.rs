@@ -38,5 +38,6 @@ impl From<sqlx::Error> for Error {
         raised
             .and_then(|e| Self::raised_by_schema(e.code(), e.message(), [e.table(), e.column(), e.constraint()]))
             .unwrap_or(Self::Sqlx(error))
+            .noted()
     }
 }

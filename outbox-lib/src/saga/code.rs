@@ -48,6 +48,10 @@ pub struct Code {
 }
 
 impl Code {
+    pub fn has_hook(&self) -> bool {
+        self.on_completed.is_some() || self.on_compensated.is_some()
+    }
+
     /// What to run, on the saga's data, as a saga in this state ends.
     pub fn hook<'a>(&'a self, progress: &'a Progress) -> Option<Box<Ending<'a>>> {
         match (&progress.undoing, &self.on_completed, &self.on_compensated) {

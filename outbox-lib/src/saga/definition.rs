@@ -7,12 +7,13 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     code::{Builder, Code, OnData, StepCode},
+    data::{self, SagaData, load},
     place::{AfterPivot, BeforePivot, CanUndo, Defined, Extendable, HasPivot, InStep, NoPivotYet, Start},
     plan::{Action, Kind, Plan, Step},
     progress::Why,
 };
 use crate::{
-    Answer, BoxError, Command, Error, Failure, Message,
+    Answer, BoxError, Command, Error, Failure, Message, json,
     schema::{PLAIN_NAME, is_plain_name},
     worker::handler::{self, Handler},
 };
@@ -32,25 +33,6 @@ impl<Data> Clone for Saga<Data> {
     fn clone(&self) -> Self {
         Self { code: self.code.clone(), at: Defined, data: PhantomData }
     }
-}
-
-/// What a saga's data must be.
-pub trait SagaData: Serialize + DeserializeOwned + 'static {}
-impl<T: Serialize + DeserializeOwned + 'static> SagaData for T {}
-
-pub(super) fn load<Data: SagaData>(data: &str) -> Result<Data, Error> {
-    serde_json::from_str(data).map_err(Error::decode("the saga's data"))
-}
-
-/// Checks that the data reads back: JSON has no NaN, for one.
-pub(super) fn save<Data: SagaData>(data: &Data) -> Result<String, Error> {
-    let text = serde_json::to_string(data).map_err(Error::encode("the saga's data"))?;
-    serde_json::from_str::<Data>(&text).map_err(Error::encode("the saga's data so that it reads back"))?;
-    Ok(text)
-}
-
-fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, BoxError> {
-    Ok(serde_json::from_slice(body)?)
 }
 
 fn builder<Data: SagaData, C: Command>(build: impl Fn(&Data) -> C + Send + Sync + 'static) -> Builder {
@@ -165,7 +147,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: NoPivotYet,
     {
-        self.add_command(name, Kind::Undoable, builder(command)).moved_to(BeforePivot(from_json))
+        self.add_command(name, Kind::Undoable, builder(command)).moved_to(BeforePivot(json::decode))
     }
 
     /// The command that cancels the last step's effect. It goes to the same service.
@@ -188,7 +170,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: NoPivotYet,
     {
-        self.add_command(name, Kind::Pivot, builder(command)).moved_to(AfterPivot(from_json))
+        self.add_command(name, Kind::Pivot, builder(command)).moved_to(AfterPivot(json::decode))
     }
 
     /// Adds a step after the pivot. It has no undo: if it cannot succeed, the saga gets stuck.
@@ -200,7 +182,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: HasPivot,
     {
-        self.add_command(name, Kind::Forward, builder(command)).moved_to(AfterPivot(from_json))
+        self.add_command(name, Kind::Forward, builder(command)).moved_to(AfterPivot(json::decode))
     }
 
     /// Adds a step that runs at the same time as the last one.
@@ -220,7 +202,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
         let stage = last.map_or(0, |(stage, _)| stage);
         self.add_command(name, At::KIND, builder(command))
             .tune(|step, _| step.stage = stage)
-            .moved_to(At::next(from_json))
+            .moved_to(At::next(json::decode))
     }
 
     /// Adds a step that runs in this service, in a transaction, with no command type to declare.
@@ -233,7 +215,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
         At: Extendable,
     {
         let command = self.local_command(name, work);
-        self.add(name, At::KIND, Action::Command("local".into()), Some(command)).moved_to(At::next(from_json))
+        self.add(name, At::KIND, Action::Command("local".into()), Some(command)).moved_to(At::next(json::decode))
     }
 
     /// The undo of a [`local`](Self::local) step.
@@ -285,6 +267,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
     }
 
     /// Keeps something of the last step's reply, or of its signal, in the saga's data.
+    ///
+    /// Only what the closure changes is written, so fields that another release has added stay.
     pub fn on_reply(mut self, keep: impl Fn(&mut Data, At::Reply) + Send + Sync + 'static) -> Self
     where
         At: InStep<Reply: 'static>,
@@ -295,9 +279,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
         self.tune(|step, code| {
             step.reads_reply = step.action != Action::Sleep;
             code.absorb = Some(Arc::new(move |data, body| {
-                let mut data = load(data)?;
-                keep(&mut data, decode(body).map_err(Error::decode(&what))?);
-                save(&data)
+                let reply = decode(body).map_err(Error::decode(&what))?;
+                data::update(data, |data| keep(data, reply))
             }));
         })
     }

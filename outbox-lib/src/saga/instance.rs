@@ -1,6 +1,7 @@
 //! What a service does with one saga: start it, read it, signal it, cancel it.
 
 use std::{
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -13,6 +14,7 @@ use super::{
     Saga, SagaData,
     moves::Record,
     operate::{self, Resolution},
+    plan::Plan,
     progress::{State, Why},
     requests::checked_key,
     store,
@@ -33,6 +35,47 @@ pub struct Instance<Data> {
     pub data: Data,
     /// Why it is being undone, or was.
     pub why: Option<Why>,
+    /// The number of its last move, for [`Saga::at_move`].
+    pub last_move: i64,
+}
+
+/// A saga, and the move at which a person saw it. Each action fails if the saga has moved since.
+#[must_use = "nothing happens until an action is called"]
+pub struct AtMove {
+    plan: Arc<Plan>,
+    key: String,
+    /// `None` acts on the saga wherever it stands.
+    seen_move: Option<i64>,
+}
+
+impl AtMove {
+    /// Like [`Saga::cancel`].
+    pub fn cancel(self, conn: &mut PgConnection) -> Result<(), Error> {
+        self.locked(conn, operate::cancel)
+    }
+
+    /// Like [`Saga::retry`].
+    pub fn retry(self, conn: &mut PgConnection) -> Result<(), Error> {
+        self.locked(conn, operate::retry)
+    }
+
+    /// Like [`Saga::resolve`].
+    pub fn resolve(self, conn: &mut PgConnection, resolution: Resolution) -> Result<(), Error> {
+        self.locked(conn, |conn, saga| operate::resolve_with_plan(conn, saga, &self.plan, resolution))
+    }
+
+    fn id(&self, conn: &mut PgConnection) -> Result<String, Error> {
+        sql::one(conn, "SELECT id::text FROM outbox.find_saga($1, $2)", &[&self.plan.name, &checked_key(&self.key)?])
+    }
+
+    fn locked(
+        &self,
+        conn: &mut PgConnection,
+        action: impl FnOnce(&mut PgConnection, &mut Record) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let id = self.id(conn)?;
+        operate::on_saga(conn, &id, self.seen_move, action)
+    }
 }
 
 row! {
@@ -96,7 +139,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
 
     /// Reads what has happened to a saga, oldest first.
     pub fn history(&self, conn: &mut PgConnection, key: impl ToString) -> Result<Vec<HistoryLine>, Error> {
-        let id = self.id_of(conn, key)?;
+        let id = self.at_any_move(key).id(conn)?;
         history(conn, &id)
     }
 
@@ -114,7 +157,9 @@ impl<Data: SagaData, At> Saga<Data, At> {
         }
     }
 
-    /// Gives a saga the signal that one of its steps waits for, or will. Only the first counts.
+    /// Gives a saga the signal that one of its steps waits for, or will.
+    ///
+    /// The first signal wins. Repeating it is fine, and a different one is an error.
     pub fn signal<Signal: Message>(
         &self,
         conn: &mut PgConnection,
@@ -126,37 +171,34 @@ impl<Data: SagaData, At> Saga<Data, At> {
 
     /// Undoes a saga. It is an error once the pivot has been sent, or the saga has ended.
     pub fn cancel(&self, conn: &mut PgConnection, key: impl ToString) -> Result<(), Error> {
-        self.locked(conn, key, operate::cancel)
+        self.at_any_move(key).cancel(conn)
     }
 
     /// Gives a stuck saga a fresh budget of retries.
     pub fn retry(&self, conn: &mut PgConnection, key: impl ToString) -> Result<(), Error> {
-        self.locked(conn, key, operate::retry)
+        self.at_any_move(key).retry(conn)
     }
 
     /// States what really happened to the step that a saga waits for.
     ///
     /// It is an error while a command that nobody has answered may still start.
     pub fn resolve(&self, conn: &mut PgConnection, key: impl ToString, resolution: Resolution) -> Result<(), Error> {
-        self.locked(conn, key, |conn, saga| operate::resolve(conn, saga, resolution, false))
+        self.at_any_move(key).resolve(conn, resolution)
     }
 
     /// Deletes a finished saga now, with its data and history. Its key can then start a new one.
     pub fn forget(&self, conn: &mut PgConnection, key: impl ToString) -> Result<(), Error> {
-        self.locked(conn, key, operate::forget)
+        self.at_any_move(key).locked(conn, operate::forget)
     }
 
-    fn id_of(&self, conn: &mut PgConnection, key: impl ToString) -> Result<String, Error> {
-        sql::one(conn, "SELECT id::text FROM outbox.find_saga($1, $2)", &[&self.code().plan.name, &checked_key(key)?])
+    /// For an action that a person has decided on. `last_move` is the [`Instance::last_move`] that they saw.
+    ///
+    /// A late reply can move a saga while they think, and their decision would then hit another step.
+    pub fn at_move(&self, key: impl ToString, last_move: i64) -> AtMove {
+        AtMove { seen_move: Some(last_move), ..self.at_any_move(key) }
     }
 
-    fn locked(
-        &self,
-        conn: &mut PgConnection,
-        key: impl ToString,
-        action: impl FnOnce(&mut PgConnection, &mut Record) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let id = self.id_of(conn, key)?;
-        operate::on_saga(conn, &id, action)
+    fn at_any_move(&self, key: impl ToString) -> AtMove {
+        AtMove { plan: self.code().plan.clone(), key: key.to_string(), seen_move: None }
     }
 }

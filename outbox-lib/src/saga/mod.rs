@@ -1,12 +1,13 @@
 //! Sagas: steps across services that either all take effect, or are all undone.
 
 mod code;
+mod data;
 mod definition;
+pub(crate) mod events;
 #[cfg(test)]
 mod exploration;
 pub(crate) mod instance;
 mod moves;
-pub(crate) mod news;
 pub(crate) mod operate;
 mod place;
 pub(crate) mod plan;
@@ -16,8 +17,9 @@ pub(crate) mod store;
 mod transition;
 
 pub(crate) use code::Code;
-pub use definition::{Saga, SagaData};
-pub use instance::{HistoryLine, Instance};
+pub use data::SagaData;
+pub use definition::Saga;
+pub use instance::{AtMove, HistoryLine, Instance};
 pub use operate::Resolution;
 pub use place::Start;
 pub use progress::{State, Why};

@@ -1,10 +1,6 @@
 //! Turns an event into the rows that must be written. It calls the saga's closures, and no database.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -12,10 +8,13 @@ use serde_json::{Map, Value};
 use super::{
     code::{Builder, Code},
     plan::{Action, Kind, Plan},
-    progress::{Call, Progress, State, Stuck},
+    progress::{Call, Phase, Progress, State, Stuck},
     transition::{Effect, Event, transition},
 };
 use crate::{Error, sql};
+
+const REVERSE_BY_HAND: &str = "the step was resolved by hand, so its participant has undone only what it did itself, \
+    which may be nothing. Check the step's effect, reverse whatever is left of it, and then resolve this undo as ok";
 
 /// One saga, as its row has it.
 pub struct Record {
@@ -36,7 +35,9 @@ pub struct Moves {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     lines: Vec<Line>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    ended: Vec<String>,
+    ended: Vec<Ended>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    releases: Vec<Release>,
     /// Steps that no longer have a deadline.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     closed: Vec<StepOf>,
@@ -72,6 +73,20 @@ struct Line {
 }
 
 #[derive(Serialize)]
+struct Ended {
+    saga: String,
+    /// The steps whose rows in `saga_call` outlast the saga.
+    kept_steps: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Release {
+    saga: String,
+    step: String,
+    service: Option<&'static str>,
+}
+
+#[derive(Serialize)]
 struct StepOf {
     saga: String,
     step: String,
@@ -102,8 +117,6 @@ struct Wait {
 /// A write that is rare enough to have a statement of its own.
 pub enum Chore {
     Hasten { step: String, failures: u32, backoff: Option<Duration> },
-    KeepSignal { step: String, body: Vec<u8> },
-    Release { service: Option<&'static str> },
     AlertContradiction { plan: String },
     Unpark { state: State },
     Park { step: String, sends: u32, error: String },
@@ -111,10 +124,11 @@ pub enum Chore {
 
 impl Moves {
     pub fn append(&mut self, other: Self) {
-        let Self { sagas, lines, ended, closed, sends, waits, for_worker, payloads, chores } = other;
+        let Self { sagas, lines, ended, releases, closed, sends, waits, for_worker, payloads, chores } = other;
         self.sagas.extend(sagas);
         self.lines.extend(lines);
         self.ended.extend(ended);
+        self.releases.extend(releases);
         self.closed.extend(closed);
         self.sends.extend(sends);
         self.waits.extend(waits);
@@ -124,8 +138,8 @@ impl Moves {
     }
 
     /// Only a line of history.
-    pub fn note(saga: &str, event: &'static str, detail: &str) -> Self {
-        let line = Line { saga: saga.into(), step: None, event, detail: Some(sql::storable(detail)) };
+    pub fn note(saga: &str, event: &'static str, detail: Option<&str>) -> Self {
+        let line = Line { saga: saga.into(), step: None, event, detail: detail.map(sql::storable) };
         Self { lines: vec![line], ..Self::default() }
     }
 
@@ -176,15 +190,17 @@ impl Record {
         let step = &self.plan.steps[step];
         let what = match (attempt.stuck, &step.action) {
             (Some(Stuck::Refused), _) => "was refused",
+            (Some(Stuck::ResolvedByHand), _) => "needs a person",
             (_, Action::Command(_)) => "ran out of retries",
             _ => "got no signal",
         };
+        let no_error = if attempt.stuck == Some(Stuck::ResolvedByHand) { REVERSE_BY_HAND } else { "nobody answered" };
         let error = format!(
             "{}{} of {} {what}: {}",
             if attempt.undo { "the undo of " } else { "the step " },
             step.name,
             self.plan.name,
-            attempt.error.as_deref().unwrap_or("nobody answered"),
+            attempt.error.as_deref().unwrap_or(no_error),
         );
         self.parked = true;
         moves.chores.push((self.id.clone(), Chore::Park { step: step.name.clone(), sends: attempt.sends, error }));
@@ -229,15 +245,26 @@ impl<'a> Moving<'a> {
                     self.has_new_data = true;
                 }
             }
-            Effect::Keep(step) => self.chore(Chore::KeepSignal { step: name(step), body: self.body.into() }),
             Effect::Finish => {
-                self.moves.ended.push(saga);
-                self.moves.closed.clear();
+                // A later signal is compared with the first. A step that was given up may yet report
+                // locks, and their release must go where the step went.
+                let is_kept = |step: &usize| {
+                    matches!(plan.steps[*step].action, Action::Signal(_))
+                        || self.saga.progress.steps[*step] == Phase::Unknown
+                };
+                let kept_steps = Vec::from_iter((0..plan.steps.len()).filter(is_kept).map(name));
+                self.moves.closed.retain(|closed| kept_steps.contains(&closed.step));
+                self.moves.ended.push(Ended { saga, kept_steps });
             }
             Effect::Release(steps) => {
-                let commands = steps.iter().filter_map(|step| self.code?.steps[*step].command.as_ref());
-                for service in BTreeSet::from_iter(commands.map(|command| command.service)) {
-                    self.chore(Chore::Release { service });
+                for step in steps {
+                    if let Some(command) = &self.closures()?.steps[step].command {
+                        self.moves.releases.push(Release {
+                            saga: saga.clone(),
+                            step: name(step),
+                            service: command.service,
+                        });
+                    }
                 }
             }
             Effect::Contradiction(_) => self.chore(Chore::AlertContradiction { plan: plan.name.clone() }),

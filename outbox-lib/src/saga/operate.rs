@@ -6,9 +6,8 @@ use serde_json::Value;
 
 use super::{
     moves::{Moves, Record},
-    news::News,
-    plan::Action,
-    progress::{Call, Stuck},
+    plan::{Action, Plan},
+    progress::Call,
     store,
     transition::{Event, Outcome},
 };
@@ -26,13 +25,28 @@ pub enum Resolution {
     Refused,
 }
 
+/// The history line of a resolution that waits for a worker.
+pub const RESOLVING: &str = "resolving";
+
+/// Runs `action` under the saga's row lock.
+///
+/// `seen_move` is the last move that the person saw. If the saga has moved since, their decision was
+/// about something else, and so it is refused.
 pub fn on_saga(
     conn: &mut PgConnection,
     id: &str,
+    seen_move: Option<i64>,
     action: impl FnOnce(&mut PgConnection, &mut Record) -> Result<(), Error>,
 ) -> Result<(), Error> {
     sql::atomically(conn, |conn| {
-        let mut saga = store::lock_one(conn, id)?.ok_or(Error::NotFound)?;
+        let mut saga = store::lock(conn, id)?.ok_or(Error::NotFound)?;
+        if let Some(seen) = seen_move
+            && seen != sql::one::<i64>(conn, "SELECT outbox.last_move($1::uuid)", &[&id])?
+        {
+            return Err(Error::Invalid(format!(
+                "the saga {id} has moved since you looked at it, so nothing was done: look at it again"
+            )));
+        }
         action(conn, &mut saga)
     })
 }
@@ -58,7 +72,7 @@ pub fn resolve(conn: &mut PgConnection, saga: &mut Record, resolution: Resolutio
     let (index, attempt) =
         saga.progress.current().ok_or_else(|| refusal("none of its steps waits for an outcome".into()))?;
     let (call, step) = (Call::of(index, attempt), &saga.plan.steps[index]);
-    let answered = attempt.stuck == Some(Stuck::Refused) || !attempt.unanswered && attempt.error.is_some();
+    let answered = attempt.has_final_answer() || !attempt.unanswered && attempt.error.is_some();
     if !force && !answered && matches!(step.action, Action::Command(_)) {
         let expiry: Option<String> =
             sql::one(conn, "SELECT outbox.call_expiry($1::uuid, $2)", &[&saga.id, &step.name])?;
@@ -70,18 +84,37 @@ pub fn resolve(conn: &mut PgConnection, saga: &mut Record, resolution: Resolutio
         }
     }
     match resolution {
+        // Some release reads this reply. Only a worker knows whether its own code does, and whether the reply decodes.
         Resolution::Ok(reply) if step.reads_reply && !call.undo => {
-            let reply = reply.ok_or_else(|| {
-                refusal(format!("{} needs its reply: give it as JSON, as in `--ok '{{…}}'`", step.name))
-            })?;
-            // The reply may not decode, and then nothing must change. So a worker makes this move.
-            store::post(conn, &saga.id, &News::Resolve { call }, reply.to_string().as_bytes())
+            store::post_resolution(
+                conn,
+                saga,
+                call,
+                reply.map(|json| json.to_string()).unwrap_or_default().as_bytes(),
+            )?;
+            store::write(conn, &Moves::note(&saga.id, RESOLVING, None))
         }
         Resolution::Ok(_) => store::apply(conn, saga, Event::Resolve(call, Outcome::Ok)),
         Resolution::Refused => {
             store::apply(conn, saga, Event::Resolve(call, Outcome::Refused("a person said so".into())))
         }
     }
+}
+
+/// [`resolve`], for a caller that has the saga's code, and so can refuse a missing reply at once.
+pub fn resolve_with_plan(
+    conn: &mut PgConnection,
+    saga: &mut Record,
+    plan: &Plan,
+    resolution: Resolution,
+) -> Result<(), Error> {
+    if plan.version == saga.plan.version && plan.shape() == saga.plan.shape() {
+        let step = saga.progress.current().filter(|(_, attempt)| !attempt.undo).map(|(step, _)| &plan.steps[step]);
+        if let (Resolution::Ok(None), Some(step)) = (&resolution, step.filter(|step| step.reads_reply)) {
+            return Err(Error::Invalid(format!("the saga {} cannot be resolved: {}", saga.id, step.needs_reply())));
+        }
+    }
+    resolve(conn, saga, resolution, false)
 }
 
 pub fn forget(conn: &mut PgConnection, saga: &mut Record) -> Result<(), Error> {
@@ -97,7 +130,7 @@ pub fn fire(conn: &mut PgConnection, id: &str, step: &str, until: DateTime<Utc>)
         if !sql::one::<bool>(conn, "SELECT outbox.take_deadline($1::uuid, $2, $3)", &[&id, &step, &until])? {
             return Ok(());
         }
-        match store::lock_one(conn, id) {
+        match store::lock(conn, id) {
             Ok(None) => Ok(()),
             Ok(Some(mut saga)) => {
                 let event = saga.plan.step_named(step).map_or(Event::Overdue, Event::Timeout);
@@ -105,7 +138,7 @@ pub fn fire(conn: &mut PgConnection, id: &str, step: &str, until: DateTime<Utc>)
             }
             // One unreadable saga must not stop the timers of all others.
             Err(error @ Error::Decode { .. }) => {
-                sql::run(conn, "SELECT outbox.park_saga($1::uuid, NULL, 0, $2)", &[&id, &error.to_string()]).map(drop)
+                sql::run(conn, "SELECT outbox.mark_stuck($1::uuid, NULL, 0, $2)", &[&id, &error.to_string()]).map(drop)
             }
             Err(error) => Err(error),
         }

@@ -65,6 +65,10 @@ impl Step {
         }
     }
 
+    pub fn needs_reply(&self) -> String {
+        format!("{} needs its reply: give it as JSON, as in `--ok '{{…}}'`", self.name)
+    }
+
     /// How long its handler may wait for locks. It must answer before the step times out.
     pub fn lock_wait(&self) -> Duration {
         self.lock_wait.unwrap_or(Duration::from_secs(10).min(self.timeout / 2))

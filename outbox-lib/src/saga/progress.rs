@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, fmt};
 use serde::{Deserialize, Serialize};
 
 use super::plan::Plan;
+use crate::inbox::CallId;
 
 /// A saga's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,11 +90,21 @@ pub struct Attempt {
     pub stuck: Option<Stuck>,
 }
 
+impl Attempt {
+    /// Whether it is stuck although its participant has answered for good.
+    pub fn has_final_answer(&self) -> bool {
+        matches!(self.stuck, Some(Stuck::Refused | Stuck::ResolvedByHand))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stuck {
     Refused,
     OutOfRetries,
+    /// The undo was answered `ok`, but a person had resolved its step. The participant knows nothing
+    /// of work done by hand, so its `ok` may mean "nothing to undo".
+    ResolvedByHand,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -117,6 +128,15 @@ pub struct Vouched {
     pub undo: bool,
     pub generation: u32,
     pub ok: bool,
+    /// A reply has said the opposite, and has raised its alert.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub contradicted: bool,
+}
+
+impl Vouched {
+    pub fn that(call: Call, ok: bool) -> Self {
+        Self { step: call.step, undo: call.undo, generation: call.generation, ok, contradicted: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -155,6 +175,11 @@ impl Progress {
         self.open().find(|(_, attempt)| attempt.stuck.is_some())
     }
 
+    /// Whether a person, and not its participant, said that this step took effect.
+    pub fn was_resolved_as_done(&self, step: usize) -> bool {
+        self.vouched.iter().any(|vouched| vouched.step == step && !vouched.undo && vouched.ok)
+    }
+
     /// The step that a person would ask about.
     pub fn current(&self) -> Option<(usize, &Attempt)> {
         self.stuck().or_else(|| self.open().next())
@@ -185,16 +210,16 @@ impl Call {
     }
 
     pub fn correlation_id(self, saga_id: &str, plan: &Plan) -> String {
-        let direction = if self.undo { "undo" } else { "do" };
-        format!("saga:{saga_id}:{}:{direction}:{}", plan.steps[self.step].name, self.generation)
+        format!("saga:{saga_id}:{}:{}:{}", plan.steps[self.step].name, self.direction(), self.generation)
     }
 
-    pub fn parse(correlation_id: &str, plan: &Plan) -> Option<Self> {
-        let mut parts = correlation_id.split(':').skip(2);
-        Some(Self {
-            step: plan.step_named(parts.next()?)?,
-            undo: parts.next()? != "do",
-            generation: parts.next()?.parse().ok()?,
-        })
+    /// `None` if the plan has no such step.
+    pub fn in_plan(call: &CallId, plan: &Plan) -> Option<Self> {
+        let (step, generation) = (plan.step_named(&call.step)?, call.generation.unsigned_abs());
+        Some(Self { step, undo: call.direction != "do", generation })
+    }
+
+    pub fn direction(self) -> &'static str {
+        if self.undo { "undo" } else { "do" }
     }
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     Instance, Saga, SagaData,
-    definition::{load, save},
+    data::{load, save},
     moves::{Moves, Record},
     operate::WHOLE_SAGA,
     progress::{Progress, State},
@@ -37,6 +37,7 @@ struct Found {
     step: Option<String>,
     progress: Progress,
     data: String,
+    last_move: i64,
 }
 
 pub fn checked_key(key: impl ToString) -> Result<String, Error> {
@@ -107,12 +108,12 @@ impl<Data: SagaData, At> Saga<Data, At> {
     pub(crate) fn getting(&self, key: impl ToString) -> Result<Asking<Instance<Data>>, Error> {
         let request = Request {
             sql: "SELECT (SELECT to_json(found)::text
-                      FROM (SELECT id, state, step, progress, data FROM outbox.find_saga($1, $2)) found)",
+                      FROM (SELECT id, state, step, progress, data, outbox.last_move(id) FROM outbox.find_saga($1, $2)) found)",
             params: vec![Param::text(&self.code().plan.name), Param::text(checked_key(key)?)],
         };
         let read = |result: Option<String>| {
-            let Found { id, state, step, progress, data } = parse(&result.ok_or(Error::NotFound)?)?;
-            Ok(Instance { id, state, step, data: load(&data)?, why: progress.undoing })
+            let Found { id, state, step, progress, data, last_move } = parse(&result.ok_or(Error::NotFound)?)?;
+            Ok(Instance { id, state, step, data: load(&data)?, why: progress.undoing, last_move })
         };
         Ok(Asking::new(request, read))
     }
@@ -132,6 +133,10 @@ impl<Data: SagaData, At> Saga<Data, At> {
             Some("turned back") => {
                 Err(Error::Invalid(format!("the saga {name} {key:?} has turned back, so the signal comes too late")))
             }
+            Some("already signalled") => Err(Error::Invalid(format!(
+                "the saga {name} {key:?} has had its {:?} already, and only the first counts",
+                S::NAME
+            ))),
             _ => Err(Error::NotFound),
         };
         Ok(Asking::new(request, read))

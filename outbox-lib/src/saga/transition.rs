@@ -48,8 +48,6 @@ pub enum Effect {
     Close(usize),
     /// Hand the event's body to the step's `on_reply`.
     Absorb(usize),
-    /// Keep this early signal until its step begins.
-    Keep(usize),
     /// Run `on_completed` or `on_compensated`.
     Finish,
     /// Tell these steps' services that the saga has ended.
@@ -124,16 +122,22 @@ impl Move<'_> {
         if self.contradicts(call, &outcome) {
             self.effects.push(Effect::Contradiction(step));
             self.note(Some(step), "contradicted", Some("a reply says the opposite of what was acted on".into()));
-            self.progress.vouched.retain(|vouched| vouched.step != step);
+            let vouched = self.progress.vouched.iter_mut().filter(|vouched| vouched.step == step);
+            vouched.for_each(|vouched| vouched.contradicted = true);
         }
-        let is_signal = matches!(self.plan.steps[step].action, Action::Signal(_));
+        let needs_a_person = call.undo && self.progress.was_resolved_as_done(step);
         match (&mut self.progress.steps[step], outcome) {
-            (Phase::Ahead, Outcome::Ok) if is_signal && !self.progress.ended => self.effects.push(Effect::Keep(step)),
+            (Phase::Open(attempt), Outcome::Ok) if attempt.undo && needs_a_person => {
+                if attempt.stuck != Some(Stuck::ResolvedByHand) {
+                    self.note(Some(step), "undo answered", None);
+                    self.get_stuck(step, Stuck::ResolvedByHand, None);
+                }
+            }
             // A success is a fact, whichever generation it answers.
             (Phase::Open(attempt), Outcome::Ok) if attempt.undo == call.undo => self.succeed(call),
             (Phase::Unknown, Outcome::Ok) if !call.undo && !self.progress.ended => self.succeed(call),
             (Phase::Open(attempt), outcome) if Call::of(step, attempt) == call => match outcome {
-                Outcome::Refused(reason) if attempt.stuck != Some(Stuck::Refused) => self.refuse(call, reason),
+                Outcome::Refused(reason) if !attempt.has_final_answer() => self.refuse(call, reason),
                 Outcome::Failed(error) if attempt.error.is_none() && attempt.stuck.is_none() => {
                     attempt.error = Some(error.clone());
                     self.effects.push(Effect::Hasten { step, failures: attempt.sends });
@@ -146,7 +150,7 @@ impl Move<'_> {
     }
 
     fn contradicts(&self, call: Call, outcome: &Outcome) -> bool {
-        let said = |ok| Vouched { step: call.step, undo: call.undo, generation: call.generation, ok };
+        let said = |ok| Vouched::that(call, ok);
         let is_command = matches!(self.plan.steps[call.step].action, Action::Command(_));
         is_command
             && match outcome {
@@ -220,10 +224,9 @@ impl Move<'_> {
     fn resolve(&mut self, call: Call, outcome: Outcome) -> Result<(), Objection> {
         let open = self.progress.open().find(|(step, attempt)| Call::of(*step, attempt) == call);
         let (_, attempt) = open.ok_or("that step no longer waits for an outcome")?;
-        // After a refusal, `ok` means that the person did the work by hand.
-        if attempt.stuck != Some(Stuck::Refused) {
-            let ok = outcome == Outcome::Ok;
-            self.progress.vouched.push(Vouched { step: call.step, undo: call.undo, generation: call.generation, ok });
+        // After the participant's answer, no reply is left to contradict the person: they did the work by hand.
+        if !attempt.has_final_answer() {
+            self.progress.vouched.push(Vouched::that(call, outcome == Outcome::Ok));
         }
         // Nobody knows what its participant has locked.
         self.progress.to_release.insert(call.step);

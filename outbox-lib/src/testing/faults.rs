@@ -127,11 +127,11 @@ impl Kit<'_> {
             strikes.retain(|strike| state == State::Stuck && !strike.spent);
             state = self.settle(&saga, &mut strikes, &mut targets)?;
             if state == State::Stuck {
-                operate::on_saga(self.conn, &saga, operate::retry)?;
+                operate::on_saga(self.conn, &saga, None, operate::retry)?;
             }
         }
         let history = instance::history(self.conn, &saga)?;
-        let unanswered = self.sent.iter().find(|sent| sent.call.is_some() && !self.names.contains(&sent.name));
+        let unanswered = self.sent.iter().find(|sent| sent.call.is_some() && !self.names.all.contains(&sent.name));
         let problem = match unanswered {
             Some(sent) => format!("the kit has no handler for {}", sent.name),
             None if schedule.is_empty() && sql::one(self.conn, GAVE_UP, &[&saga])? => {
@@ -181,12 +181,13 @@ fn meddle(
     strikes: &mut [Strike],
     targets: &mut Vec<Target>,
 ) -> Result<bool, Error> {
-    let is_reply = job.saga_id.is_some();
-    let call = if is_reply { job.header("call").and_then(|call| call.as_str()) } else { job.call.as_deref() };
-    let parts =
-        call.and_then(|call| call.strip_prefix(&format!("saga:{saga}:"))).map(|rest| Vec::from_iter(rest.split(':')));
-    let Some([step, direction @ ("do" | "undo"), _]) = parts.as_deref() else { return Ok(true) };
-    let target = ((*step).to_owned(), (*direction).to_owned());
+    let is_reply = job.event.is_some();
+    let call = match &job.event {
+        Some(event) => event.call.as_ref().filter(|_| event.kind == "reply"),
+        None => job.awaited.as_ref().map(|awaited| &awaited.call),
+    };
+    let Some(call) = call.filter(|call| call.id == saga && call.direction != "undo-again") else { return Ok(true) };
+    let target = (call.step.clone(), call.direction.clone());
     if !is_reply && !targets.contains(&target) {
         targets.push(target.clone());
     }

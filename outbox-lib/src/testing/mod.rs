@@ -12,7 +12,9 @@ pub use faults::Broken;
 use serde_json::Value;
 
 use crate::{
-    Command, Context, Error, Message, Pool, Worker, inbox, row,
+    Command, Context, Error, Message, Pool, Worker,
+    inbox::{self, Names},
+    row,
     saga::operate,
     schema, sql,
     worker::{Handlers, run},
@@ -50,7 +52,7 @@ row! {
 pub struct Kit<'a> {
     conn: &'a mut PgConnection,
     handlers: Handlers,
-    names: Vec<String>,
+    names: Names,
     sent: Vec<Sent>,
     outside: Option<Box<Outside<'a>>>,
 }
@@ -65,9 +67,10 @@ impl<'a> Kit<'a> {
     /// tests that share a database take turns from here on.
     pub fn new(conn: &'a mut PgConnection, worker: Worker) -> Result<Self, Error> {
         let service = (schema::version(conn)? == 0).then_some("test");
-        schema::migrate(conn, service)?;
+        schema::all_at_once(conn, service)?;
+        schema::check(conn, service)?;
         let handlers = if worker.is_empty() { Handlers::new() } else { worker.register(conn)? };
-        Ok(Self { conn, names: handlers.keys().cloned().collect(), handlers, sent: Vec::new(), outside: None })
+        Ok(Self { conn, names: handlers.values().collect(), handlers, sent: Vec::new(), outside: None })
     }
 
     /// The test's connection.
@@ -136,7 +139,7 @@ impl<'a> Kit<'a> {
         let call = self.sent.iter().rev().filter(|sent| sent.name == name).find_map(|sent| sent.call.as_ref());
         let call =
             call.ok_or_else(|| Error::Invalid(format!("no saga has sent {name}, so there is nothing to answer")))?;
-        sql::run(self.conn, "SELECT outbox.tell_saga($1, $2, NULL, $3)", &[call, &outcome, &body])?;
+        sql::run(self.conn, "SELECT outbox.post_reply(outbox.parse_call($1), $2, $3)", &[call, &outcome, &body])?;
         self.run()
     }
 
@@ -144,7 +147,8 @@ impl<'a> Kit<'a> {
         let mut outside_has_acted = false;
         for _ in 0..100_000 {
             // The test's transaction outlives those that these settings were meant for.
-            self.conn.batch_execute("SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL outbox.call = ''")?;
+            self.conn
+                .batch_execute("SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL outbox.acting = ''")?;
             self.publish()?;
             if let Some(job) = inbox::claim(self.conn, &self.names, 1, false, None)?.pop() {
                 outside_has_acted = false;
@@ -169,7 +173,7 @@ impl<'a> Kit<'a> {
     fn publish(&mut self) -> Result<(), Error> {
         let sent: Vec<Sent> = sql::all(
             self.conn,
-            "SELECT message_id, coalesce(name, routing_key), exchange, routing_key, ordering_key, headers, payload,
+            "SELECT message_id, coalesce(nullif(name, ''), nullif(routing_key, ''), exchange), exchange, routing_key, ordering_key, headers, payload,
                  CASE WHEN properties ? 'saga_command' THEN properties ->> 'correlation_id' END
              FROM outbox.message WHERE due <= clock_timestamp() ORDER BY greatest(due, created_at), position",
             &[],
@@ -185,12 +189,12 @@ impl<'a> Kit<'a> {
                      RETURNING *, (SELECT name FROM outbox.service) AS sender),
                  command AS (
                      INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type, headers, properties, payload)
-                     SELECT clock_timestamp(), $3, sender, message_id, name, exchange, routing_key, content_type, headers, properties, payload
+                     SELECT clock_timestamp(), outbox.parse_call($3), sender, message_id, name, exchange, routing_key, content_type, headers, properties, payload
                      FROM m WHERE $2 AND $3 IS NOT NULL)
-                 SELECT outbox.receive(sender, message_id, coalesce(name, routing_key), exchange, routing_key, ordering_key,
+                 SELECT outbox.receive(sender, message_id, $4, exchange, routing_key, ordering_key,
                      content_type, headers, properties, payload)
                  FROM m WHERE $2 AND $3 IS NULL",
-                &[&message.id, &self.names.contains(&message.name), &message.call],
+                &[&message.id, &self.names.all.contains(&message.name), &message.call, &message.name],
             )?;
         }
         self.sent.extend(sent);
@@ -217,7 +221,7 @@ impl<'a> Kit<'a> {
              FROM (SELECT deadline FROM outbox.saga_call c WHERE NOT outbox.is_held(c)
                    UNION ALL SELECT run_at FROM outbox.inbox WHERE name = ANY ($1)
                    UNION ALL SELECT due FROM outbox.message) timers (at) WHERE isfinite(at)",
-            &[&self.names],
+            &[&self.names.all],
         )
     }
 

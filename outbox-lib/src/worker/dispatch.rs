@@ -1,6 +1,7 @@
 //! The one thread of a worker that claims messages and keeps its claims alive.
 
 use std::{
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -10,12 +11,15 @@ use diesel::PgConnection;
 
 use super::{Handlers, Pool, link, queue::Queue};
 use crate::{
-    Context, Error, inbox,
+    Context, Error,
+    inbox::{self, Names},
     pace::{self, Pace},
-    sql,
+    saga, schema, sql,
 };
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
+/// A process of another release may have stored its own timings, and then gone.
+const STORE_PLANS_EVERY: Duration = Duration::from_secs(5);
 const IDLE_POLL: Duration = Duration::from_millis(20);
 const SLOW_SWEEP: Duration = Duration::from_millis(10);
 /// A row that commits this long after it became ready is still found from the bookmark.
@@ -28,7 +32,7 @@ const CLEARING_LIMIT: Duration = Duration::from_secs(2);
 
 /// Names that are claimed together. A handler with a limit of its own is a group by itself.
 struct Group {
-    names: Vec<String>,
+    names: Names,
     limit: Option<usize>,
     /// Where the last batch began.
     bookmark: Option<DateTime<Utc>>,
@@ -36,7 +40,7 @@ struct Group {
 }
 
 impl Group {
-    fn new(names: Vec<String>, limit: Option<usize>) -> Self {
+    fn new(names: Names, limit: Option<usize>) -> Self {
         Self { names, limit, bookmark: None, next_sweep: Instant::now() }
     }
 
@@ -62,6 +66,8 @@ struct Dispatcher<'a> {
     queue: &'a Queue,
     names: Vec<String>,
     groups: Vec<Group>,
+    sagas: &'a [Arc<saga::Code>],
+    plans_stored_at: Instant,
     threads: usize,
     /// Set while suspects wait: when the pause for them began.
     clearing: Option<Instant>,
@@ -69,24 +75,33 @@ struct Dispatcher<'a> {
     next_claim: Instant,
 }
 
-pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, threads: usize) {
+pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, sagas: &[Arc<saga::Code>], threads: usize) {
     let (limited, free): (Vec<_>, Vec<_>) = handlers.values().partition(|handler| handler.concurrency.is_some());
     let groups = limited
         .iter()
-        .map(|handler| Group::new(vec![handler.name.clone()], handler.concurrency))
-        .chain((!free.is_empty()).then(|| Group::new(free.iter().map(|handler| handler.name.clone()).collect(), None)))
+        .map(|handler| Group::new(Names::from_iter([*handler]), handler.concurrency))
+        .chain((!free.is_empty()).then(|| Group::new(Names::from_iter(free), None)))
         .collect();
     let mut dispatcher = Dispatcher {
         queue,
         names: handlers.keys().cloned().collect(),
         groups,
+        sagas,
+        plans_stored_at: Instant::now(),
         threads,
         clearing: None,
         last_claim: Instant::now(),
         next_claim: Instant::now(),
     };
     while let Err(error) = link::connect(pool).and_then(|mut conn| dispatcher.serve(&mut conn)) {
-        tracing::warn!(%error, "the worker cannot use the database; trying again");
+        let is_stopping = queue.lock().stopping;
+        if !is_stopping && let Ok(Some(too_new)) = link::connect(pool).and_then(|mut conn| schema::too_new(&mut conn)) {
+            tracing::error!(error = %too_new, "the worker stops");
+            queue.lock().stopped_by = Some(too_new.to_string());
+            queue.stop();
+        } else {
+            tracing::warn!(%error, "the worker cannot use the database; trying again");
+        }
         let mut state = queue.lock();
         state.outages += 1;
         if state.stopping && state.held.len() == state.waiting.len() {
@@ -145,8 +160,14 @@ impl Dispatcher<'_> {
         if !ids.is_empty() {
             inbox::renew(conn, &ids, &claims)?;
         }
-        if inbox::attend(conn, &self.names)? {
+        if inbox::heartbeat(conn, &self.names)? {
             self.clearing.get_or_insert_with(Instant::now);
+        }
+        if self.plans_stored_at.elapsed() > STORE_PLANS_EVERY {
+            self.plans_stored_at = Instant::now();
+            for code in self.sagas {
+                saga::store::store_plan(conn, &code.plan)?;
+            }
         }
         Ok(())
     }

@@ -30,6 +30,8 @@ pub(crate) struct Handler {
     pub together: Option<Arc<Together>>,
     /// The exchange to subscribe to.
     pub exchange: Option<&'static str>,
+    /// Whether it answers a message's `reply_to`.
+    pub is_command: bool,
     pub policy: inbox::Policy,
     pub concurrency: Option<usize>,
 }
@@ -47,11 +49,34 @@ impl Handler {
     }
 
     fn new(name: String, body: Body) -> Self {
-        Self { name, body, together: None, exchange: None, policy: inbox::Policy::default(), concurrency: None }
+        Self {
+            name,
+            body,
+            together: None,
+            exchange: None,
+            is_command: false,
+            policy: inbox::Policy::default(),
+            concurrency: None,
+        }
+    }
+
+    pub fn answering(self) -> Self {
+        Self { is_command: true, ..self }
     }
 
     pub fn subscribed<M: Message>(self) -> Self {
         Self { exchange: Some(M::EXCHANGE), ..self }
+    }
+}
+
+impl<'a> FromIterator<&'a Handler> for inbox::Names {
+    fn from_iter<Handlers: IntoIterator<Item = &'a Handler>>(handlers: Handlers) -> Self {
+        let mut names = Self::default();
+        for handler in handlers {
+            names.all.push(handler.name.clone());
+            names.commands.extend(handler.is_command.then(|| handler.name.clone()));
+        }
+        names
     }
 }
 

@@ -1,5 +1,6 @@
 //! Workers: threads of the service that handle the inbox.
 
+pub(crate) mod cause;
 mod dispatch;
 pub(crate) mod failure;
 pub(crate) mod handler;
@@ -61,9 +62,8 @@ impl Worker {
         self,
         handler: impl Fn(&mut PgConnection, C, &Context) -> Result<A, Failure> + Send + Sync + 'static,
     ) -> Self {
-        self.with(Handler::in_transaction(C::NAME, move |conn, job| {
-            encode(handler(conn, decode(job)?, job)?.into_answer())
-        }))
+        let body = move |conn: &mut _, job: &_| encode(handler(conn, decode(job)?, job)?.into_answer());
+        self.with(Handler::in_transaction(C::NAME, body).answering())
     }
 
     /// Subscribes to an event whose handler calls the outside world, with no transaction open.
@@ -84,7 +84,8 @@ impl Worker {
         self,
         handler: impl Fn(C, &Context) -> Result<A, Failure> + Send + Sync + 'static,
     ) -> Self {
-        self.with(Handler::external(C::NAME, move |job| encode(handler(decode(job)?, job)?.into_answer())))
+        let body = move |job: &_| encode(handler(decode(job)?, job)?.into_answer());
+        self.with(Handler::external(C::NAME, body).answering())
     }
 
     /// Moves the sagas of this name and version. Call it once for each version still in use.
@@ -92,7 +93,7 @@ impl Worker {
         let code = saga.code();
         self.handlers.extend(code.local_handlers.iter().cloned());
         self.sagas.push(code.clone());
-        self.with(saga::news::handler(code))
+        self.with(saga::events::handler(code))
     }
 
     /// How many tries the handler added last gets, in place of `OUTBOX_MAX_ATTEMPTS`.
@@ -150,7 +151,7 @@ impl Worker {
             let (pool, queue, handlers) = (self.pool.clone(), queue.clone(), handlers.clone());
             spawn(Box::new(move || run::work(&pool, &queue, &handlers)))?;
         }
-        spawn(Box::new(move || dispatch::dispatch(&self.pool, &queue, &handlers, threads)))?;
+        spawn(Box::new(move || dispatch::dispatch(&self.pool, &queue, &handlers, &self.sagas, threads)))?;
         Ok(running)
     }
 
@@ -202,10 +203,20 @@ impl Running {
         self.queue.wait_until_ended(deadline)
     }
 
+    /// Fails with [`Error::Schema`] if the worker has stopped by itself. It does so when a newer release
+    /// migrates the schema, and that no longer serves this program.
+    pub fn check(&self) -> Result<(), Error> {
+        self.queue.lock().stopped_by.clone().map_or(Ok(()), |reason| Err(Error::Schema(reason)))
+    }
+
     /// Blocks this thread for good, in a program that has nothing else to do.
+    ///
+    /// If the worker [stops by itself](Self::check), this prints why, and ends the process with the status 1.
     pub fn wait(self) -> ! {
-        loop {
-            thread::park();
+        while !self.queue.wait_until_ended(Duration::from_secs(3600)) {}
+        if let Err(error) = self.check() {
+            eprintln!("error: {error}");
         }
+        std::process::exit(1)
     }
 }

@@ -43,6 +43,8 @@ pub struct State {
     /// Rises whenever the dispatcher finds the database out of reach.
     pub outages: u64,
     pub stopping: bool,
+    /// Why the worker is stopping, if nobody asked it to.
+    pub stopped_by: Option<String>,
     ended: bool,
 }
 

@@ -10,6 +10,7 @@ use diesel::PgConnection;
 
 use super::{
     Failure, Handlers, Pool,
+    cause::Causes,
     failure::Kind,
     handler::{Body, Handled, Handler, Together},
     link::{Borrowed, IDLE_LIMIT, Link},
@@ -21,6 +22,8 @@ const IDLED: &str = "the database ended the handler's transaction, as it does af
     make slow calls in an `external_event` or `external_command` handler, and none in a saga's closures";
 /// Tries at once after a version conflict or a deadlock, before an attempt is counted.
 const FREE_TRIES: u32 = 5;
+/// How soon a move is tried again after another transaction had its saga.
+const BUSY_SAGA_DELAY: Duration = Duration::from_millis(50);
 
 /// A handler thread's whole life.
 pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
@@ -40,7 +43,7 @@ pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
 fn work_together(link: &mut Borrowed, together: &Together, jobs: &[Job]) -> Vec<i64> {
     let handle = |conn: &mut PgConnection| {
         let done = together(conn, jobs)?;
-        inbox::complete_news(conn, jobs.iter().map(|job| &**job).filter(|job| done.contains(&job.id)))?;
+        inbox::complete_saga_events(conn, jobs.iter().map(|job| &**job).filter(|job| done.contains(&job.id)))?;
         Ok::<_, Error>(done)
     };
     link.transaction(handle).flatten().inspect_err(|_| link.release()).unwrap_or_default()
@@ -66,7 +69,7 @@ fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Conte
             let its_own_doing = broke_its_connection && queue.lock().outages == outages;
             if its_own_doing && began.elapsed() > IDLE_LIMIT {
                 // If this fails too, the claim runs out.
-                drop(link.conn().and_then(|conn| record_failure(conn, handler, job, &IDLED.into())));
+                drop(link.conn().and_then(|conn| record_failure(conn, handler, job, &IDLED.into(), None)));
             }
             !its_own_doing
         }
@@ -77,13 +80,14 @@ fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Conte
 /// `Err` means that nothing could be recorded, so the message is still claimed.
 pub fn run(link: &mut impl Link, handler: &Handler, job: &Context) -> Result<(), Error> {
     let _span = trace::handling(job).entered();
+    let mut causes = Causes::start();
     let outcome = match &handler.body {
-        Body::InTransaction(body) => in_transaction(link, job, |conn| body(conn, job))?,
+        Body::InTransaction(body) => in_transaction(link, job, &mut causes, |conn| body(conn, job))?,
         Body::External(body) => external(link, job, || body(job))?,
     };
     match outcome {
         Ok(()) => Ok(()),
-        Err(failure) => record_failure(link.conn()?, handler, job, &failure),
+        Err(failure) => record_failure(link.conn()?, handler, job, &failure, causes.of(&failure)),
     }
 }
 
@@ -94,12 +98,14 @@ fn guarded(body: impl FnOnce() -> Handled) -> Handled {
 fn in_transaction(
     link: &mut impl Link,
     job: &Context,
+    causes: &mut Causes,
     body: impl Fn(&mut PgConnection) -> Handled,
 ) -> Result<Result<(), Failure>, Error> {
     let mut free_tries = FREE_TRIES;
     loop {
         let outcome = link.transaction(|conn| {
-            if job.call.is_some() && !inbox::begin(conn, job, false)? {
+            causes.watch(conn);
+            if job.awaited.is_some() && !inbox::begin(conn, job, false)? {
                 return Ok(());
             }
             let reply = guarded(|| body(conn))?;
@@ -107,7 +113,7 @@ fn in_transaction(
             Ok(inbox::complete(conn, job, reply.as_deref())?)
         })?;
         match outcome {
-            Err(failure) if free_tries > 0 && trouble(&failure) == Some(Trouble::Contention) => free_tries -= 1,
+            Err(failure) if free_tries > 0 && causes.of(&failure) == Some(Trouble::Contention) => free_tries -= 1,
             outcome => return Ok(outcome),
         }
     }
@@ -126,10 +132,10 @@ fn external(link: &mut impl Link, job: &Context, body: impl FnOnce() -> Handled)
     loop {
         let recorded = link.conn().and_then(|conn| {
             let completed = sql::transaction(conn, IDLE_LIMIT, |conn| inbox::complete(conn, job, reply.as_deref()));
-            match (completed, &job.call, &reply) {
-                (Err(error), Some(call), Some(reply)) if Trouble::of(&error) == Some(Trouble::ClaimLost) => {
+            match (completed, &job.awaited, &reply) {
+                (Err(error), Some(_), Some(reply)) if Trouble::of(&error) == Some(Trouble::ClaimLost) => {
                     sql::transaction(conn, IDLE_LIMIT, |conn| {
-                        crate::reply::succeeding(call, reply.clone()).ask(conn).map(drop)
+                        crate::reply::succeeding(job.idempotency_key(), reply.clone()).ask(conn).map(drop)
                     })
                 }
                 (completed, ..) => completed,
@@ -145,32 +151,33 @@ fn external(link: &mut impl Link, job: &Context, body: impl FnOnce() -> Handled)
     }
 }
 
-fn trouble(failure: &Failure) -> Option<Trouble> {
-    match &failure.0 {
-        Kind::Error(error) => Trouble::of(&**error),
-        _ => None,
-    }
-}
-
-fn record_failure(conn: &mut PgConnection, handler: &Handler, job: &Context, failure: &Failure) -> Result<(), Error> {
+fn record_failure(
+    conn: &mut PgConnection,
+    handler: &Handler,
+    job: &Context,
+    failure: &Failure,
+    cause: Option<Trouble>,
+) -> Result<(), Error> {
     let last_attempt = inbox::Policy { max_attempts: Some(1), ..handler.policy };
     sql::transaction(conn, IDLE_LIMIT, |conn| {
-        if let Some(Trouble::Locked(resource)) = trouble(failure) {
-            return inbox::wait_for_lock(conn, job, &resource);
+        match cause {
+            Some(Trouble::Locked(resource)) => return inbox::wait_for_lock(conn, job, &resource),
+            Some(Trouble::ClaimLost) => return Ok(()),
+            Some(Trouble::SagaBusy) => return inbox::postpone(conn, job.id, &job.claim, BUSY_SAGA_DELAY),
+            Some(Trouble::Outage) if matches!(handler.body, Body::InTransaction(_)) => {
+                return inbox::postpone(conn, job.id, &job.claim, Duration::from_secs(1));
+            }
+            _ => {}
         }
         let (reason, policy) = match &failure.0 {
             Kind::Refused(reason) => return inbox::refuse_now(conn, job, reason),
             Kind::Later(delay) => return inbox::postpone(conn, job.id, &job.claim, *delay),
-            _ if trouble(failure) == Some(Trouble::ClaimLost) => return Ok(()),
-            _ if trouble(failure) == Some(Trouble::Outage) && matches!(handler.body, Body::InTransaction(_)) => {
-                return inbox::postpone(conn, job.id, &job.claim, Duration::from_secs(1));
-            }
             Kind::Error(error) if matches!(error.downcast_ref(), Some(Error::Decode { .. })) => {
                 ("undecodable", handler.policy)
             }
             Kind::Never(_) => ("handler_failed", last_attempt),
             // A saga's closures only compute, so they would panic again.
-            Kind::Panic(_) if job.saga_id.is_some() => ("handler_failed", last_attempt),
+            Kind::Panic(_) if job.event.is_some() => ("handler_failed", last_attempt),
             Kind::Error(_) | Kind::Panic(_) => ("handler_failed", handler.policy),
         };
         // The error's text may quote the payload, so it goes to the database and not to the log.

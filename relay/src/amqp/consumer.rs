@@ -3,7 +3,7 @@
 use std::{sync::Mutex, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt, stream::Fuse};
 use lapin::{
     AsyncTcpStream, Channel, Connection,
     options::{
@@ -17,7 +17,6 @@ use lapin::{
 use super::{Broker, NOT_FOUND, code_of, convert, filter::Filter, request};
 use crate::envelope::Envelope;
 
-const PREFETCH: u16 = 1000;
 const BATCH: usize = 500;
 const LARGE: usize = 1 << 20;
 const LOOK_EVERY: Duration = Duration::from_secs(5);
@@ -44,7 +43,8 @@ pub struct Receipt {
     count: usize,
 }
 
-pub struct Deliveries(lapin::Consumer);
+/// Fused, because lapin reports the end only once, and that may be while a batch is being gathered.
+pub struct Deliveries(Fuse<lapin::Consumer>);
 
 impl Consumer {
     pub async fn connect(broker: &Broker) -> Result<Self> {
@@ -63,18 +63,22 @@ impl Consumer {
             .await?;
         broker.topology.declare(&connection).await?;
         let channel = request(connection.create_channel()).await?;
-        request(channel.basic_qos(PREFETCH, BasicQosOptions::default())).await?;
         Ok(Self { connection, channel, queue: broker.topology.queue.clone(), filter })
     }
 
-    pub async fn start(&self) -> Result<Deliveries> {
+    /// Subscribes, with at most `prefetch` deliveries unacked.
+    pub async fn start(&self, prefetch: u16) -> Result<Deliveries> {
+        request(self.channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
         let consume = self.channel.basic_consume(
             self.queue.as_str().into(),
             TAG.into(),
             BasicConsumeOptions::default(),
             FieldTable::default(),
         );
-        request(consume).await.map(Deliveries).with_context(|| format!("cannot consume the queue {:?}", self.queue))
+        request(consume)
+            .await
+            .map(|consumer| Deliveries(consumer.fuse()))
+            .with_context(|| format!("cannot consume the queue {:?}", self.queue))
     }
 
     /// Returns once the queue has lost this consumer with no word. The broker does not always tell

@@ -13,6 +13,9 @@ use crate::envelope::{Envelope, RAW_HEADERS};
 
 const PERSISTENT: u8 = 2;
 const ORDERING_KEY: &str = "outbox-ordering-key";
+/// Carries the priority of a message that has an ordering key. As a property, it would let the message
+/// overtake earlier ones of its key, since quorum queues honour priorities from RabbitMQ 4.0 on.
+const PRIORITY: &str = "outbox-priority";
 
 /// The database checks lengths on the way in. Only escaped foreign text can be longer.
 pub fn short(text: &str) -> ShortString {
@@ -32,6 +35,7 @@ pub fn to_properties(message: &Envelope, service: &str) -> BasicProperties {
     if let Some(sender) = Some(message.property("app_id").unwrap_or(service)).filter(|sender| !sender.is_empty()) {
         properties = properties.with_app_id(short(sender));
     }
+    let is_keyed = message.ordering_key.is_some();
     for (name, value) in &message.properties {
         let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
         properties = match (name.as_str(), text.parse::<u64>()) {
@@ -39,7 +43,7 @@ pub fn to_properties(message: &Envelope, service: &str) -> BasicProperties {
             ("correlation_id", _) => properties.with_correlation_id(short(&text)),
             ("reply_to", _) => properties.with_reply_to(short(&text)),
             ("expiration", _) => properties.with_expiration(short(&text)),
-            ("priority", Ok(priority)) => properties.with_priority(priority.try_into().unwrap_or(u8::MAX)),
+            ("priority", Ok(priority)) if !is_keyed => properties.with_priority(priority.try_into().unwrap_or(u8::MAX)),
             ("timestamp", Ok(seconds)) => properties.with_timestamp(seconds),
             _ => properties,
         };
@@ -61,6 +65,9 @@ fn headers(message: &Envelope) -> FieldTable {
     }
     if let Some(key) = &message.ordering_key {
         table.insert(ORDERING_KEY.into(), AMQPValue::LongString(key.as_str().into()));
+        if let Some(priority) = message.properties.get("priority").filter(|priority| !priority.is_null()) {
+            table.insert(PRIORITY.into(), to_amqp(priority));
+        }
     }
     table
 }
@@ -103,6 +110,9 @@ pub fn to_envelope(
     properties.extend(from.priority().map(|priority| ("priority".into(), priority.into())));
     properties.extend(from.timestamp().map(|seconds| ("timestamp".into(), seconds.into())));
     let headers = from.headers().as_ref().map(to_object).unwrap_or_default();
+    if let Some(priority) = headers.get(PRIORITY).filter(|_| headers.contains_key(ORDERING_KEY)) {
+        properties.entry("priority").or_insert(priority.clone());
+    }
     if let Some(exact) = from.headers().as_ref().filter(|exact| to_table(&headers) != **exact)
         && let Ok(raw) = gen_field_table(exact)(Vec::new().into())
     {

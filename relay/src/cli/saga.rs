@@ -8,7 +8,7 @@ use outbox_lib::{
         Filter,
         sagas::{self, Action, STATES, Summary, Whole},
     },
-    saga::Resolution,
+    saga::{HistoryLine, Resolution},
 };
 
 use super::{
@@ -46,6 +46,9 @@ pub enum Command {
         /// Even though a command that nobody answered may still start
         #[arg(long)]
         force: bool,
+        /// Only if this is still its last move, as `saga show` gave it
+        #[arg(long, value_name = "N")]
+        at_move: Option<i64>,
         #[command(flatten)]
         signature: Signature,
     },
@@ -76,6 +79,9 @@ impl Filters {
 pub struct Choice {
     #[arg(value_name = "ID")]
     ids: Vec<String>,
+    /// Only if this is still the saga's last move, as `saga show` gave it
+    #[arg(long, value_name = "N", requires = "ids")]
+    at_move: Option<i64>,
     #[command(flatten)]
     bulk: Bulk,
     #[command(flatten)]
@@ -93,8 +99,8 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
         Command::Forget(choice) => {
             act(conn, &choice, Action::Forget, "delete, for good,", &["completed", "compensated"])
         }
-        Command::Resolve { id, ok, force, signature, .. } => {
-            let saga = sagas::find(conn, &id)?;
+        Command::Resolve { id, ok, force, at_move, signature, .. } => {
+            let saga = as_seen(conn, &id, at_move)?;
             let (resolution, word) = match ok {
                 Some(reply) => {
                     let reply = reply
@@ -111,7 +117,7 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
                 saga.key,
                 standing(&saga)
             ))?;
-            match sagas::act_and_watch(conn, &saga.id, Action::Resolve { resolution, force }, &signature.person())? {
+            match sagas::act_and_watch(conn, &saga, Action::Resolve { resolution, force }, &signature.person())? {
                 Some(after) => say(&format!("The saga is now {}.", standing(&after))),
                 None => say("The saga will move when a worker has read the reply. `saga show` tells if it could not."),
             }
@@ -119,17 +125,23 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     }
 }
 
+/// The saga as the person sees it: at the move that they name, or else as it stands before they are asked.
+fn as_seen(conn: &mut PgConnection, id: &str, at_move: Option<i64>) -> Result<Summary, outbox_lib::Error> {
+    let saga = sagas::find(conn, id)?;
+    Ok(Summary { last_move: at_move.unwrap_or(saga.last_move), ..saga })
+}
+
 /// `states` are those in which the action can apply.
 fn act(
     conn: &mut PgConnection,
-    Choice { ids, bulk, filters }: &Choice,
+    Choice { ids, at_move, bulk, filters }: &Choice,
     action: Action,
     verb: &str,
     states: &[&str],
 ) -> Result<()> {
     let (filter, limit) = (filters.filter(), bulk.limit.unwrap_or(i64::MAX));
     let chooses = bulk.chooses(!ids.is_empty(), &filter)?;
-    let mut chosen = ids.iter().map(|id| sagas::find(conn, id)).collect::<Result<Vec<_>, _>>()?;
+    let mut chosen = ids.iter().map(|id| as_seen(conn, id, *at_move)).collect::<Result<Vec<_>, _>>()?;
     for state in states.iter().filter(|state| chooses && filter.state.as_deref().is_none_or(|wanted| wanted == **state))
     {
         chosen.extend(sagas::list(
@@ -143,7 +155,7 @@ fn act(
     let needs_rehearsal = ask || bulk.dry_run || chosen.len() > 1;
     let (mut allowed, mut objections) = (Vec::new(), Vec::new());
     for saga in chosen {
-        match if needs_rehearsal { sagas::rehearse(conn, &saga.id, action.clone()) } else { Ok(()) } {
+        match if needs_rehearsal { sagas::rehearse(conn, &saga, action.clone()) } else { Ok(()) } {
             Ok(()) => allowed.push(saga),
             Err(outbox_lib::Error::Invalid(objection)) if chooses => objections.push(objection),
             Err(outbox_lib::Error::NotFound) if chooses => {}
@@ -158,21 +170,20 @@ fn act(
         [saga] => format!("{verb} {} {:?}, which is {}", saga.name, saga.key, standing(saga)),
         many => format!("{verb} {} sagas", many.len()),
     };
-    let ids = Vec::from_iter(chosen.into_iter().map(|saga| saga.id));
-    let done = bulk.run(&what, ask, &ids, |batch, person| {
+    let done = bulk.run(&what, ask, &chosen, |batch, person| {
         if chooses {
             return Ok(sagas::act_on_each(conn, batch, &action, person)?);
         }
-        batch.iter().try_for_each(|id| sagas::act(conn, id, action.clone(), person))?;
+        batch.iter().try_for_each(|saga| sagas::act(conn, saga, action.clone(), person))?;
         Ok(batch.len())
     })?;
-    match (done, ids.as_slice()) {
+    match (done, chosen.as_slice()) {
         (None, _) => Ok(()),
-        (Some(1), [id]) if !matches!(action, Action::Forget) => {
-            say(&format!("The saga is now {}.", standing(&sagas::find(conn, id)?)))
+        (Some(1), [saga]) if !matches!(action, Action::Forget) => {
+            say(&format!("The saga is now {}.", standing(&sagas::find(conn, &saga.id)?)))
         }
-        (Some(done), _) if done < ids.len() => {
-            say(&format!("Done for {done} sagas. The other {} have moved meanwhile.", ids.len() - done))
+        (Some(done), _) if done < chosen.len() => {
+            say(&format!("Done for {done} sagas. The other {} have moved meanwhile.", chosen.len() - done))
         }
         (Some(done), _) => say(&format!("Done for {done} saga(s).")),
     }
@@ -196,6 +207,15 @@ fn list(sagas: &[Summary]) -> String {
     table(["ID", "NAME", "KEY", "STATE", "STEP", "STARTED"], rows)
 }
 
+fn next_step(saga: &Summary, history: &[HistoryLine]) -> String {
+    let Summary { id, last_move, .. } = saga;
+    if history.iter().rev().nth(1).is_some_and(|line| line.event == "undo answered") {
+        format!("reverse the step, then: outbox-relay saga resolve {id} --ok --at-move {last_move}")
+    } else {
+        format!("mend the cause, then: outbox-relay saga retry {id}")
+    }
+}
+
 fn show(Whole { summary, data, problem, steps, history }: &Whole) -> String {
     let steps = steps.iter().map(|view| {
         let undo = view.undo.as_ref().filter(|undo| undo.state != "ahead").map(|undo| format!(", undo {}", undo.state));
@@ -209,10 +229,11 @@ fn show(Whole { summary, data, problem, steps, history }: &Whole) -> String {
     });
     let facts = [
         ("started", Some(output::time(summary.created_at))),
+        ("last move", Some(summary.last_move.to_string())),
         ("steps", Some(Vec::from_iter(steps).join(" > "))),
         ("data", data.as_ref().map(|data| clipped(&data.to_string(), 2000))),
         ("problem", problem.clone()),
-        ("next", problem.as_ref().map(|_| format!("mend the cause, then: outbox-relay saga retry {}", summary.id))),
+        ("next", problem.as_ref().map(|_| next_step(summary, history))),
     ];
     let lines = history.iter().map(|line| {
         let since = format!("+{:.3}s", (line.at - summary.created_at).as_seconds_f64());

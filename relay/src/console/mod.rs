@@ -18,7 +18,7 @@ use axum::{
 };
 use clap::builder::BoolishValueParser;
 use diesel::PgConnection;
-use outbox_lib::Error;
+use outbox_lib::{Error, schema};
 use tokio::{net::TcpListener, sync::Semaphore};
 
 use crate::{
@@ -101,6 +101,8 @@ impl Console {
     ) -> Result<T, Problem> {
         let _turn = self.turns.acquire().await;
         let database = Database::with_deadline(&self.address, std::time::Duration::from_secs(120));
+        // A newer release may have migrated the schema since the console started.
+        let body = |conn: &mut PgConnection| schema::too_new(conn)?.map_or_else(|| body(conn), Err);
         database.call_as_it_is(body).await.map_err(|error| {
             let status = if matches!(error.downcast_ref(), Some(Error::Invalid(_))) {
                 StatusCode::UNPROCESSABLE_ENTITY

@@ -16,6 +16,7 @@ use outbox_lib::{
         timeline::{Leg, StepView},
     },
     saga::Resolution,
+    sql,
 };
 use serde::Deserialize;
 
@@ -45,8 +46,10 @@ pub struct Order {
     why: Option<String>,
     reply: Option<String>,
     force: Option<String>,
-    /// The saga's state and step as the page showed them.
-    seen: Option<String>,
+    /// The saga's last move, as the page showed it.
+    seen: Option<i64>,
+    /// When a list was read, by the database's clock.
+    listed_at: Option<DateTime<Utc>>,
 }
 
 pub fn rows(sagas: &[Summary]) -> Markup {
@@ -64,14 +67,18 @@ pub fn rows(sagas: &[Summary]) -> Markup {
 
 pub async fn list(console: Shared, Query(filter): Query<Filter>) -> Result<Markup, Problem> {
     let wanted = filter.clone();
-    let found = console.ask(move |conn| sagas::list(conn, &wanted, PAGE)).await?;
+    let list = move |conn: &mut _| {
+        Ok((sql::one::<DateTime<Utc>>(conn, "SELECT now()", &[])?, sagas::list(conn, &wanted, PAGE)?))
+    };
+    let (listed_at, found) = console.ask(list).await?;
+    let listed_at = html! { input type="hidden" name="listed_at" value=(listed_at.to_rfc3339()); };
     let [name, step, key] = [&filter.name, &filter.step, &filter.key].map(|value| value.as_deref().unwrap_or_default());
     let with_state = |path, state| link(path, &[("state", state), ("name", name), ("step", step), ("key", key)]);
     let content = html! {
         .split {
             h1.wrap { "Sagas" @if !name.is_empty() { ": " (name) } @if !step.is_empty() { " at " (step) } }
             .actions {
-                @if found.iter().any(|saga| saga.state == "stuck") { (action(&console, &with_state("/sagas/retry", ""), "retry", "Retry all that are stuck", RETRY, html! {})) }
+                @if found.iter().any(|saga| saga.state == "stuck") { (action(&console, &with_state("/sagas/retry", ""), "retry", "Retry all that are stuck", RETRY, listed_at)) }
             }
         }
         section.card {
@@ -112,14 +119,10 @@ pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Pro
     Ok(layout::page(&console, "/sagas", &summary.name, content))
 }
 
-fn standing(saga: &Summary) -> String {
-    format!("{} {}", saga.state, saga.step.as_deref().unwrap_or_default())
-}
-
 /// Only what the saga allows now.
 fn actions(console: &Console, saga: &Summary, steps: &[StepView]) -> Markup {
     let here = format!("/sagas/{}", saga.id);
-    let seen = html! { input type="hidden" name="seen" value=(standing(saga)); };
+    let seen = html! { input type="hidden" name="seen" value=(saga.last_move); };
     let force =
         html! { (seen) label.check { input type="checkbox" name="force"; "Even if its command may still start" } };
     let reply =
@@ -185,13 +188,8 @@ pub async fn act(
         Verb::Refused => Action::Resolve { resolution: Resolution::Refused, force },
     };
     let act = move |conn: &mut _| {
-        let saga = sagas::find(conn, &id.replace('\0', ""))?;
-        if order.seen != Some(standing(&saga)) {
-            return Err(outbox_lib::Error::Invalid(
-                "The saga has moved since that page was drawn, so nothing was done. Look at it again.".into(),
-            ));
-        }
-        sagas::act_and_watch(conn, &saga.id, action, &Person::new(who, order.why)).map(|_| saga.id)
+        let saga = Summary { last_move: order.seen.unwrap_or(-1), ..sagas::find(conn, &id.replace('\0', ""))? };
+        sagas::act_and_watch(conn, &saga, action, &Person::new(who, order.why)).map(|_| saga.id)
     };
     Ok(Redirect::to(&format!("/sagas/{}", console.ask(act).await?)))
 }
@@ -203,13 +201,10 @@ pub async fn retry_many(
     Form(order): Form<Order>,
 ) -> Result<Redirect, Problem> {
     let retry = move |conn: &mut _| {
-        let stuck = sagas::list(conn, &Filter { state: Some("stuck".into()), ..filter }, PER_CLICK / 5)?;
-        sagas::act_on_each(
-            conn,
-            &Vec::from_iter(stuck.into_iter().map(|saga| saga.id)),
-            &Action::Retry,
-            &Person::new(who, order.why),
-        )
+        let mut stuck = sagas::list(conn, &Filter { state: Some("stuck".into()), ..filter }, PER_CLICK / 5)?;
+        // The person has not seen the moves that came after the page was drawn.
+        stuck.retain(|saga| Some(saga.updated_at) <= order.listed_at);
+        sagas::act_on_each(conn, &stuck, &Action::Retry, &Person::new(who, order.why))
     };
     console.ask(retry).await.map(done)
 }

@@ -22,7 +22,7 @@ struct Check {
     all_well: &'static str,
 }
 
-const CHECKS: [Check; 9] = [
+const CHECKS: [Check; 11] = [
     Check {
         name: "version",
         level: Level::Problem,
@@ -98,6 +98,22 @@ const CHECKS: [Check; 9] = [
               AND NOT EXISTS (SELECT FROM outbox.handler h WHERE h.name = ready.name AND seen_at > now() - interval '15 seconds') LIMIT 20",
         remedy: "start a worker with that handler, or call outbox.unsubscribe",
         all_well: "every waiting message has a live worker",
+    },
+    Check {
+        name: "truncate",
+        level: Level::Problem,
+        query: "SELECT format('TRUNCATE would ignore the locks on %s', tgrelid::regclass) FROM (
+            SELECT tgrelid FROM pg_trigger WHERE tgname = 'outbox_guard'
+            EXCEPT SELECT tgrelid FROM pg_trigger WHERE tgname = 'outbox_guard_truncate') unguarded LIMIT 20",
+        remedy: "as the table's owner, run outbox.protect on it again; for a partition, on its parent",
+        all_well: "every protected table is guarded against TRUNCATE",
+    },
+    Check {
+        name: "name",
+        level: Level::Problem,
+        query: "SELECT 'another consumer has the queue of this service' FROM outbox.lease WHERE rival_since IS NOT NULL AND expires_at > now()",
+        remedy: "stop the other database's relay; or, if this database is the copy, give it its own AMQP_URL",
+        all_well: "no other database is known to use this service's name",
     },
     Check {
         name: "plans",

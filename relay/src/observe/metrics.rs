@@ -24,6 +24,7 @@ pub struct Metrics {
     pub publish_seconds: Histogram,
     pub publish_failures: ByReason,
     pub received: Counter,
+    pub dropped: ByReason,
     pub alerts: ByReason,
     pub dead_queue_depth: Gauge,
     pub webhook_failing: Gauge,
@@ -37,6 +38,7 @@ impl Metrics {
             publish_seconds: Histogram::new(exponential_buckets(0.001, 2.0, 20)),
             publish_failures: Family::default(),
             received: Counter::default(),
+            dropped: Family::default(),
             alerts: Family::default(),
             dead_queue_depth: Gauge::default(),
             webhook_failing: Gauge::default(),
@@ -56,6 +58,7 @@ impl Metrics {
         );
         registry.register("publish_failures", "Tries that failed", self.publish_failures.clone());
         registry.register("received", "Deliveries stored", self.received.clone());
+        registry.register("dropped", "Duplicates, and replies that nobody waits for", self.dropped.clone());
         registry.register("alerts", "Alerts raised", self.alerts.clone());
         if self.active.get() == 1 {
             registry.register(
@@ -81,6 +84,7 @@ impl Metrics {
                 "Whether the active relay reaches the broker",
                 (status.relay_active && status.broker_error.is_none()).into(),
             );
+            gauge("name_in_use", "Whether another database has this service's name", status.name_in_use.into());
             gauge("pending_messages", "Messages to publish", status.pending as f64);
             gauge("pending_oldest_seconds", "How long the oldest due one has waited", status.oldest_pending_seconds);
             gauge("inbox_messages", "Messages received and not yet handled", status.inbox as f64);

@@ -35,6 +35,9 @@ pub async fn run(term: &Term) -> Result<()> {
     };
     lease::report_broker(&term.chores, term.fence, connected.as_ref().err().map(|error| format!("{error:#}"))).await?;
     connected?;
+    if !term.wait_for_ownership(&[]).await {
+        return Ok(());
+    }
     // The service may listen to its own events.
     drop(timeout(Duration::from_secs(1), term.subscribed.subscribe().wait_for(|bound| *bound)).await);
 

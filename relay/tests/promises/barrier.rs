@@ -32,7 +32,7 @@ impl Participant {
     fn handle(&self, ending: &str) -> bool {
         self.0.run("UPDATE outbox.inbox SET run_at = now() WHERE claim IS NULL");
         self.0.count(&format!(
-            "(SELECT outbox.{ending} FROM outbox.claim('{{c}}') WHERE outbox.begin(id, claim) OFFSET 0) ran"
+            "(SELECT outbox.{ending} FROM outbox.claim('{{c}}', protocol => 2) WHERE outbox.begin_handling(id, claim) OFFSET 0) ran"
         )) == 1
     }
 
@@ -41,7 +41,7 @@ impl Participant {
     }
 
     fn begin_external(&self) {
-        self.0.run("INSERT INTO held SELECT id, claim FROM outbox.claim('{c}') WHERE outbox.begin(id, claim, external => true)");
+        self.0.run("INSERT INTO held SELECT id, claim FROM outbox.claim('{c}', protocol => 2) WHERE outbox.begin_handling(id, claim, external => true)");
         assert_eq!(self.0.count("held"), 1);
     }
 
@@ -110,7 +110,7 @@ fn completing_a_command_without_the_barrier_is_refused() {
     assert!(
         p.arrive("do:0")
             .0
-            .try_run("SELECT outbox.complete(id, claim) FROM outbox.claim('{c}')")
+            .try_run("SELECT outbox.complete(id, claim) FROM outbox.claim('{c}', protocol => 2)")
             .unwrap_err()
             .contains("outbox.begin")
     );

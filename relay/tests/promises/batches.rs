@@ -22,7 +22,7 @@ fn one_sagas_trouble_harms_none_that_move_with_it() {
     (0..40).for_each(|n| drop(sandbox.with_conn(|conn| saga.start(conn, n, &n)).unwrap()));
     // Each is answered twice, and saga 2 with a reply that does not decode.
     sandbox.run(
-        "SELECT outbox.tell_saga(call, 'ok', NULL, CASE key WHEN '2' THEN '{' ELSE '7' END::bytea)
+        "SELECT outbox.post_reply(outbox.parse_call(call), 'ok', CASE key WHEN '2' THEN '{' ELSE '7' END::bytea)
          FROM outbox.saga_call JOIN outbox.saga ON id = saga_id, generate_series(1, 2) ORDER BY key::integer",
     );
     let mut busy = sandbox.connect();
@@ -45,8 +45,8 @@ fn news_whose_claim_has_passed_to_another_worker_is_not_marked_done() {
     let sandbox = Sandbox::new("orders");
     sandbox.run("SELECT outbox.receive('', NULL, 'n', '', '', NULL, NULL, NULL, NULL, '') FROM generate_series(1, 2)");
     let stale =
-        "SELECT outbox.complete_news(array_agg(id), array_agg(CASE id WHEN 1 THEN claim ELSE gen_random_uuid() END))
-        FROM outbox.claim('{n}', 2)";
+        "SELECT outbox.complete_saga_events(array_agg(id), array_agg(CASE id WHEN 1 THEN claim ELSE gen_random_uuid() END))
+        FROM outbox.claim('{n}', 2, protocol => 2)";
     assert!(sandbox.try_run(stale).unwrap_err().contains("claim has run out"));
 }
 
@@ -66,7 +66,7 @@ fn a_batch_of_deliveries_drops_its_duplicates_and_joins_each_keys_line() {
     );
     let round = || {
         sandbox.column(
-            "SELECT encode(payload, 'escape') FROM outbox.claim('{n}', 10), outbox.complete(id, claim) ORDER BY 1",
+            "SELECT encode(payload, 'escape') FROM outbox.claim('{n}', 10, protocol => 2), outbox.complete(id, claim) ORDER BY 1",
         )
     };
     assert_eq!(json!([round(), round(), round(), round()]), json!([["a1", "b1", "free"], ["a2", "b2"], ["a3"], []]));
@@ -111,7 +111,7 @@ fn a_closure_that_hangs_holds_up_only_its_own_saga() {
     let saga = Saga::<i64>::named("trip").step("a", |_| Do("a".into()));
     let saga = saga.on_reply(move |n, _| drop((*n == 30).then(|| passing.read()))).finish();
     (0..60).for_each(|n| drop(sandbox.with_conn(|conn| saga.start(conn, n, &n)).unwrap()));
-    sandbox.run("SELECT outbox.tell_saga(call, 'ok', NULL, '7') FROM outbox.saga_call");
+    sandbox.run("SELECT outbox.post_reply(outbox.parse_call(call), 'ok', '7') FROM outbox.saga_call");
     let _worker = start(Worker::new(sandbox.pool()).saga(&saga));
     sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 59);
     drop(closed);

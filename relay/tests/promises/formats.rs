@@ -1,7 +1,7 @@
 //! What a release has stored opens whole in every later one.
 //!
 //! Each folder of `tests/formats` has a database and a queue as one schema version left them. Never
-//! change a released one. After adding a migration, record another, on the oldest PostgreSQL that
+//! change a released one. For each release, record another, on the oldest PostgreSQL that
 //! is supported: `./dev test --test promises formats -- --ignored`.
 
 use std::{fs, path::PathBuf, time::Duration};
@@ -55,16 +55,22 @@ fn serve(conn: &mut PgConnection, _: Serve, context: &Context) -> Result<i64, Fa
     record(conn, Tick(100), context).map(|()| 42)
 }
 
-fn formats() -> PathBuf {
+pub fn formats() -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/formats")
 }
 
-fn definitions(sandbox: &Sandbox) -> Value {
+pub fn definitions(sandbox: &Sandbox) -> Value {
     sandbox.column(
         "SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'outbox'::regnamespace
          UNION SELECT indexdef FROM pg_indexes WHERE schemaname = 'outbox'
-         UNION SELECT concat_ws(' ', table_name, column_name, data_type, is_nullable, column_default)
-             FROM information_schema.columns WHERE table_schema = 'outbox'
+         UNION SELECT concat_ws(' ', attrelid::regclass, row_number() OVER (PARTITION BY attrelid ORDER BY attnum), attname,
+                 format_type(atttypid, atttypmod), attcollation, attnotnull, attidentity, pg_get_expr(adbin, adrelid), reloptions)
+             FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+             WHERE relnamespace = 'outbox'::regnamespace AND relkind IN ('r', 'c') AND attnum > 0 AND NOT attisdropped
+         UNION SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint
+             WHERE connamespace = 'outbox'::regnamespace AND contype <> 'n'
+         UNION SELECT pg_get_triggerdef(t.oid) FROM pg_trigger t JOIN pg_class c ON c.oid = tgrelid
+             WHERE relnamespace = 'outbox'::regnamespace
          ORDER BY 1",
     )
 }
@@ -73,7 +79,8 @@ fn definitions(sandbox: &Sandbox) -> Value {
 fn every_recorded_format_opens_and_its_work_goes_on() {
     let fresh = Sandbox::new("orders");
     let current = fresh.with_conn(schema::version).unwrap();
-    assert!(formats().join(current.to_string()).is_dir(), "record the format {current}");
+    let is_released = env!("CARGO_PKG_VERSION_PRE").is_empty();
+    assert!(!is_released || formats().join(current.to_string()).is_dir(), "record the format {current}");
     for folder in fs::read_dir(formats()).unwrap().map(|entry| entry.unwrap().path()) {
         let read = |name| fs::read_to_string(folder.join(name)).unwrap();
         let sandbox = Sandbox::empty(Addresses::shared(), "orders");
@@ -87,7 +94,7 @@ fn every_recorded_format_opens_and_its_work_goes_on() {
     }
 }
 
-fn carry_on(sandbox: &Sandbox, queued: Vec<Value>) {
+pub fn carry_on(sandbox: &Sandbox, queued: Vec<Value>) {
     let client = sandbox.client();
     client.queue("pending").queue("lost");
     let _relay = sandbox.relay_with(

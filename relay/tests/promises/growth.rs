@@ -32,30 +32,30 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
         "SELECT outbox.remove_parked(0, '{109000}', '{2020-01-01}')",
         "SELECT outbox.fail_parked(0, '{109000}', '{2020-01-01}', '{nacked}', '{e}')",
         "SELECT outbox.receive('s', 'new', 'n', '', '', 'k9000', NULL, NULL, NULL, '')",
-        "SELECT outbox.attend('{n}'), outbox.runnable(10)",
-        "SELECT outbox.renew(ARRAY[id], ARRAY[claim]), outbox.complete(id, claim) FROM outbox.claim('{n}', 5)",
-        "SELECT outbox.fail(id, claim, 'e', max_attempts => 1) FROM outbox.claim('{n}', 5)",
+        "SELECT outbox.heartbeat('{n}'), outbox.runnable(10)",
+        "SELECT outbox.renew(ARRAY[id], ARRAY[claim]), outbox.complete(id, claim) FROM outbox.claim('{n}', 5, protocol => 2)",
+        "SELECT outbox.fail(id, claim, 'e', max_attempts => 1) FROM outbox.claim('{n}', 5, protocol => 2)",
         &format!(
             r#"SELECT outbox.save_moves('{{"sends": [{{"saga": {id}, "step": "s", "call": "{call}", "seconds": 1, "sends_left": 1, "name": "c", "headers": {{}}}}]}}', '{{""}}');
-             SELECT outbox.complete(id, claim) FROM outbox.claim('{{c}}') WHERE outbox.begin(id, claim)"#
+             SELECT outbox.complete(id, claim) FROM outbox.claim('{{c}}', protocol => 2) WHERE outbox.begin_handling(id, claim)"#
         ),
         &format!(
-            "SELECT outbox.lock_sagas(ARRAY[{saga}::uuid], true), outbox.take_deadline({saga}, 's', now()), outbox.sent_late('{{{call}}}', '{{1}}')"
+            "SELECT outbox.lock_saga({saga}), outbox.lock_free_sagas(ARRAY[{saga}::uuid]), outbox.last_move({saga}), outbox.take_deadline({saga}, 's', now()), outbox.sent_late('{{{call}}}', '{{1}}')"
         ),
         &format!(
-            r#"SELECT outbox.save_moves('{{"sagas": [{{"id": {id}, "state": "completed", "progress": {{}}}}], "closed": [{{"saga": {id}, "step": "s"}}], "ended": [{id}]}}', '{{}}'),
+            r#"SELECT outbox.save_moves('{{"sagas": [{{"id": {id}, "state": "completed", "progress": {{}}}}], "closed": [{{"saga": {id}, "step": "s"}}], "ended": [{{"saga": {id}, "kept_steps": []}}], "releases": [{{"saga": {id}, "step": "s"}}]}}', '{{}}'),
              outbox.forget_saga({saga})"#
         ),
         &format!(
             r#"SELECT outbox.receive('s', NULL, 'r', '', '', NULL, NULL, NULL, '{{"correlation_id": "{call}"}}', '')"#
         ),
-        "SELECT outbox.complete_news(array_agg(id), array_agg(claim)) FROM outbox.claim('{n}', 5)",
+        "SELECT outbox.complete_saga_events(array_agg(id), array_agg(claim)) FROM outbox.claim('{n}', 5, protocol => 2)",
         "SELECT outbox.may_have_more(pg_current_snapshot(), '-infinity', 9223372036854775807, pg_postmaster_start_time())",
         "SELECT outbox.start_saga(gen_random_uuid(), 'p', 1, '', '{}', '9000', NULL, '{}', '', '{}', '{}', '{}'), outbox.signal('p', '9000', 's', '')",
-        &format!("SELECT outbox.park_saga({saga}, 's', 1, 'e'), outbox.unpark_saga({saga}, 'running')"),
+        &format!("SELECT outbox.mark_stuck({saga}, 's', 1, 'e'), outbox.clear_stuck({saga}, 'running')"),
         "SELECT count(*) FROM outbox.find_saga('p', '9000')",
         "SELECT count(*) FROM outbox.due_calls(10)",
-        "SELECT outbox.prune('1 day', '1 day', '1 day', 10), outbox.bury_unhandled(10)",
+        "SELECT outbox.prune('1 day', '1 day', '1 day', 10), outbox.give_up_unhandled(10)",
     ];
     let fill = |from: i32, to: i32| {
         sandbox.run(&format!(
@@ -66,7 +66,7 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
              INSERT INTO outbox.blocked_key SELECT 'p' || n FROM n;
              INSERT INTO outbox.inbox (run_at, sender, message_id, name, exchange, routing_key, ordering_key, payload)
              SELECT now(), '', n, 'n', '', '', 'k' || n, '' FROM n;
-             INSERT INTO outbox.seen (sender, message_id) SELECT 's', n FROM n;
+             INSERT INTO outbox.seen (sender, message_id, name) SELECT 's', n, 'n' FROM n;
              INSERT INTO outbox.barrier (step, direction, state) SELECT n, 'do', 'ok' FROM n;
              INSERT INTO outbox.saga (id, version, name, key, state, progress, input, data) SELECT id, 1, 'p', n, 'running', '{{}}', '', '' FROM n;
              INSERT INTO outbox.saga_history (saga_id, event) SELECT id, '' FROM n;
@@ -101,8 +101,11 @@ fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
         .run("SELECT outbox.receive('', NULL, 'n', '', '', NULL, NULL, NULL, NULL, '') FROM generate_series(1, 2000)");
     let mut report = sandbox.connect();
     report.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
-    sandbox.run("DELETE FROM outbox.message; DELETE FROM outbox.inbox; SELECT outbox.attend('{n}')");
-    assert!(rows_read(&sandbox, "SELECT count(*) FROM outbox.claim('{n}', alone => false, since => now())") < 50);
+    sandbox.run("DELETE FROM outbox.message; DELETE FROM outbox.inbox; SELECT outbox.heartbeat('{n}')");
+    assert!(
+        rows_read(&sandbox, "SELECT count(*) FROM outbox.claim('{n}', alone => false, since => now(), protocol => 2)")
+            < 50
+    );
     assert!(
         rows_read(
             &sandbox,
@@ -151,8 +154,8 @@ fn retention_empties_what_is_old_and_ends_the_deduplication_window() {
     sandbox.wait_for_count("outbox.inbox", 0);
     sandbox.run(
         "UPDATE outbox.seen SET seen_at = now() - interval '8 days';
-         INSERT INTO outbox.seen SELECT now() - interval '8 days', 'old', n FROM generate_series(1, 2500) n;
-         INSERT INTO outbox.seen VALUES (now() - interval '6 days', 'young', '1');
+         INSERT INTO outbox.seen SELECT now() - interval '8 days', 'old', n, 'n' FROM generate_series(1, 2500) n;
+         INSERT INTO outbox.seen VALUES (now() - interval '6 days', 'young', '1', 'n');
          INSERT INTO outbox.barrier (touched_at, step, direction, state) VALUES
              ('2000-01-01', 'old', 'do', 'ok'), ('2000-01-01', 'old', 'undo', 'ok'), ('2000-01-01', 'owed', 'do', 'deferred'), (now(), 'young', 'do', 'ok');
          INSERT INTO outbox.saga (updated_at, ended_at, version, name, key, state, progress, input, data)

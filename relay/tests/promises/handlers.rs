@@ -20,7 +20,7 @@ use serde_json::json;
 use crate::{Tick, record, recorded, start, ticking};
 
 /// Straight into the inbox, for tests that need no relay.
-fn receive(sandbox: &Sandbox, name: &str, numbers: std::ops::RangeInclusive<i64>) {
+pub fn receive(sandbox: &Sandbox, name: &str, numbers: std::ops::RangeInclusive<i64>) {
     sandbox.run(&format!(
         "SELECT count(outbox.enqueue('clock', n::text, 'outbox.commands', properties => '{{\"type\": \"{name}\"}}'))
          FROM generate_series({}, {}) n",
@@ -137,7 +137,7 @@ fn a_name_that_no_worker_has_waits_an_hour_and_is_then_unhandled() {
     receive(&sandbox, "tick", 2..=2);
     sandbox.wait_for_count("ticks", 1);
     sandbox.run("UPDATE outbox.inbox SET run_at = now() - interval '2 hours'");
-    assert_eq!(sandbox.value("SELECT outbox.bury_unhandled(10)"), 0, "workers have only just started");
+    assert_eq!(sandbox.value("SELECT outbox.give_up_unhandled(10)"), 0, "workers have only just started");
     sandbox.run("UPDATE outbox.handler SET since = now() - interval '61 minutes'");
     let _relay = sandbox.relay();
     wait_until("the dead letter", || letters(&sandbox) == json!(["1 unhandled 0"]));
@@ -182,8 +182,8 @@ fn a_suspect_abandoned_during_an_outage_uses_no_attempt() {
     let sandbox = ticking();
     receive(&sandbox, "tick", 1..=1);
     let abandon = |meanwhile: &str| {
-        assert_eq!(sandbox.count("outbox.claim('{tick}', hold => '0')"), 1);
-        sandbox.run(&format!("{meanwhile}; SELECT outbox.attend('{{tick}}')"));
+        assert_eq!(sandbox.count("outbox.claim('{tick}', hold => '0', protocol => 2)"), 1);
+        sandbox.run(&format!("{meanwhile}; SELECT outbox.heartbeat('{{tick}}')"));
         sandbox.value("SELECT attempts FROM outbox.inbox")
     };
     assert_eq!(abandon(""), 0, "a batch");
@@ -261,7 +261,10 @@ fn an_external_handler_has_no_transaction_and_one_key_for_all_tries() {
     });
     let _worker = start(worker.retry_base(Duration::from_millis(1)));
     sandbox.run("SELECT outbox.enqueue('clock', '1', 'outbox.commands', properties => '{\"type\": \"tick\"}', message_id => 'm')");
-    assert_eq!([seen.recv().unwrap(), seen.recv().unwrap()], [("clock:m".to_owned(), 0), ("clock:m".to_owned(), 0)]);
+    assert_eq!(
+        [seen.recv().unwrap(), seen.recv().unwrap()],
+        [("clock:tick:m".to_owned(), 0), ("clock:tick:m".to_owned(), 0)]
+    );
     sandbox.wait_for_count("outbox.inbox", 0);
 }
 

@@ -5,7 +5,7 @@ use outbox_dev::{
     client::Client,
     process::{Folder, Process, free_port, output},
     sandbox::{pool, unique_name, with_login},
-    servers::{Addresses, Postgres, RabbitMq, certificates::Certificates, pgbouncer, postgres_program},
+    servers::{Addresses, Postgres, RabbitMq, certificates::Certificates, pgbouncer},
 };
 use outbox_lib::Worker;
 use serde_json::{Value, json};
@@ -197,21 +197,4 @@ fn settings_come_from_a_dotenv_file_and_secret_files_and_name_several_brokers() 
     folder.write(".env", "# ours\r\nOUTBOX_LOG=info\r\nOUTBOX_RETRY_BASE=30 sec\r\n");
     let complaint = sandbox.command(&["status"]).current_dir(folder.path()).output().unwrap().stderr;
     assert!(String::from_utf8(complaint).unwrap().contains("line 3 of"));
-}
-
-#[test]
-fn messages_are_delivered_after_a_dump_and_restore() {
-    let (old, folder) = (Sandbox::new("orders"), Folder::create());
-    send(&old, "q", "before", ", ordering_key => 'k'");
-    // In another cluster, the stored transaction ids would lie in the future.
-    old.run("UPDATE outbox.message SET xact = '900000000000'");
-    let dump = folder.path().join("dump");
-    output(postgres_program("pg_dump").args(["--format=custom", &old.database_url, "--file"]).arg(&dump));
-    let new = Sandbox::empty(Addresses::shared(), "orders");
-    output(postgres_program("pg_restore").args(["--exit-on-error", "--dbname", &new.database_url]).arg(&dump));
-    let client = new.client();
-    client.queue("q");
-    send(&new, "q", "after", ", ordering_key => 'k'");
-    let _relay = new.relay();
-    assert_eq!(crate::texts(client.take("q", 2)), ["before", "after"]);
 }

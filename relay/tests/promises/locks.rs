@@ -189,11 +189,11 @@ fn a_release_stops_late_steps_and_frees_what_a_running_one_locked_meanwhile() {
     };
     arrive("running");
     let mut slow = bank.connect();
-    slow.batch_execute("BEGIN; SELECT outbox.take_lock('r'), outbox.complete(id, claim) FROM outbox.claim('{c}') WHERE outbox.begin(id, claim)").unwrap();
+    slow.batch_execute("BEGIN; SELECT outbox.take_lock('r'), outbox.complete(id, claim) FROM outbox.claim('{c}', protocol => 2) WHERE outbox.begin_handling(id, claim)").unwrap();
     bank.run(&format!("SELECT outbox.receive('orders', NULL, 'outbox.release', '', '', NULL, NULL, '{{\"outbox-saga-id\": \"{saga}\"}}', NULL, '')"));
     slow.batch_execute("COMMIT").unwrap();
     arrive("late");
-    assert_eq!(bank.value("SELECT outbox.begin(id, claim) FROM outbox.claim('{c}')"), false);
+    assert_eq!(bank.value("SELECT outbox.begin_handling(id, claim) FROM outbox.claim('{c}', protocol => 2)"), false);
     assert_eq!(bank.count("outbox.lock"), 1);
     let _relay = bank.relay();
     bank.wait_for_count("outbox.lock", 0);
@@ -218,7 +218,7 @@ fn a_rows_lock_holds_across_partitions_and_time_zones() {
     sandbox.run(
         "CREATE TABLE slots (at timestamptz PRIMARY KEY, version int NOT NULL) PARTITION BY RANGE (at);
          CREATE TABLE all_slots PARTITION OF slots DEFAULT; INSERT INTO slots VALUES ('2030-01-01', 0); SELECT outbox.protect('slots');
-         SELECT outbox.act_for('saga:' || gen_random_uuid() || ':-:do:0'); SELECT outbox.lock_row(s) FROM slots s",
+         SELECT outbox.act_for(gen_random_uuid(), 'do'); SELECT outbox.lock_row(s) FROM slots s",
     );
     assert!(
         sandbox

@@ -1,24 +1,34 @@
 //! The promises, on real PostgreSQL and RabbitMQ. Each test has its own database and virtual host.
 
+mod backups;
 mod barrier;
 mod batches;
 mod cli;
+mod clones;
+mod deploys;
 mod drivers;
 mod foreign;
 mod formats;
+mod frameworks;
 mod growth;
+mod guard;
 mod handlers;
+mod identity;
 mod infrastructure;
 mod limits;
 mod locks;
 mod night;
+mod operators;
 mod ordering;
 mod outages;
 mod publishing;
 mod sagas;
+mod signals;
 mod steps;
+mod upgrades;
 mod version;
 mod watching;
+mod wrapped_errors;
 
 use diesel::{PgConnection, RunQueryDsl, sql_types::BigInt};
 use outbox_dev::Sandbox;

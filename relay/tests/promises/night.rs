@@ -133,7 +133,7 @@ fn through_the_cli() {
     assert!(orders.cli(&["completions", "bash"]).contains("replay"));
 }
 
-fn console(sandbox: &Sandbox, settings: &[(&str, &str)]) -> (Process, String) {
+pub fn console(sandbox: &Sandbox, settings: &[(&str, &str)]) -> (Process, String) {
     let address = format!("127.0.0.1:{}", free_port());
     let process = Process::spawn(sandbox.command(&["console", "--listen", &address]).envs(settings.iter().copied()));
     process.wait_for_log("the console is at");

@@ -63,7 +63,8 @@ fn the_wire_has_the_payload_and_its_properties() {
     let properties = &message.0.properties;
     assert_eq!(message.0.data, [0, 255]);
     assert_eq!((message.id(), message.name(), message.correlation_id()), ("order-7-placed", "order.placed", "r1"));
-    assert_eq!((*properties.delivery_mode(), *properties.priority()), (Some(2), Some(5)));
+    assert_eq!((*properties.delivery_mode(), *properties.priority()), (Some(2), None));
+    assert_eq!(message.header("outbox-priority"), Some(&5_i64.into()), "a message with a key has it as a header");
     assert_eq!(properties.app_id(), &Some("orders".into()));
     assert_eq!(properties.expiration(), &Some("60000".into()));
     assert_eq!(properties.content_type(), &Some("application/x-protobuf".into()));

@@ -57,10 +57,8 @@ fn local_conditional_sleeping_and_waiting_steps_run_in_turn() {
         .step("last", |data| Do(format!("{data:?}")));
     let stage = Stage::new(saga.finish());
     stage.sandbox.wait_for_count("outbox.saga WHERE step = 'nap'", 1);
-    for early in [2, 3] {
-        stage.sandbox.with_conn(|conn| stage.saga.signal(conn, 1, &Tick(early))).unwrap();
-        stage.sandbox.wait_for_count("outbox.inbox", 0);
-    }
+    let early = [2, 3].map(|tick| stage.sandbox.with_conn(|conn| stage.saga.signal(conn, 1, &Tick(tick))).is_ok());
+    assert_eq!(early, [true, false]);
     assert_eq!(stage.saga.wait(&stage.sandbox.pool(), 1, Duration::from_millis(10)).unwrap().step.unwrap(), "nap");
     stage.time_out();
     stage.answer(&["[1, 2]"]);

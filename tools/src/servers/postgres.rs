@@ -17,8 +17,12 @@ use crate::{
     wait_until,
 };
 
+fn programs() -> PathBuf {
+    folder_named_by("OUTBOX_DEV_POSTGRES_BIN")
+}
+
 pub fn postgres_program(name: &str) -> Command {
-    Command::new(folder_named_by("OUTBOX_DEV_POSTGRES_BIN").join(name))
+    Command::new(programs().join(name))
 }
 
 /// PostgreSQL and PgBouncer refuse to run as root.
@@ -46,19 +50,20 @@ pub struct Postgres {
     pub port: u16,
     password: String,
     settings: Vec<String>,
+    programs: PathBuf,
     folder: Folder,
 }
 
 impl Postgres {
     pub fn start() -> Self {
-        let mut server = Self::create();
+        let mut server = Self::create(programs(), password());
         server.boot();
         server
     }
 
     /// Accepts only TLS connections that show a client certificate.
     pub fn start_with_tls(certificates: &Certificates) -> Self {
-        let mut server = Self::create();
+        let mut server = Self::create(programs(), password());
         for (setting, name) in
             [("ssl_ca_file", "ca.pem"), ("ssl_cert_file", "server.pem"), ("ssl_key_file", "server.key")]
         {
@@ -74,19 +79,22 @@ impl Postgres {
         server
     }
 
-    fn create() -> Self {
+    fn create(programs: PathBuf, password: String) -> Self {
         let server = Self {
             process: None,
             port: free_port(),
-            password: password(),
+            password,
+            programs,
             settings: Vec::new(),
             folder: Folder::create(),
         };
         let file = server.folder.write("password", &server.password);
         hand_over(&file);
-        let options =
-            ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync", "--pwfile"];
-        output(server.command("initdb").args(options).arg(file).arg(server.data()));
+        let options = ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"];
+        // Checksums are the default from PostgreSQL 18 on, and pg_upgrade needs both sides to agree.
+        output(
+            server.command("initdb").args(options).args(["--data-checksums", "--pwfile"]).arg(file).arg(server.data()),
+        );
         server
     }
 
@@ -96,6 +104,7 @@ impl Postgres {
             process: None,
             port,
             password: self.password.clone(),
+            programs: self.programs.clone(),
             settings: Vec::new(),
             folder: Folder::create(),
         };
@@ -103,6 +112,21 @@ impl Postgres {
         output(standby.command("pg_basebackup").args(options).arg(standby.data()));
         standby.boot();
         standby
+    }
+
+    /// Stops this server, and moves its data to a new one with `pg_upgrade`. That has the same version,
+    /// unless `OUTBOX_DEV_NEWER_POSTGRES_BIN` names the programs of another.
+    pub fn upgrade(&mut self) -> Self {
+        output(self.command("pg_ctl").args(["stop", "--no-wait", "--mode=fast", "--pgdata"]).arg(self.data()));
+        self.process.take().map(|mut process| process.wait());
+        let programs = std::env::var_os("OUTBOX_DEV_NEWER_POSTGRES_BIN").map_or(self.programs.clone(), PathBuf::from);
+        let mut new = Self::create(programs, self.password.clone());
+        let mut upgrade = new.command("pg_upgrade");
+        upgrade.arg("--old-bindir").arg(&self.programs).arg("--old-datadir").arg(self.data());
+        upgrade.arg("--new-bindir").arg(&new.programs).arg("--new-datadir").arg(new.data());
+        output(upgrade.args(["--username=postgres", "--no-sync"]).env("PGPASSWORD", &self.password));
+        new.boot();
+        new
     }
 
     pub fn promote(&self) {
@@ -147,7 +171,7 @@ impl Postgres {
     }
 
     fn command(&self, name: &str) -> Command {
-        unprivileged(postgres_program(name), &self.folder)
+        unprivileged(Command::new(self.programs.join(name)), &self.folder)
     }
 }
 

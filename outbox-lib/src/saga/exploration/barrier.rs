@@ -62,12 +62,12 @@ impl Barrier {
         self.sandbox.run("BEGIN");
         let ran = path.iter().map(|op| self.perform(*op)).collect::<Vec<_>>().pop().unwrap();
         let replies = serde_json::from_value(self.sandbox.column(
-            "SELECT jsonb_build_array(outbox.direction_of(call) = 'undo', outbox.generation_of(call), outcome = 'ok')
-             FROM outbox.message, concat(properties ->> 'correlation_id') call, concat(headers ->> 'outbox-outcome') outcome
+            "SELECT jsonb_build_array(call.direction = 'undo', call.generation, outcome = 'ok')
+             FROM outbox.message, outbox.parse_call(properties ->> 'correlation_id') call, concat(headers ->> 'outbox-outcome') outcome
              WHERE outcome <> 'failed'",
         ));
         let rows = self.sandbox.column(
-            "SELECT concat_ws(' ', direction, state, generation, undone, attempt IS NULL, (command).call) FROM outbox.barrier ORDER BY 1",
+            "SELECT concat_ws(' ', direction, state, generation, undone, attempt IS NULL, (saved_command).properties) FROM outbox.barrier ORDER BY 1",
         );
         let live = self.sandbox.count("outbox.inbox WHERE claim IS NOT NULL") > 0;
         let undo_owed = self.sandbox.count("outbox.inbox WHERE claim IS NULL") > 0;
@@ -88,19 +88,20 @@ impl Barrier {
             ));
         };
         let claim = |which: &str, external: bool, ending: &str| {
-            let claimed = self
-                .sandbox
-                .value(&format!("SELECT max(id) FROM outbox.inbox WHERE claim IS NULL AND call {which} '%again%'"));
+            let claimed = self.sandbox.value(&format!(
+                "SELECT max(id) FROM outbox.inbox WHERE claim IS NULL AND (call).direction {which} '%again%'"
+            ));
             self.sandbox.run(&format!(
                 "UPDATE outbox.inbox SET claim = gen_random_uuid(), run_at = 'infinity' WHERE id = {claimed}"
             ));
             let row = format!("(SELECT id, claim FROM outbox.inbox WHERE id = {claimed} OFFSET 0) i");
-            let ran = self.sandbox.value(&format!("SELECT outbox.begin(id, claim, {external}) FROM {row}")) == true;
+            let ran =
+                self.sandbox.value(&format!("SELECT outbox.begin_handling(id, claim, {external}) FROM {row}")) == true;
             if ran {
                 self.sandbox.run(&format!("SELECT {ending} FROM {row}"));
             }
             // One that was told to wait is still in the network, and can arrive again.
-            self.sandbox.run("DELETE FROM outbox.inbox WHERE claim IS NULL AND call NOT LIKE '%again%'");
+            self.sandbox.run("DELETE FROM outbox.inbox WHERE claim IS NULL AND (call).direction NOT LIKE '%again%'");
             ran
         };
         self.sandbox.run("DELETE FROM outbox.message");

@@ -1,0 +1,69 @@
+-- Switches to the new columns and to the functions in sql/. It fences out the workers and relays of version 9.
+--
+-- Writers wait while this runs, so nothing here may take time in proportion to a table's size.
+
+DROP TRIGGER convert_row ON @schema@.inbox;
+DROP TRIGGER convert_row ON @schema@.barrier;
+
+-- psql takes this name for the start of a block, and then misreads the rest of a plain dump.
+ALTER FUNCTION @schema@."begin" RENAME TO begin_handling;
+
+-- These have new names or new arguments, or are no longer needed.
+DROP FUNCTION
+    @schema@.convert_inbox_row, @schema@.convert_barrier_row, @schema@.convert_call,
+    @schema@.act_for, @schema@.attend, @schema@.body_of_reply, @schema@.bury_parked, @schema@.bury_unhandled,
+    @schema@.claim, @schema@.complete_news, @schema@.direction_of, @schema@.generation_of, @schema@.is_saga_call,
+    @schema@.lock_sagas, @schema@.news_of_reply, @schema@.park_saga, @schema@.post_to_saga, @schema@.step_of,
+    @schema@.tell_saga, @schema@.unpark_saga;
+
+ALTER TABLE @schema@.barrier DROP COLUMN command;
+
+ALTER TABLE @schema@.inbox DROP COLUMN call;
+-- Set on commands whose sender wants an answer.
+ALTER TABLE @schema@.inbox RENAME COLUMN typed_call TO call;
+-- A handler may already have passed an old row's idempotency key on, so those rows keep the old form.
+ALTER TABLE @schema@.inbox ADD COLUMN key_has_name boolean NOT NULL DEFAULT false;
+ALTER TABLE @schema@.inbox ALTER COLUMN key_has_name SET DEFAULT true;
+DROP INDEX @schema@.inbox_last_of_key;
+
+ALTER TABLE @schema@.seen
+    DROP CONSTRAINT seen_pkey,
+    ADD CONSTRAINT seen_identity PRIMARY KEY USING INDEX seen_identity,
+    ALTER COLUMN name DROP DEFAULT;
+
+ALTER TYPE @schema@.claimed
+    ADD ATTRIBUTE undone_key text,
+    ADD ATTRIBUTE call @schema@.call_id,
+    ADD ATTRIBUTE event_kind text,
+    ADD ATTRIBUTE event_call @schema@.call_id,
+    ADD ATTRIBUTE event_outcome text,
+    ADD ATTRIBUTE event_has_locks boolean;
+
+-- Messages that were dropped on purpose. The relay moves these counts into its metrics.
+CREATE TABLE @schema@.dropped (
+    id     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    reason text NOT NULL,
+    count  bigint NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+
+-- The workers that last asked for this name are fenced out, and no upgraded one has asked since.
+ALTER TABLE @schema@.handler ADD COLUMN is_outdated boolean NOT NULL DEFAULT false;
+UPDATE @schema@.handler SET is_outdated = true WHERE seen_at > now() - interval '1 hour';
+
+-- With another token, the claims in hand can record nothing. They run out as a dead worker's do, at no cost.
+UPDATE @schema@.inbox SET claim = gen_random_uuid(), suspect = false WHERE claim IS NOT NULL;
+
+ALTER TABLE @schema@.lease
+    -- The last fence that was taken through take_lease, which checks the relay's version.
+    ADD COLUMN checked_fence bigint NOT NULL DEFAULT 0,
+    -- Which database last had the service's name on the broker, and when. See relay/src/ownership.rs.
+    ADD COLUMN owner text,
+    ADD COLUMN owned_at timestamptz,
+    -- When another consumer was first and last seen on the service's queue.
+    ADD COLUMN rival_since timestamptz,
+    ADD COLUMN rival_seen_at timestamptz;
+UPDATE @schema@.lease SET fence = fence + 1, checked_fence = fence + 1, expires_at = least(expires_at, now())
+WHERE fence > 0;
+-- A relay of version 9 takes the lease with a plain UPDATE, and logs the name of this constraint.
+ALTER TABLE @schema@.lease
+    ADD CONSTRAINT "this relay is too old for the schema: upgrade it" CHECK (checked_fence = fence);

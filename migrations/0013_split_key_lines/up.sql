@@ -1,0 +1,25 @@
+-- Rewrites inbox rows that only workers and the relay touch, so it can take its time.
+-- The old relay is fenced out, and the new one starts only after this.
+
+-- Finishing a row wakes the next of its line, so no row may finish while the lines change.
+DO $$ BEGIN PERFORM FROM @schema@.inbox WHERE claim IS NOT NULL FOR UPDATE; END $$;
+
+-- Version 9 put all senders of one key in one line. Each sender gets its own, in the same order.
+WITH shared_key AS (
+    SELECT ordering_key FROM @schema@.inbox WHERE ordering_key IS NOT NULL
+    GROUP BY ordering_key HAVING min(sender) <> max(sender)
+), line AS (
+    SELECT id, lead(id) OVER own_line AS next, lag(id) OVER own_line IS NULL AS is_first
+    FROM @schema@.inbox JOIN shared_key USING (ordering_key)
+    WINDOW own_line AS (PARTITION BY ordering_key, sender ORDER BY id)
+)
+UPDATE @schema@.inbox i
+SET next = line.next, run_at = coalesce(i.run_at, CASE WHEN line.is_first AND NOT i.dead THEN now() END)
+FROM line WHERE i.id = line.id AND (line.is_first OR i.next IS DISTINCT FROM line.next);
+
+-- A message with no type and no routing key is now named after its exchange.
+UPDATE @schema@.inbox SET name = exchange WHERE name = '';
+UPDATE @schema@.dead_letter SET name = exchange WHERE name = '' AND origin = 'inbox';
+
+-- The old guard calls this, and a write may have been inside the old guard as migration 12 committed.
+DROP FUNCTION @schema@.acting;

@@ -1,0 +1,156 @@
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{SagaData, load, update};
+
+fn updated<Data: SagaData>(stored: Value, change: impl FnOnce(&mut Data)) -> Value {
+    serde_json::from_str(&update(&stored.to_string(), change).unwrap()).unwrap()
+}
+
+#[derive(Serialize, Deserialize)]
+struct Line {
+    sku: String,
+    count: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Old {
+    receipt: Option<String>,
+    #[serde(default)]
+    lines: Vec<Line>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Renamed {
+    #[serde(alias = "receipt", skip_serializing_if = "Option::is_none")]
+    receipt_id: Option<String>,
+    #[serde(default, alias = "lines")]
+    items: Vec<Line>,
+}
+
+fn line(sku: &str, count: u32, gift: &str) -> Value {
+    json!({"sku": sku, "count": count, "gift": gift})
+}
+
+#[test]
+fn unknown_fields_stay_to_the_digit() {
+    let stored = r#"{"big":340282366920938463463374607431768211455,"receipt":null,"price":1.10,"odd":"\u0000"}"#;
+    assert_eq!(
+        update(stored, |old: &mut Old| old.receipt = Some("r".into())).unwrap(),
+        r#"{"big":340282366920938463463374607431768211455,"price":1.10,"odd":"\u0000","receipt":"r"}"#
+    );
+    assert_eq!(update(stored, |_: &mut Old| {}).unwrap(), stored);
+}
+
+#[test]
+fn unknown_fields_follow_their_items_through_a_list() {
+    let stored = json!({"lines": [line("a", 1, "A"), line("b", 1, "B"), line("c", 1, "C")]});
+    let lines =
+        |change: fn(&mut Vec<Line>)| updated(stored.clone(), |old: &mut Old| change(&mut old.lines))["lines"].take();
+    assert_eq!(lines(|lines| lines[1].count = 5), json!([line("a", 1, "A"), line("b", 5, "B"), line("c", 1, "C")]));
+    assert_eq!(
+        lines(|lines| {
+            lines.remove(0);
+            lines.reverse();
+            lines.iter_mut().for_each(|line| line.count = 2);
+        }),
+        json!([line("c", 2, "C"), line("b", 2, "B")])
+    );
+    assert_eq!(
+        lines(|lines| lines.insert(0, Line { sku: "new".into(), count: 1 })),
+        json!([{"sku": "new", "count": 1}, line("a", 1, "A"), line("b", 1, "B"), line("c", 1, "C")])
+    );
+}
+
+#[test]
+fn a_renamed_field_keeps_its_stored_name_so_that_a_rollback_reads_it() {
+    let stored = json!({"receipt": "first", "coupon": "A", "lines": [line("a", 1, "A")]});
+    assert_eq!(
+        updated(stored.clone(), |new: &mut Renamed| {
+            new.receipt_id = Some("second".into());
+            new.items[0].count = 2;
+        }),
+        json!({"receipt": "second", "coupon": "A", "lines": [line("a", 2, "A")]})
+    );
+    assert_eq!(
+        updated(stored, |new: &mut Renamed| new.receipt_id = None),
+        json!({"coupon": "A", "lines": [line("a", 1, "A")]})
+    );
+}
+
+#[test]
+fn old_and_new_code_take_turns_at_a_renamed_field_and_the_last_write_wins() {
+    let started_by_new = r#"{"receipt_id":"0","items":[]}"#;
+    let by_old = update(started_by_new, |old: &mut Old| old.receipt = Some("1".into())).unwrap();
+    assert_eq!(load::<Renamed>(&by_old).unwrap().receipt_id.unwrap(), "1");
+    let by_new = update(&by_old, |new: &mut Renamed| new.receipt_id = Some("2".into())).unwrap();
+    assert_eq!(load::<Old>(&by_new).unwrap().receipt.unwrap(), "2");
+    assert_eq!(load::<Renamed>(&by_new).unwrap().receipt_id.unwrap(), "2");
+}
+
+#[test]
+fn a_field_under_two_names_is_found_at_any_depth() {
+    #[derive(Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Tagged {
+        Order { receipt_id: String, inner: Option<Renamed> },
+    }
+    let nested = r#"{"kind":"Order","receipt_id":"outer","inner":{"receipt_id":"0","receipt":"1"}}"#;
+    let Tagged::Order { receipt_id, inner } = load(nested).unwrap();
+    assert_eq!((receipt_id, inner.unwrap().receipt_id.unwrap()), ("outer".into(), "1".into()));
+
+    let list: Vec<Renamed> = load(r#"[{"receipt_id":"0","receipt":"1"},{"receipt":"2","receipt_id":"3"}]"#).unwrap();
+    assert_eq!(Vec::from_iter(list.into_iter().filter_map(|item| item.receipt_id)), ["1", "3"]);
+    assert!(load::<Renamed>(r#"{"receipt_id":7}"#).is_err());
+}
+
+#[test]
+fn maps_sets_enums_and_changing_defaults_take_the_change_and_keep_the_rest() {
+    #[derive(Serialize, Deserialize)]
+    enum Payment {
+        #[serde(alias = "Plastic")]
+        Card {
+            last_digits: u16,
+        },
+        Wallet {
+            id: u8,
+        },
+    }
+    #[derive(Serialize, Deserialize)]
+    struct Data {
+        tags: HashSet<u8>,
+        prices: HashMap<String, u8>,
+        payment: Payment,
+        #[serde(default = "random")]
+        nonce: u64,
+    }
+    fn random() -> u64 {
+        fastrand::u64(..)
+    }
+    let stored = json!({"tags": [1, 2, 3, 4, 5], "prices": {"a": 1, "b": 2}, "payment": {"Plastic": {"last_digits": 1}}, "new": 1});
+    let mut result = updated(stored, |data: &mut Data| {
+        data.tags.retain(|tag| *tag != 2);
+        data.prices.remove("a");
+        data.payment = Payment::Wallet { id: 9 };
+    });
+    result["tags"].as_array_mut().unwrap().sort_by_key(Value::as_u64);
+    assert_eq!(result, json!({"tags": [1, 3, 4, 5], "prices": {"b": 2}, "payment": {"Wallet": {"id": 9}}, "new": 1}));
+}
+
+#[test]
+fn any_edit_of_a_list_reads_back_and_no_item_gets_anothers_fields() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let lines = Vec::from_iter((0..random.u32(..6)).map(|n| line(&n.to_string(), 1, &n.to_string())));
+        let mut expected = Value::Null;
+        let result = updated(json!({"lines": lines}), |old: &mut Old| {
+            old.lines.retain(|_| random.u8(..4) > 0);
+            random.shuffle(&mut old.lines);
+            old.lines.iter_mut().for_each(|line| line.count = random.u32(1..3));
+            expected = old.lines.iter().map(|item| line(&item.sku, item.count, &item.sku)).collect();
+        });
+        assert_eq!(result["lines"], expected);
+    }
+}

@@ -1,0 +1,100 @@
+//! Two databases with one service name, as a staging clone of production has.
+
+use std::time::Duration;
+
+use lapin::BasicProperties;
+use outbox_dev::{
+    Sandbox,
+    process::{Folder, Signal, output},
+    servers::postgres_program,
+    wait_until,
+};
+use outbox_lib::Saga;
+
+use crate::{send, ticking};
+
+/// A copy of the database, on the same broker.
+fn clone_of(original: &Sandbox) -> Sandbox {
+    let (clone, folder) = (original.neighbour(&original.service), Folder::create());
+    let dump = folder.path().join("dump");
+    output(postgres_program("pg_dump").args(["--format=custom", &original.database_url, "--file"]).arg(&dump));
+    clone.run("DROP SCHEMA outbox CASCADE");
+    output(postgres_program("pg_restore").args(["--exit-on-error", "--dbname", &clone.database_url]).arg(&dump));
+    clone
+}
+
+fn says_the_name_is_in_use(sandbox: &Sandbox) -> bool {
+    sandbox.cli(&["status"]).contains("Another consumer has the service's queue")
+}
+
+#[test]
+fn a_clone_waits_and_says_why_through_a_failover_and_takes_over_once_the_original_is_gone() {
+    let original = ticking();
+    let (active, client) = (original.relay(), original.client());
+    active.wait_for_log("consuming");
+    let mut standby = original.spawn_relay(&[]);
+    client.queue("q");
+    let tick = || assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
+
+    let clone = clone_of(&original);
+    send(&clone, "q", "from the clone", "");
+    let nap = Saga::<i64>::named("nap").sleep("nap", Duration::from_millis(1));
+    clone.with_conn(|conn| nap.start(conn, 1, &0)).unwrap();
+    let newcomer = clone.spawn_relay(&[]);
+    wait_until("the clone to act or to object", || client.depth("q") > 0 || says_the_name_is_in_use(&clone));
+    assert_eq!(client.depth("q"), 0);
+    newcomer.wait_for_log("another database with the same service name");
+    newcomer.wait_for_log("ALERT name_in_use");
+    assert!(!says_the_name_is_in_use(&original));
+
+    active.signal(Signal::SIGKILL);
+    tick();
+    original.wait_for_count("outbox.inbox", 1);
+    assert_eq!(
+        [clone.count("outbox.message"), clone.count("outbox.inbox"), clone.count("outbox.saga WHERE step = 'nap'")],
+        [1, 0, 1]
+    );
+
+    // This is also how a restore looks.
+    standby.stop();
+    tick();
+    assert_eq!(client.get("q").text(), "from the clone");
+    clone.wait_for_count("outbox.inbox WHERE name = 'tick'", 1);
+    clone.wait_for_count("outbox.saga WHERE step = 'nap'", 0);
+    assert!(!says_the_name_is_in_use(&clone));
+
+    let _returning = original.spawn_relay(&[]);
+    wait_until("the original to object in its turn", || says_the_name_is_in_use(&original));
+}
+
+#[test]
+fn a_relay_whose_intake_is_paused_still_has_its_name() {
+    let original = ticking();
+    let clone = clone_of(&original);
+    original.run(
+        "INSERT INTO outbox.inbox (run_at, sender, message_id, name, exchange, routing_key, payload)
+         SELECT now(), '', n, 'tock', '', '', '' FROM generate_series(1, 20000) n;
+         INSERT INTO outbox.handler (name, seen_at) VALUES ('tock', now() + '1 hour')",
+    );
+    let (_relay, client) = (original.relay(), original.client());
+    wait_until("intake to pause", || {
+        client.publish("outbox.events", "tick", BasicProperties::default(), b"1") && client.depth("outbox.clock") > 20
+    });
+    let _newcomer = clone.spawn_relay(&[]);
+    wait_until("the clone to act or to object", || clone.count("outbox.inbox") > 0 || says_the_name_is_in_use(&clone));
+    assert_eq!(clone.count("outbox.inbox"), 0);
+}
+
+#[test]
+fn a_relay_that_took_anothers_consumer_for_its_predecessors_gives_way() {
+    let original = ticking();
+    let clone = clone_of(&original);
+    let relay = original.relay();
+    relay.wait_for_log("consuming");
+    clone.run("UPDATE outbox.lease SET owner = outbox.database_identity(), owned_at = now()");
+    let _newcomer = clone.relay();
+    outbox_dev::wait_up_to(Duration::from_secs(120), "it to give way", || {
+        says_the_name_is_in_use(&clone).then_some(())
+    });
+    assert!(!says_the_name_is_in_use(&original));
+}

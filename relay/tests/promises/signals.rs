@@ -1,0 +1,200 @@
+//! What a service's own transactions do to a saga: signals, and the order of locks.
+
+use std::{
+    sync::{Mutex, mpsc},
+    thread,
+    time::Duration,
+};
+
+use diesel::{Connection, PgConnection, connection::SimpleConnection};
+use outbox_dev::Sandbox;
+use outbox_lib::{Answer, Context, Error, Failure, Message, Saga, Worker, saga::State};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::{Tick, start};
+
+const LONG: Duration = Duration::from_secs(60);
+const WAITING_FOR_A_LOCK: &str = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+
+fn approval() -> Saga<i64> {
+    Saga::<i64>::named("approval").wait_for::<Tick>("tick").on_reply(|n, tick| *n = tick.0).finish()
+}
+
+#[test]
+fn the_first_signal_wins_and_the_second_caller_is_told() {
+    let (sandbox, saga) = (Sandbox::new("orders"), approval());
+    let _workers = [(); 2].map(|()| start(Worker::new(sandbox.pool()).saga(&saga)));
+    let conn = &mut sandbox.connect();
+    for key in 0..400 {
+        saga.start(conn, key, &0).unwrap();
+        saga.signal(conn, key, &Tick(1)).unwrap();
+        assert!(matches!(saga.signal(conn, key, &Tick(2)), Err(Error::Invalid(text)) if text.contains("already")));
+        saga.signal(conn, key, &Tick(1)).expect("a repeat");
+    }
+    sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 400);
+    assert_eq!(sandbox.count("outbox.saga WHERE data = '1'"), 400);
+
+    let from_sql = |body: &str| sandbox.value(&format!("SELECT outbox.signal('approval', '7', 'tick', '{body}')"));
+    assert_eq!([" 1 ", "2", "\\xff"].map(from_sql), ["ok", "already signalled", "already signalled"], "after the end");
+    saga.forget(conn, 7).unwrap();
+    assert_eq!(sandbox.count("outbox.saga_call"), 399);
+}
+
+#[test]
+fn a_repeated_signal_is_fine_after_its_saga_has_turned_back() {
+    let (sandbox, saga) = (Sandbox::new("orders"), approval());
+    let conn = &mut sandbox.connect();
+    saga.start(conn, 1, &0).unwrap();
+    saga.signal(conn, 1, &Tick(1)).unwrap();
+    saga.cancel(conn, 1).unwrap();
+    saga.signal(conn, 1, &Tick(1)).unwrap();
+    assert!(saga.signal(conn, 1, &Tick(2)).unwrap_err().to_string().contains("turned back"));
+}
+
+/// `HOOK` and the user's transaction both update the one order.
+const HOOK: &str = "UPDATE orders SET closed = closed + 1";
+const USER: &str = "UPDATE orders SET edits = edits + 1";
+
+fn with_an_order() -> Sandbox {
+    let sandbox = Sandbox::new("orders");
+    sandbox.run(
+        "CREATE TABLE orders (id int PRIMARY KEY, closed int, edits int); INSERT INTO orders VALUES (1, 0, 0);
+         CREATE TABLE receipts (order_id int REFERENCES orders DEFERRABLE INITIALLY DEFERRED);
+         UPDATE outbox.service SET max_attempts = 1",
+    );
+    sandbox
+}
+
+#[test]
+fn updating_an_order_and_then_moving_its_saga_does_not_deadlock_with_the_hook() {
+    // The second hook waits for the order only in its deferred foreign key check.
+    for (hook, user) in [(HOOK, USER), ("INSERT INTO receipts VALUES (1)", "SELECT FROM orders FOR UPDATE")] {
+        for cancels in [false, true] {
+            let sandbox = with_an_order();
+            let saga = approval().on_completed(move |conn, _| conn.batch_execute(hook));
+            let conn = &mut sandbox.connect();
+            saga.start(conn, 1, &0).unwrap();
+            saga.signal(conn, 1, &Tick(1)).unwrap();
+            // The victim is whoever looks for the deadlock first.
+            conn.batch_execute("SET deadlock_timeout = '10ms'").unwrap();
+            let mut worker = None;
+            conn.transaction(|conn| {
+                conn.batch_execute(user)?;
+                worker = Some(start(Worker::new(sandbox.pool()).saga(&saga)));
+                sandbox.wait_for_count(WAITING_FOR_A_LOCK, 1);
+                if cancels { saga.cancel(conn, 1) } else { saga.signal(conn, 1, &Tick(1)) }
+            })
+            .unwrap();
+            let end = if cancels { State::Compensated } else { State::Completed };
+            assert_eq!(saga.wait(&sandbox.pool(), 1, LONG).unwrap().state, end);
+            let hooks = sandbox.value("SELECT closed + (SELECT count(*) FROM receipts) FROM orders");
+            assert_eq!(hooks, i64::from(!cancels), "the hook commits only with its own ending");
+        }
+    }
+}
+
+#[test]
+fn moving_a_saga_and_then_updating_its_order_does_not_deadlock_with_the_hook() {
+    let sandbox = with_an_order();
+    let ((ran, has_run), (go_on, may_go_on)) = (mpsc::channel(), mpsc::channel::<()>());
+    let may_go_on = Mutex::new(may_go_on);
+    let saga = approval().on_completed(move |conn, _| {
+        conn.batch_execute(HOOK)?;
+        let _ = (ran.send(()), may_go_on.lock().unwrap().recv());
+        Ok::<_, Error>(())
+    });
+    let conn = &mut sandbox.connect();
+    saga.start(conn, 1, &0).unwrap();
+    saga.signal(conn, 1, &Tick(1)).unwrap();
+    let _worker = start(Worker::new(sandbox.pool()).saga(&saga));
+    has_run.recv().unwrap();
+    conn.batch_execute("SET deadlock_timeout = '10ms'; SET lock_timeout = '10s'").unwrap();
+    conn.transaction(|conn| {
+        saga.signal(conn, 1, &Tick(1))?;
+        drop(go_on);
+        conn.batch_execute(USER)?;
+        // The hook is tried many more times than it has attempts, while this holds the saga.
+        conn.batch_execute("ROLLBACK AND CHAIN")?;
+        saga.signal(conn, 1, &Tick(1))?;
+        has_run.iter().take(8).for_each(drop);
+        Ok::<_, Error>(conn.batch_execute(USER)?)
+    })
+    .unwrap();
+    assert_eq!(saga.wait(&sandbox.pool(), 1, LONG).unwrap().state, State::Completed);
+    assert_eq!(sandbox.value("SELECT ARRAY[closed, edits] FROM orders"), json!([1, 1]));
+}
+
+#[test]
+fn a_hook_cannot_move_its_own_saga() {
+    let sandbox = with_an_order();
+    let saga = approval().on_completed(|conn, _| approval().cancel(conn, 1));
+    let conn = &mut sandbox.connect();
+    saga.start(conn, 1, &0).unwrap();
+    saga.signal(conn, 1, &Tick(1)).unwrap();
+    let _worker = start(Worker::new(sandbox.pool()).saga(&saga));
+    sandbox.wait_for_count("outbox.dead_letter WHERE error LIKE '%its own hook%'", 1);
+}
+
+#[derive(Serialize, Deserialize)]
+struct Own<const IS_UNDO: bool>;
+
+impl<const IS_UNDO: bool> Message for Own<IS_UNDO> {
+    const NAME: &str = if IS_UNDO { "undo" } else { "do" };
+}
+
+impl<const IS_UNDO: bool> outbox_lib::Command for Own<IS_UNDO> {
+    const SERVICE: &str = "orders";
+    type Reply = ();
+}
+
+/// A step named `undo_x` whose answer is deferred. Its handlers report their keys.
+fn deferred_step(sandbox: &Sandbox) -> (Saga<i64>, crate::Working, mpsc::Receiver<(String, Option<String>)>) {
+    let saga = Saga::<i64>::named("trip").step("undo_x", |_| Own::<false>).undo(|_| Own::<true>).finish();
+    let (keys, reported) = mpsc::channel();
+    let report = move |context: &Context| drop(keys.send((context.idempotency_key().to_owned(), context.undone_key())));
+    let report_undo = report.clone();
+    let worker = Worker::new(sandbox.pool())
+        .saga(&saga)
+        .command(move |_, _: Own<false>, context| {
+            report(context);
+            Ok::<Answer<()>, Failure>(Answer::Deferred)
+        })
+        .command(move |conn, _: Own<true>, context| {
+            report_undo(context);
+            Ok(conn.batch_execute(HOOK)?)
+        });
+    sandbox.with_conn(|conn| saga.start(conn, 1, &0)).unwrap();
+    let worker = start(worker);
+    sandbox.wait_for_count("outbox.barrier WHERE state = 'deferred'", 1);
+    (saga, worker, reported)
+}
+
+#[test]
+fn a_steps_name_cannot_pass_for_its_direction() {
+    let sandbox = with_an_order();
+    let (saga, _worker, keys) = deferred_step(&sandbox);
+    let (step_key, undone_key) = keys.recv().unwrap();
+    assert_eq!(undone_key, None);
+    sandbox.with_conn(|conn| saga.cancel(conn, 1)).unwrap();
+    assert_eq!(keys.recv().unwrap().1, Some(step_key));
+}
+
+#[test]
+fn updating_an_order_and_then_answering_its_step_does_not_deadlock_with_the_undo() {
+    let sandbox = with_an_order();
+    sandbox.run("UPDATE outbox.service SET max_attempts = 10");
+    let (saga, _worker, keys) = deferred_step(&sandbox);
+    let (token, _) = keys.recv().unwrap();
+    let webhook = |conn: &mut PgConnection| {
+        conn.batch_execute(USER)?;
+        thread::scope(|scope| scope.spawn(|| saga.cancel(&mut sandbox.connect(), 1)).join().unwrap())?;
+        // The undo's handler has looked for a deadlock by then, and found none.
+        sandbox.wait_for_count(&format!("{WAITING_FOR_A_LOCK} AND xact_start < now() - interval '300 ms'"), 1);
+        keys.recv_timeout(LONG).unwrap();
+        let _ = keys.recv_timeout(Duration::from_millis(1000));
+        outbox_lib::refuse(conn, &token, "declined")
+    };
+    sandbox.connect().transaction(webhook).unwrap();
+    assert_eq!(saga.wait(&sandbox.pool(), 1, LONG).unwrap().state, State::Compensated);
+}

@@ -1,0 +1,143 @@
+-- The barrier: a saga's step takes effect at most once, and never after its undo.
+--
+-- Commands can be duplicated, delayed and reordered. So a participant keeps a record of each step,
+-- in the same transaction as the handler's writes, and looks at it before any handler runs.
+--
+-- A step has one row for each direction. Its `do` row is the lock for all of them. A row's state is:
+--
+--   none      nothing is known to have happened
+--   ok        it succeeded, and `reply` has its answer
+--   refused   it was refused, and `reply` has the reason
+--   open      an external attempt began, so it may have had its effect
+--   deferred  its handler committed, and the answer comes later
+--   unknown   its record may have been pruned
+
+-- Locks the record of a call's step, and returns the step's row and the call's own. Both are made
+-- if they are missing.
+CREATE OR REPLACE FUNCTION @schema@.lock_barrier(m @schema@.inbox) RETURNS @schema@.barrier[]
+LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    first @schema@.barrier;
+    own @schema@.barrier;
+BEGIN
+    INSERT INTO @schema@.barrier (step, direction, state)
+    VALUES (@schema@.barrier_key(m.call), 'do', CASE
+        WHEN (SELECT @schema@.is_before(m.headers ->> 'outbox-first-sent', barrier_horizon) FROM @schema@.service)
+        THEN 'unknown' ELSE 'none' END)
+    ON CONFLICT (step, direction) DO UPDATE SET touched_at = now() RETURNING * INTO first;
+    IF (m.call).direction = 'do' THEN
+        RETURN ARRAY[first, first];
+    END IF;
+    INSERT INTO @schema@.barrier (step, direction, state) VALUES (first.step, (m.call).direction, 'none')
+    ON CONFLICT (step, direction) DO UPDATE SET touched_at = now() RETURNING * INTO own;
+    RETURN ARRAY[first, own];
+END $$;
+
+-- The barrier's rules, as a pure function: what to do with a call, given its step's row and its own.
+CREATE OR REPLACE FUNCTION @schema@.verdict(
+    first @schema@.barrier, own @schema@.barrier, generation integer, attempt_is_live boolean, expired boolean, released boolean
+) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN (own).state = 'ok' THEN 'repeat'
+    WHEN generation < (own).generation THEN 'ignore'
+    WHEN (own).state = 'refused' AND generation = (own).generation THEN 'repeat'
+    WHEN (own).direction = 'do' AND (first).undone THEN 'undone'
+    WHEN (own).direction <> 'undo-again' AND released THEN 'released'
+    WHEN (first).state = 'unknown' THEN 'pruned'
+    WHEN (own).state = 'deferred' THEN 'ignore'
+    WHEN attempt_is_live THEN 'wait'
+    WHEN (own).direction <> 'do' AND (first).state IN ('none', 'refused') THEN 'nothing to undo'
+    WHEN expired THEN 'expired'
+    ELSE 'run'
+END;
+
+CREATE OR REPLACE FUNCTION @schema@.save_command(m @schema@.inbox)
+RETURNS @schema@.saved_command LANGUAGE sql IMMUTABLE AS $$
+    SELECT (m.sender, m.message_id, m.name, m.exchange, m.routing_key, m.content_type, m.headers, m.properties,
+        m.payload)::@schema@.saved_command
+$$;
+
+-- The first call in a handler's transaction. If it returns false, the row has been dealt with:
+-- skip the handler and commit. With `external`, commit at once, and run the handler after that.
+CREATE OR REPLACE FUNCTION @schema@.begin_handling(id bigint, claim uuid, external boolean DEFAULT false)
+RETURNS boolean LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    m @schema@.inbox;
+    pair @schema@.barrier[];
+    first @schema@.barrier;
+    own @schema@.barrier;
+    attempt_is_live boolean;
+    verdict text;
+BEGIN
+    -- The usual call is a saga's first for its step, and nothing stands against it. It takes one statement.
+    WITH recorded AS (
+        INSERT INTO @schema@.barrier (step, direction, state)
+        SELECT @schema@.barrier_key(i.call), 'do', 'none' FROM @schema@.inbox i
+        WHERE i.id = begin_handling.id AND (i.claim = begin_handling.claim) IS TRUE AND NOT external
+          AND (i.call).origin = 'saga' AND (i.call).direction = 'do' AND (i.call).generation = 0
+          AND NOT @schema@.is_before(i.headers ->> 'outbox-first-sent', (SELECT barrier_horizon FROM @schema@.service))
+          AND NOT @schema@.is_before(i.headers ->> 'outbox-expires', statement_timestamp())
+          AND (SELECT true FROM @schema@.released WHERE saga_id = (i.call).id) IS NULL
+        ON CONFLICT DO NOTHING RETURNING step)
+    SELECT @schema@.act_for((i.call).id, 'do', i.id) INTO verdict FROM recorded, @schema@.inbox i WHERE i.id = begin_handling.id;
+    IF FOUND THEN
+        RETURN true;
+    END IF;
+
+    SELECT * INTO m FROM @schema@.inbox i WHERE i.id = begin_handling.id;
+    IF m.claim IS DISTINCT FROM claim THEN
+        RETURN false;
+    ELSIF m.call IS NULL THEN
+        RETURN true;
+    END IF;
+    pair := @schema@.lock_barrier(m);
+    first := pair[1];
+    own := pair[2];
+    attempt_is_live := (first.attempt IS NOT NULL OR own.attempt IS NOT NULL) AND EXISTS (
+        SELECT FROM @schema@.barrier b WHERE b.step = first.step AND b.attempt <> m.id AND b.state = 'open'
+        AND (SELECT i.claim IS NOT NULL AND i.run_at > clock_timestamp() FROM @schema@.inbox i WHERE i.id = b.attempt));
+    verdict := @schema@.verdict(first, own, (m.call).generation, attempt_is_live,
+        expired => @schema@.is_before(m.headers ->> 'outbox-expires', clock_timestamp()),
+        released => EXISTS (SELECT FROM @schema@.released WHERE saga_id = (m.call).id));
+
+    IF verdict IN ('run', 'nothing to undo') AND own.direction <> 'do' THEN
+        UPDATE @schema@.barrier SET undone = true WHERE step = first.step AND direction = 'do';
+    END IF;
+    CASE verdict
+    WHEN 'run' THEN
+        IF external OR own.state = 'refused' OR own.direction <> 'do' THEN
+            UPDATE @schema@.barrier
+            SET generation = (m.call).generation, attempt = CASE WHEN external THEN m.id END,
+                state = CASE WHEN external OR state = 'open' THEN 'open' ELSE 'none' END,
+                saved_command = CASE WHEN external OR first.state <> 'ok' THEN @schema@.save_command(m) END
+            WHERE step = own.step AND direction = own.direction;
+        END IF;
+        IF (first.saved_command).sender IS NOT NULL THEN
+            -- A user's transaction may answer this step at any time, and then waits for the row that we hold. If
+            -- the handler also waits for that transaction, the handler must give up before PostgreSQL picks a victim.
+            PERFORM set_config('lock_timeout', greatest(1, setting::integer / 2)::text, true)
+            FROM pg_settings WHERE name = 'deadlock_timeout';
+        END IF;
+        IF (m.call).origin = 'saga' THEN
+            PERFORM @schema@.act_for((m.call).id, own.direction, m.id);
+        END IF;
+        RETURN true;
+    WHEN 'wait' THEN
+        PERFORM @schema@.postpone(id, claim, '250 milliseconds');
+        RETURN false;
+    WHEN 'repeat' THEN
+        PERFORM @schema@.send_reply(m, own.state, own.content_type, own.reply);
+    WHEN 'nothing to undo' THEN
+        PERFORM @schema@.send_reply(m, 'ok', 'application/json', 'null');
+    WHEN 'ignore' THEN
+        NULL;
+    ELSE
+        PERFORM @schema@.send_reply(m, 'failed', 'text/plain', convert_to(CASE verdict
+            WHEN 'undone' THEN 'the step came after its undo'
+            WHEN 'released' THEN 'the step came after its saga had ended'
+            WHEN 'pruned' THEN 'the step is older than this service''s records, so its outcome is unknown'
+            ELSE 'the command expired before it could start' END, 'UTF8'));
+    END CASE;
+    PERFORM @schema@.remove_from_inbox(id, claim);
+    RETURN false;
+END $$;

@@ -1,0 +1,194 @@
+-- How workers claim inbox rows, and give them back.
+--
+-- A claim is a token and an expiry on the row, committed before the handler runs. Whatever a worker
+-- records later must show that token, so a worker that has lost its claim can change nothing.
+--
+-- If a worker dies, we do not know which of its messages caused that. So they all become suspects, at
+-- no cost, and each is retried by itself. Only a death under a suspect counts as an attempt.
+
+-- Says that a worker with these names is alive, and frees their rows that other workers abandoned.
+-- Returns whether suspects wait.
+CREATE OR REPLACE FUNCTION @schema@.heartbeat(names text[]) RETURNS boolean LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    m @schema@.inbox;
+    database_was_steady boolean;
+BEGIN
+    INSERT INTO @schema@.handler (name)
+    SELECT n FROM unnest(names) n WHERE (SELECT true FROM @schema@.handler WHERE name = n) IS NULL ORDER BY n
+    ON CONFLICT DO NOTHING;
+    UPDATE @schema@.handler
+    SET seen_at = now(), is_outdated = false, since = CASE WHEN seen_at > now() - interval '1 minute' THEN since ELSE now() END
+    WHERE name = ANY (ARRAY(
+        SELECT name FROM @schema@.handler WHERE name = ANY (names) AND (seen_at < now() - interval '1 second' OR is_outdated)
+        FOR UPDATE SKIP LOCKED));
+
+    FOR m IN
+        SELECT * FROM @schema@.inbox WHERE claim IS NOT NULL AND run_at <= clock_timestamp() AND name = ANY (names)
+        FOR UPDATE SKIP LOCKED
+    LOOP
+        database_was_steady := pg_postmaster_start_time() < m.claimed_at AND NOT EXISTS (
+            SELECT FROM @schema@.lease
+            WHERE steady_since > m.claimed_at OR expires_at BETWEEN m.claimed_at AND clock_timestamp());
+        IF m.suspect AND database_was_steady THEN
+            PERFORM @schema@.fail(m.id, m.claim, 'its worker died or stopped answering, more than once, while it ran');
+        END IF;
+        UPDATE @schema@.inbox SET claim = NULL, suspect = true WHERE id = m.id AND NOT dead;
+    END LOOP;
+    RETURN EXISTS (
+        SELECT FROM @schema@.inbox WHERE suspect AND claim IS NULL AND run_at <= clock_timestamp() AND name = ANY (names));
+END $$;
+
+-- One part of an idempotency key. With the separator escaped, different parts never make the same key.
+CREATE OR REPLACE FUNCTION @schema@.key_part(part text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN replace(replace(part, '%', '%25'), ':', '%3A');
+
+-- Claims rows that can run now. Commit this before handling them.
+--
+--   alone     the caller's process runs nothing else, so it can be given a suspect
+--   since     skips rows that were ready before then, and with them the deleted ones that an old snapshot keeps
+--   commands  the names whose `reply_to` the caller answers, through whichever exchange they came
+--   protocol  the version of these functions that the caller was written for. Callers of 0.1.0 pass none
+CREATE OR REPLACE FUNCTION @schema@.claim(
+    names text[], max_rows integer DEFAULT 1, hold interval DEFAULT '30 seconds', alone boolean DEFAULT true,
+    since timestamptz DEFAULT NULL, commands text[] DEFAULT '{}', protocol integer DEFAULT 1
+) RETURNS SETOF @schema@.claimed LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    token uuid := gen_random_uuid();
+    moment timestamptz;
+    ids bigint[];
+    oldest timestamptz;
+BEGIN
+    -- Such a worker would fail on every message, and each failure would use an attempt.
+    IF protocol IS DISTINCT FROM 2 THEN
+        RAISE 'outbox: this worker was written for another release: upgrade it. In SQL, call @schema@.begin_handling in place of @schema@.begin, and pass protocol => 2 to @schema@.claim'
+            USING ERRCODE = 'OB004';
+    ELSIF (max_rows >= 0) IS NOT TRUE THEN
+        PERFORM @schema@.reject('max_rows', 'must be 0 or more');
+    END IF;
+    IF cardinality(names) > (
+        SELECT count(*) FROM @schema@.handler h
+        WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds' AND NOT is_outdated)
+    THEN
+        PERFORM @schema@.heartbeat(names);
+    END IF;
+    moment := clock_timestamp();
+    IF alone THEN
+        SELECT ARRAY[i.id] INTO ids FROM @schema@.inbox i
+        WHERE i.suspect AND i.claim IS NULL AND run_at <= moment AND i.name = ANY (names)
+        ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED;
+    END IF;
+    IF ids IS NULL THEN
+        -- Names take turns, so that a flood of one does not starve the others. A batch has about 8 MiB at most.
+        SELECT array_agg(id), min(run_at) INTO ids, oldest FROM (
+            SELECT id, run_at, size, sum(size) OVER (ORDER BY turn, run_at, id ROWS UNBOUNDED PRECEDING) AS total
+            FROM unnest(names) wanted, LATERAL (
+                SELECT *, row_number() OVER (ORDER BY run_at, id) AS turn FROM (
+                    SELECT i.id, run_at, octet_length(i.payload) AS size FROM @schema@.inbox i
+                    WHERE i.name = wanted AND run_at BETWEEN coalesce(claim.since, '-infinity') AND moment
+                      AND i.claim IS NULL AND NOT i.suspect
+                    ORDER BY run_at, i.id LIMIT max_rows FOR UPDATE SKIP LOCKED) oldest) ready
+            ORDER BY turn, run_at, id LIMIT max_rows) batch
+        WHERE total - size < 8388608;
+    END IF;
+    IF ids IS NULL THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
+    UPDATE @schema@.inbox i
+    SET claim = token, claimed_at = moment, run_at = moment + hold,
+        -- Some frameworks put a `reply_to` on their events too. So intake cannot tell a request that came
+        -- through another exchange from an event: only its handler can.
+        call = coalesce(i.call, CASE WHEN i.name = ANY (commands) AND i.properties ->> 'reply_to' <> '' AND i.key_has_name
+            THEN @schema@.new_request() END)
+    WHERE i.id = ANY (ids)
+    RETURNING i.id, i.claim, i.name, i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id,
+        i.ordering_key, i.attempts + 1,
+        coalesce(@schema@.format_call(i.call), CASE
+            WHEN i.key_has_name THEN @schema@.key_part(i.sender) || ':' || @schema@.key_part(i.name) || ':' || i.message_id
+            ELSE i.sender || ':' || i.message_id END),
+        @schema@.format_call(i.call), i.saga_id, i.suspect, oldest,
+        -- Only a refusal is retried in a new generation, and a step that was refused has no undo.
+        CASE WHEN (i.call).direction <> 'do'
+            THEN @schema@.format_call(((i.call).origin, (i.call).id, (i.call).step, 'do', 0)::@schema@.call_id) END,
+        i.call, i.event_kind, i.event_call, i.event_outcome, i.event_has_locks;
+END $$;
+
+-- Keeps claims alive under handlers that take long.
+CREATE OR REPLACE FUNCTION @schema@.renew(ids bigint[], claims uuid[], hold interval DEFAULT '30 seconds')
+RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+BEGIN
+    UPDATE @schema@.inbox SET run_at = clock_timestamp() + hold WHERE id = ANY (ARRAY(
+        SELECT (SELECT i.id FROM @schema@.inbox i WHERE i.id = held.id AND (i.claim = held.claim) IS TRUE
+                FOR UPDATE SKIP LOCKED)
+        FROM unnest(ids, claims) held (id, claim)));
+END $$;
+
+CREATE OR REPLACE FUNCTION @schema@.claim_lost() RETURNS @schema@.inbox LANGUAGE plpgsql @indexes_only@ AS $$
+BEGIN
+    RAISE 'outbox: the claim has run out, and another worker has the message: roll back' USING ERRCODE = 'OB002';
+END $$;
+
+-- Locks a claimed row, or fails the transaction if the claim no longer stands.
+CREATE OR REPLACE FUNCTION @schema@.own(id bigint, claim uuid)
+RETURNS @schema@.inbox LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    m @schema@.inbox;
+BEGIN
+    SELECT * INTO m FROM @schema@.inbox i WHERE i.id = own.id FOR UPDATE;
+    RETURN CASE WHEN m.claim = claim THEN m ELSE @schema@.claim_lost() END;
+END $$;
+
+-- Deletes a row and lets the next of its key run. Given a claim that no longer stands, it fails the transaction.
+CREATE OR REPLACE FUNCTION @schema@.remove_from_inbox(finished bigint, held uuid DEFAULT NULL)
+RETURNS @schema@.inbox LANGUAGE plpgsql AS $$
+DECLARE
+    m @schema@.inbox;
+BEGIN
+    DELETE FROM @schema@.inbox WHERE id = finished AND (held IS NULL OR claim = held) RETURNING * INTO m;
+    IF NOT FOUND AND held IS NOT NULL THEN
+        RETURN @schema@.claim_lost();
+    END IF;
+    IF m.waits_for IS NOT NULL THEN
+        PERFORM @schema@.wake(m.waits_for);
+    END IF;
+    IF m.next IS NOT NULL THEN
+        UPDATE @schema@.inbox SET run_at = clock_timestamp() WHERE id = m.next;
+    END IF;
+    RETURN m;
+END $$;
+
+-- Gives a row back, to run after `delay`. It uses no attempt.
+CREATE OR REPLACE FUNCTION @schema@.postpone(id bigint, claim uuid, delay interval DEFAULT '0')
+RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    m @schema@.inbox;
+BEGIN
+    UPDATE @schema@.inbox i SET claim = NULL, suspect = false, run_at = clock_timestamp() + coalesce(delay, '0')
+    WHERE i.id = postpone.id AND (i.claim = postpone.claim) IS TRUE RETURNING * INTO m;
+    IF m.waits_for IS NOT NULL THEN
+        PERFORM @schema@.leave_line(m);
+    END IF;
+END $$;
+
+-- Counts an attempt. Call it after rolling the handler's transaction back.
+CREATE OR REPLACE FUNCTION @schema@.fail(
+    id bigint, claim uuid, error text, reason text DEFAULT 'handler_failed',
+    max_attempts integer DEFAULT NULL, retry_base interval DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    m @schema@.inbox;
+BEGIN
+    IF (reason IN ('handler_failed', 'undecodable')) IS NOT TRUE THEN
+        PERFORM @schema@.reject('reason', 'must be handler_failed or undecodable');
+    END IF;
+    UPDATE @schema@.inbox i
+    SET claim = NULL, suspect = false, attempts = attempts + 1, error = left(coalesce(fail.error, ''), 2000),
+        run_at = clock_timestamp() + @schema@.backoff(attempts + 1, retry_base)
+    WHERE i.id = fail.id AND (i.claim = fail.claim) IS TRUE RETURNING * INTO m;
+    IF m.waits_for IS NOT NULL THEN
+        PERFORM @schema@.leave_line(m);
+    END IF;
+    IF m.attempts >= coalesce(max_attempts, (SELECT s.max_attempts FROM @schema@.service s)) THEN
+        PERFORM @schema@.give_up(m, reason);
+    END IF;
+END $$;

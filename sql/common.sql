@@ -1,0 +1,46 @@
+-- Small helpers that the other files share.
+
+-- Refuses a caller's argument. The error names the field and never quotes its value.
+CREATE OR REPLACE FUNCTION @schema@.reject(field text, problem text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'outbox: % %', field, problem USING ERRCODE = 'invalid_parameter_value', COLUMN = field;
+END $$;
+
+CREATE OR REPLACE FUNCTION @schema@.check_name(field text, value text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF value IS NULL THEN
+        PERFORM @schema@.reject(field, 'is NULL: give it a value');
+    ELSIF octet_length(value) > 255 THEN
+        PERFORM @schema@.reject(field, format('has %s bytes: shorten it to 255 or fewer', octet_length(value)));
+    END IF;
+END $$;
+
+-- Fails unless the schema still serves a program that was built for this version of it.
+CREATE OR REPLACE FUNCTION @schema@.check_served(built_for integer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM @schema@.migration WHERE coalesce(serves, version) > built_for) THEN
+        RAISE 'outbox: a newer release has migrated the schema: upgrade this program' USING ERRCODE = 'OB004';
+    END IF;
+END $$;
+
+-- The wait after the nth failure: it doubles up to 5 minutes, and jitter takes up to a quarter off.
+CREATE OR REPLACE FUNCTION @schema@.backoff(failures integer, base interval DEFAULT NULL) RETURNS interval
+LANGUAGE sql AS $$
+    SELECT make_interval(secs => (1 - random() / 4) * least(first * 2 ^ least(failures - 1, 40), greatest(first, 300)))
+    FROM (SELECT extract(epoch FROM coalesce(base, retry_base))::float8 FROM @schema@.service) s (first)
+$$;
+
+CREATE OR REPLACE FUNCTION @schema@.rfc3339(moment timestamptz) RETURNS text LANGUAGE sql STABLE
+RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
+
+-- Whether a header has a time before `moment`. Times in our format sort as text, which cannot fail.
+CREATE OR REPLACE FUNCTION @schema@.is_before(header text, moment timestamptz) RETURNS boolean LANGUAGE sql STABLE
+RETURN (header LIKE '____-__-__T__:__:__.______Z' AND header COLLATE "C" < @schema@.rfc3339(moment)) IS TRUE;
+
+-- Records that messages were dropped on purpose, for the metric outbox_dropped_total.
+CREATE OR REPLACE FUNCTION @schema@.count_dropped(reason text, count bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF count > 0 THEN
+        INSERT INTO @schema@.dropped (reason, count) VALUES (reason, count);
+    END IF;
+END $$;
