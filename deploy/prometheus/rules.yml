@@ -31,6 +31,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The relay of {{ $labels.outbox_service }} cannot reach RabbitMQ. Next: outbox-relay doctor"
+      - alert: OutboxNameInUse
+        expr: max by (outbox_service) (outbox_name_in_use) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Another database uses the name {{ $labels.outbox_service }}, so a relay waits. Next: outbox-relay status"
       - alert: OutboxOldOutbox
         expr: max by (outbox_service) (outbox_pending_oldest_seconds) > 300
         labels: { severity: warning }

@@ -8,6 +8,7 @@ pub mod http;
 pub mod process;
 pub mod proxy;
 pub mod python;
+pub mod release;
 pub mod sandbox;
 pub mod servers;
 pub mod shop;
@@ -50,4 +51,6 @@ mod manual {
     }
     pages!(adopting: "docs/adopting.md", async_drivers: "docs/async.md",
         sending: "docs/sending.md", receiving: "docs/receiving.md", sagas: "docs/sagas.md", testing: "docs/testing.md", isolation: "docs/isolation.md");
+    // A program that follows a released manual keeps compiling.
+    pages!(first_release: "tools/tests/released/0.1.0.md");
 }

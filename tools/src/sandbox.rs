@@ -105,7 +105,11 @@ impl Sandbox {
 
     /// Another service, which can exchange messages with this one.
     pub fn neighbour(&self, service: &str) -> Self {
-        Self::in_host(self.host.clone(), service).migrated()
+        self.empty_neighbour(service).migrated()
+    }
+
+    pub fn empty_neighbour(&self, service: &str) -> Self {
+        Self::in_host(self.host.clone(), service)
     }
 
     fn in_host(host: Arc<VirtualHost>, service: &str) -> Self {

@@ -22,7 +22,7 @@ fn main() -> Result<(), outbox_lib::BoxError> {
         // Fails with `Conflict` if someone else has changed the row since it was read.
         let (_, balance, _): (i64, i64, i64) =
             users::table.find(id).at_version(version).update(conn, users::balance.eq(users::balance + 100))?;
-        BalanceChanged { user_id: id, balance }.ordered_by(id).enqueue(conn)
+        BalanceChanged { user_id: id, balance }.ordered_by(format!("user:{id}")).enqueue(conn)
     })?;
     Ok(())
 }

@@ -65,13 +65,18 @@ fn the_timers_marker_does_not_overtake_a_reply_of_any_priority() {
     for priority in [0, 9] {
         let stage = Stage::new(Saga::<Vec<i64>>::named("trip").step("a", says("a")).retries(0).finish());
         let command = stage.expect("a");
-        // While intake is held up, a backlog of that priority forms in front of the reply.
+        // While intake is held up, a backlog of that priority forms in front of the reply. Then it drains slowly.
         let mut holder = stage.sandbox.connect();
-        holder.batch_execute("BEGIN; LOCK outbox.seen").unwrap();
+        holder.batch_execute("SELECT pg_advisory_lock(1)").unwrap();
+        stage.sandbox.run(
+            "CREATE FUNCTION slowly() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN PERFORM pg_advisory_xact_lock(1), pg_sleep(0.1); RETURN NULL; END';
+             CREATE TRIGGER slowly BEFORE INSERT ON outbox.seen EXECUTE FUNCTION slowly()",
+        );
         let sender = stage.sandbox.neighbour("sender");
         sender.run(&format!(
             "SELECT count(outbox.enqueue('orders', '', 'outbox.commands', properties => '{{\"priority\": {priority}}}'))
-             FROM generate_series(1, 12000)"
+             FROM generate_series(1, 6000)"
         ));
         let _senders_relay = sender.relay();
         crate::wait_until_sent(&sender);
@@ -86,7 +91,7 @@ fn the_timers_marker_does_not_overtake_a_reply_of_any_priority() {
         let before = stage.client.depth("outbox.orders");
         stage.time_out();
         wait_until("a marker", || stage.client.depth("outbox.orders") > before);
-        holder.batch_execute("COMMIT").unwrap();
+        drop(holder);
         let ended = stage.saga.wait(&stage.sandbox.pool(), 1, std::time::Duration::from_secs(60)).unwrap();
         assert_eq!(ended.state, State::Completed, "at priority {priority}");
     }

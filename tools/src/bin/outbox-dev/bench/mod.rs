@@ -5,6 +5,7 @@ mod drain;
 mod growth;
 mod handling;
 mod latency;
+mod migration;
 mod peers;
 mod report;
 mod wide;
@@ -32,7 +33,7 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 12] = [
+const BENCHMARKS: [(&str, Benchmark); 13] = [
     ("drain", drain::against_peers),
     ("latency", latency::steady),
     ("idle", latency::idle),
@@ -44,6 +45,7 @@ const BENCHMARKS: [(&str, Benchmark); 12] = [
     ("failover", latency::failover),
     ("growth", growth::rates),
     ("operator", growth::operator),
+    ("migration", migration::run),
     ("wide", wide::run),
 ];
 

@@ -4,6 +4,7 @@ mod bank;
 mod chaos;
 pub mod delivery;
 mod sagas;
+mod upgrade;
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::SeqCst},
@@ -23,6 +24,8 @@ enum Name {
     Sagas,
     /// Transfers both ways between few accounts, under locks
     Bank,
+    /// The shop on release 0.1.0, upgraded one service at a time, with no faults
+    Upgrade,
 }
 
 #[derive(clap::Args)]
@@ -51,6 +54,7 @@ pub fn run(args: &Args) -> bool {
         Name::Delivery => delivery::run(args),
         Name::Sagas => sagas::run(args),
         Name::Bank => bank::run(args),
+        Name::Upgrade => upgrade::run(args),
     }
 }
 
