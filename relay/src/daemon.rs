@@ -3,6 +3,7 @@
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use anyhow::Result;
+use chrono::{DateTime, Utc};
 use outbox_lib::{schema, sql, sql::Trouble};
 use tokio::{
     select,
@@ -46,7 +47,8 @@ pub struct Term {
     pub chores: Database,
     pub ownership: watch::Sender<Ownership>,
     pub intake: Cell<Intake>,
-    pub heard: watch::Sender<timers::Heard>,
+    /// Whatever had reached this service's queue by this time has been stored.
+    pub heard_until: watch::Sender<DateTime<Utc>>,
     /// Whether the subscriptions have been bound once.
     pub subscribed: watch::Sender<bool>,
     stopping: watch::Sender<bool>,
@@ -231,7 +233,7 @@ async fn try_term(relay: &Rc<Relay>, lease: &mut Lease, has_broker: bool) -> Res
             Ownership::Waiting
         }),
         intake: Cell::default(),
-        heard: watch::Sender::default(),
+        heard_until: watch::Sender::new(DateTime::UNIX_EPOCH),
         subscribed: watch::Sender::new(relay.settings.layout.publish_only),
         stopping: watch::Sender::new(false),
     }))

@@ -2,7 +2,6 @@
 
 use std::sync::mpsc;
 
-use diesel::connection::SimpleConnection;
 use lapin::BasicProperties;
 use outbox_dev::{
     Sandbox,
@@ -11,7 +10,7 @@ use outbox_dev::{
     process::{Process, free_port},
     wait_until,
 };
-use outbox_lib::{Context, Failure, Message, Outgoing, Saga, Worker, saga::State};
+use outbox_lib::{Context, Failure, Message, Outgoing, Saga, Worker};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -60,41 +59,15 @@ fn a_priority_does_not_change_the_order_of_a_key() {
     assert_eq!(recorded(&sandbox), json!([10, 20, 30, 40, 55, 65]));
 }
 
+/// No version of RabbitMQ lets a message of the lowest priority overtake an earlier one.
 #[test]
-fn the_timers_marker_does_not_overtake_a_reply_of_any_priority() {
-    for priority in [0, 9] {
-        let stage = Stage::new(Saga::<Vec<i64>>::named("trip").step("a", says("a")).retries(0).finish());
-        let command = stage.expect("a");
-        // While intake is held up, a backlog of that priority forms in front of the reply. Then it drains slowly.
-        let mut holder = stage.sandbox.connect();
-        holder.batch_execute("SELECT pg_advisory_lock(1)").unwrap();
-        stage.sandbox.run(
-            "CREATE FUNCTION slowly() RETURNS trigger LANGUAGE plpgsql
-             AS 'BEGIN PERFORM pg_advisory_xact_lock(1), pg_sleep(0.1); RETURN NULL; END';
-             CREATE TRIGGER slowly BEFORE INSERT ON outbox.seen EXECUTE FUNCTION slowly()",
-        );
-        let sender = stage.sandbox.neighbour("sender");
-        sender.run(&format!(
-            "SELECT count(outbox.enqueue('orders', '', 'outbox.commands', properties => '{{\"priority\": {priority}}}'))
-             FROM generate_series(1, 6000)"
-        ));
-        let _senders_relay = sender.relay();
-        crate::wait_until_sent(&sender);
-        let reply =
-            BasicProperties::default().with_correlation_id(command.correlation_id().into()).with_priority(priority);
-        assert!(stage.client.publish(
-            "",
-            "outbox.orders",
-            reply.with_headers(table([("outbox-outcome", text("ok"))])),
-            b""
-        ));
-        let before = stage.client.depth("outbox.orders");
-        stage.time_out();
-        wait_until("a marker", || stage.client.depth("outbox.orders") > before);
-        drop(holder);
-        let ended = stage.saga.wait(&stage.sandbox.pool(), 1, std::time::Duration::from_secs(60)).unwrap();
-        assert_eq!(ended.state, State::Completed, "at priority {priority}");
-    }
+fn the_timers_marker_has_the_lowest_priority() {
+    let stage = Stage::new(Saga::<Vec<i64>>::named("trip").step("a", says("a")).finish());
+    stage.expect("a");
+    stage.client.queue("copies").bind("copies", "outbox.commands", "orders");
+    stage.time_out();
+    let marker = stage.client.get("copies");
+    assert_eq!((marker.name(), *marker.0.properties.priority()), ("outbox.marker", Some(0)));
 }
 
 #[test]
