@@ -55,19 +55,21 @@ BEGIN
         PERFORM @schema@.check_payload(body);
     END IF;
     UPDATE @schema@.barrier b
-    SET state = outcome, generation = greatest(generation, (m.call).generation), reply = body, content_type = answer.content_type,
-        saved_command = CASE WHEN direction <> 'do' OR outcome <> 'ok' THEN saved_command END
+    SET state = outcome, generation = greatest(generation, (m.call).generation), reply = body,
+        content_type = answer.content_type, saved_command = CASE WHEN direction <> 'do'
+            OR outcome <> 'ok' THEN saved_command END
     WHERE step = own.step AND direction = own.direction;
     PERFORM @schema@.send_reply(m, outcome, content_type, body);
 
     IF outcome = 'ok' AND own.direction = 'do' AND (own.undone OR was_refused) THEN
-        INSERT INTO @schema@.alert (reason, name) VALUES ('late_success', m.name || ' (' || @schema@.format_call(m.call) || ')');
+        INSERT INTO @schema@.alert (reason, name)
+        VALUES ('late_success', m.name || ' (' || @schema@.format_call(m.call) || ')');
         undo := (SELECT saved_command FROM @schema@.barrier WHERE step = own.step AND direction = 'undo');
         IF undo.sender IS NOT NULL THEN
             INSERT INTO @schema@.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type,
                 headers, properties, payload)
-            VALUES (clock_timestamp(), ('saga', (m.call).id, (m.call).step, 'undo-again', 0)::@schema@.call_id, undo.sender,
-                gen_random_uuid(), undo.name, undo.exchange, undo.routing_key, undo.content_type,
+            VALUES (clock_timestamp(), ('saga', (m.call).id, (m.call).step, 'undo-again', 0)::@schema@.call_id,
+                undo.sender, gen_random_uuid(), undo.name, undo.exchange, undo.routing_key, undo.content_type,
                 undo.headers - 'outbox-expires', undo.properties, undo.payload);
         END IF;
     END IF;
@@ -88,7 +90,8 @@ BEGIN
     -- The usual call: begin_handling has just made its record, and nothing else has happened to it.
     UPDATE @schema@.barrier b SET state = 'ok', reply = complete.reply, content_type = complete.content_type
     WHERE step = @schema@.barrier_key(m.call) AND direction = 'do'
-      AND ((m.call).direction = 'do' AND (m.call).generation = 0 AND state = 'none' AND NOT undone AND touched_at = now()
+      AND ((m.call).direction = 'do' AND (m.call).generation = 0 AND state = 'none' AND NOT undone
+          AND touched_at = now()
            AND octet_length(complete.reply) <= 1024 AND octet_length(complete.content_type) <= 255) IS TRUE;
     IF FOUND THEN
         PERFORM @schema@.send_reply(m, 'ok', content_type, reply);
@@ -99,7 +102,8 @@ BEGIN
     THEN
         PERFORM @schema@.check_name('content_type', content_type), @schema@.answer(m, 'ok', content_type, reply);
     ELSE
-        RAISE 'outbox: call @schema@.begin_handling first, in the same transaction, so that a command takes effect only once';
+        RAISE 'outbox: call @schema@.begin_handling first, in the same transaction, '
+            'so that a command takes effect only once';
     END IF;
 END $$;
 
@@ -129,7 +133,8 @@ BEGIN
     IF (m.call).direction = 'do' THEN
         m.payload := '';
     END IF;
-    UPDATE @schema@.barrier SET state = 'deferred', saved_command = @schema@.save_command(m), generation = (m.call).generation
+    UPDATE @schema@.barrier
+    SET state = 'deferred', saved_command = @schema@.save_command(m), generation = (m.call).generation
     WHERE step = @schema@.barrier_key(m.call) AND direction = (m.call).direction AND state IN ('none', 'open');
     PERFORM @schema@.remove_from_inbox(id);
 END $$;
@@ -154,7 +159,8 @@ BEGIN
     IF own.state = 'ok' THEN
         RETURN false;
     ELSIF (own.saved_command).sender IS NULL OR own.state = 'none' OR (m.call).generation > own.generation THEN
-        PERFORM @schema@.reject('token', 'names no command that waits for an answer: pass the reply token that its handler got');
+        PERFORM @schema@.reject('token',
+            'names no command that waits for an answer: pass the reply token that its handler got');
     END IF;
     m.sender := (own.saved_command).sender;
     m.message_id := (own.saved_command).message_id;

@@ -35,7 +35,8 @@ END $$;
 
 -- The barrier's rules, as a pure function: what to do with a call, given its step's row and its own.
 CREATE OR REPLACE FUNCTION @schema@.verdict(
-    first @schema@.barrier, own @schema@.barrier, generation integer, attempt_is_live boolean, expired boolean, released boolean
+    first @schema@.barrier, own @schema@.barrier, generation integer, attempt_is_live boolean, expired boolean,
+    released boolean
 ) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN (own).state = 'ok' THEN 'repeat'
@@ -79,7 +80,8 @@ BEGIN
           AND NOT @schema@.is_before(i.headers ->> 'outbox-expires', statement_timestamp())
           AND (SELECT true FROM @schema@.released WHERE saga_id = (i.call).id) IS NULL
         ON CONFLICT DO NOTHING RETURNING step)
-    SELECT @schema@.act_for((i.call).id, 'do', i.id) INTO verdict FROM recorded, @schema@.inbox i WHERE i.id = begin_handling.id;
+    SELECT @schema@.act_for((i.call).id, 'do', i.id) INTO verdict FROM recorded, @schema@.inbox i
+    WHERE i.id = begin_handling.id;
     IF FOUND THEN
         RETURN true;
     END IF;

@@ -18,7 +18,8 @@ RETURN CASE
 END;
 
 CREATE OR REPLACE FUNCTION @schema@.format_call(call @schema@.call_id) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN (call).origin || ':' || (call).id::text || ':' || (call).step || ':' || (call).direction || ':' || (call).generation::text;
+RETURN (call).origin || ':' || (call).id::text || ':' || (call).step
+    || ':' || (call).direction || ':' || (call).generation::text;
 
 CREATE OR REPLACE FUNCTION @schema@.new_request() RETURNS @schema@.call_id LANGUAGE sql
 RETURN ('request', gen_random_uuid(), '-', 'do', 0)::@schema@.call_id;

@@ -17,9 +17,11 @@ BEGIN
     SELECT n FROM unnest(names) n WHERE (SELECT true FROM @schema@.handler WHERE name = n) IS NULL ORDER BY n
     ON CONFLICT DO NOTHING;
     UPDATE @schema@.handler
-    SET seen_at = now(), is_outdated = false, since = CASE WHEN seen_at > now() - interval '1 minute' THEN since ELSE now() END
+    SET seen_at = now(), is_outdated = false,
+        since = CASE WHEN seen_at > now() - interval '1 minute' THEN since ELSE now() END
     WHERE name = ANY (ARRAY(
-        SELECT name FROM @schema@.handler WHERE name = ANY (names) AND (seen_at < now() - interval '1 second' OR is_outdated)
+        SELECT name FROM @schema@.handler
+        WHERE name = ANY (names) AND (seen_at < now() - interval '1 second' OR is_outdated)
         FOR UPDATE SKIP LOCKED));
 
     FOR m IN
@@ -35,7 +37,8 @@ BEGIN
         UPDATE @schema@.inbox SET claim = NULL, suspect = true WHERE id = m.id AND NOT dead;
     END LOOP;
     RETURN EXISTS (
-        SELECT FROM @schema@.inbox WHERE suspect AND claim IS NULL AND run_at <= clock_timestamp() AND name = ANY (names));
+        SELECT FROM @schema@.inbox
+        WHERE suspect AND claim IS NULL AND run_at <= clock_timestamp() AND name = ANY (names));
 END $$;
 
 -- One part of an idempotency key. With the separator escaped, different parts never make the same key.
@@ -60,7 +63,8 @@ DECLARE
 BEGIN
     -- Such a worker would fail on every message, and each failure would use an attempt.
     IF protocol IS DISTINCT FROM 2 THEN
-        RAISE 'outbox: this worker was written for another release: upgrade it. In SQL, call @schema@.begin_handling in place of @schema@.begin, and pass protocol => 2 to @schema@.claim'
+        RAISE 'outbox: this worker was written for another release: upgrade it. '
+            'In SQL, call @schema@.begin_handling in place of @schema@.begin, and pass protocol => 2 to @schema@.claim'
             USING ERRCODE = 'OB004';
     ELSIF (max_rows >= 0) IS NOT TRUE THEN
         PERFORM @schema@.reject('max_rows', 'must be 0 or more');
@@ -98,13 +102,15 @@ BEGIN
     SET claim = token, claimed_at = moment, run_at = moment + hold,
         -- Some frameworks put a `reply_to` on their events too. So intake cannot tell a request that came
         -- through another exchange from an event: only its handler can.
-        call = coalesce(i.call, CASE WHEN i.name = ANY (commands) AND i.properties ->> 'reply_to' <> '' AND i.key_has_name
+        call = coalesce(i.call, CASE
+            WHEN i.name = ANY (commands) AND i.properties ->> 'reply_to' <> '' AND i.key_has_name
             THEN @schema@.new_request() END)
     WHERE i.id = ANY (ids)
     RETURNING i.id, i.claim, i.name, i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id,
         i.ordering_key, i.attempts + 1,
         coalesce(@schema@.format_call(i.call), CASE
-            WHEN i.key_has_name THEN @schema@.key_part(i.sender) || ':' || @schema@.key_part(i.name) || ':' || i.message_id
+            WHEN i.key_has_name
+            THEN @schema@.key_part(i.sender) || ':' || @schema@.key_part(i.name) || ':' || i.message_id
             ELSE i.sender || ':' || i.message_id END),
         @schema@.format_call(i.call), i.saga_id, i.suspect, oldest,
         -- Only a refusal is retried in a new generation, and a step that was refused has no undo.

@@ -7,8 +7,8 @@ RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     INSERT INTO @schema@.dead_letter (origin, place, attempts, reason, error, message_id, name, exchange, routing_key,
         ordering_key, content_type, headers, properties, payload)
-    VALUES ('outbox', p.position, p.attempts, reason, p.error, p.message_id, coalesce(p.name, p.routing_key), p.exchange,
-        p.routing_key, p.ordering_key, p.content_type, p.headers, p.properties, p.payload);
+    VALUES ('outbox', p.position, p.attempts, reason, p.error, p.message_id, coalesce(p.name, p.routing_key),
+        p.exchange, p.routing_key, p.ordering_key, p.content_type, p.headers, p.properties, p.payload);
     INSERT INTO @schema@.alert (reason, name) VALUES (reason, coalesce(p.name, p.routing_key));
     UPDATE @schema@.parked SET state = 'dead', retry_at = NULL, payload = '' WHERE position = p.position;
 END $$;
@@ -43,7 +43,8 @@ BEGIN
     name := '';
     LOOP
         SELECT i.name, run_at INTO name, since FROM @schema@.inbox i
-        WHERE i.name >= ready_names.name AND run_at IS NOT NULL AND claim IS NULL AND NOT suspect ORDER BY i.name, run_at LIMIT 1;
+        WHERE i.name >= ready_names.name AND run_at IS NOT NULL AND claim IS NULL AND NOT suspect
+        ORDER BY i.name, run_at LIMIT 1;
         EXIT WHEN NOT FOUND;
         RETURN NEXT;
         -- The least name after this one: names sort by their bytes, and none has a zero.

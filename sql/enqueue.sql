@@ -106,7 +106,9 @@ BEGIN
             deliver_at := NULL;
         END IF;
         -- Only the relay may append to a key's line in the inbox, so a keyed command takes the broker.
-        IF exchange = 'outbox.commands' AND ordering_key IS NULL AND routing_key = (SELECT s.name FROM @schema@.service s) THEN
+        IF exchange = 'outbox.commands' AND ordering_key IS NULL
+            AND routing_key = (SELECT s.name FROM @schema@.service s)
+        THEN
             PERFORM @schema@.receive(routing_key, message_id, coalesce(nullif(name, ''), routing_key), exchange,
                 routing_key, NULL, content_type, headers, properties, payload, deliver_at);
             RETURN message_id;
@@ -114,7 +116,8 @@ BEGIN
     END IF;
 
     INSERT INTO @schema@.message
-        (due, mandatory, message_id, name, exchange, routing_key, ordering_key, content_type, headers, properties, payload)
+        (due, mandatory, message_id, name, exchange, routing_key, ordering_key, content_type, headers, properties,
+            payload)
     VALUES (coalesce(deliver_at, '-infinity'), coalesce(mandatory, true), message_id, name, exchange, routing_key,
         ordering_key, content_type, headers, properties, payload);
     RETURN message_id;

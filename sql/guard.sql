@@ -34,10 +34,12 @@ BEGIN
     RETURN CASE
         WHEN t.typtype = 'd' THEN @schema@.json_expression(value, t.typbasetype)
         WHEN t.typtype = 'c' THEN format('jsonb_build_object(%s)', (
-            SELECT string_agg(format('%L, %s', attname, @schema@.json_expression(format('(%s).%I', value, attname), atttypid)), ', ')
+            SELECT string_agg(format('%L, %s', attname,
+                @schema@.json_expression(format('(%s).%I', value, attname), atttypid)), ', ')
             FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped))
         WHEN t.typsubscript = 'array_subscript_handler'::regproc THEN format(
-            'to_jsonb(ARRAY(SELECT %s FROM (SELECT unnest(%s)) items (item)))', @schema@.json_expression('item', t.typelem), value)
+            'to_jsonb(ARRAY(SELECT %s FROM (SELECT unnest(%s)) items (item)))',
+            @schema@.json_expression('item', t.typelem), value)
         -- Only a superuser can write a type's output function.
         ELSE format('to_jsonb(concat(%s))', value) END;
 END $$;
@@ -52,7 +54,8 @@ DECLARE
     key_columns text;
     key text;
 BEGIN
-    SELECT string_agg(@schema@.json_expression(format('($1).%I', attname), atttypid), ', ' ORDER BY ordinality) INTO key_columns
+    SELECT string_agg(@schema@.json_expression(format('($1).%I', attname), atttypid), ', ' ORDER BY ordinality)
+    INTO key_columns
     FROM unnest(@schema@.key_of(a_table)) WITH ORDINALITY k (name)
     JOIN pg_attribute ON attrelid = a_table AND attname = k.name;
     IF key_columns IS NOT NULL THEN
@@ -70,7 +73,8 @@ RETURNS @schema@.lock LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 DECLARE
     wanted text := @schema@.resource_of(a_row);
 BEGIN
-    RETURN (SELECT l FROM @schema@.lock l WHERE resource = wanted AND saga_id::text IS DISTINCT FROM @schema@.acting_saga());
+    RETURN (SELECT l FROM @schema@.lock l
+        WHERE resource = wanted AND saga_id::text IS DISTINCT FROM @schema@.acting_saga());
 END $$;
 
 -- Locks a row of a protected table: SELECT outbox.lock_row(a) FROM accounts a WHERE id = 7.
@@ -81,11 +85,13 @@ DECLARE
         WHERE tgrelid = a_table AND tgname = 'outbox_guard' AND tgenabled <> 'D');
 BEGIN
     IF version_column IS NULL THEN
-        PERFORM @schema@.reject(a_table::text, format('is not protected, so its locks would stop nobody: run SELECT @schema@.protect(%L)', a_table));
+        PERFORM @schema@.reject(a_table::text,
+            format('is not protected, so its locks would stop nobody: run SELECT @schema@.protect(%L)', a_table));
     END IF;
     -- The trigger raises the version, so a writer with an older snapshot conflicts.
     EXECUTE format('UPDATE %s t SET %2$I = t.%2$I WHERE %3$s', a_table, version_column,
-        (SELECT string_agg(format('t.%1$I = ($1).%1$I', key), ' AND ') FROM unnest(@schema@.key_of(a_table)) key)) USING a_row;
+        (SELECT string_agg(format('t.%1$I = ($1).%1$I', key), ' AND ') FROM unnest(@schema@.key_of(a_table)) key))
+            USING a_row;
     PERFORM @schema@.take_lock(@schema@.resource_of(a_row));
     RETURN true;
 END $$;
@@ -112,10 +118,12 @@ BEGIN
         RETURN OLD;
     ELSIF TG_OP = 'UPDATE' THEN
         IF NOT EXISTS (
-            SELECT FROM pg_attribute WHERE attrelid = TG_RELID AND attname = TG_ARGV[0]::name AND @schema@.is_built_in(atttypid))
+            SELECT FROM pg_attribute
+            WHERE attrelid = TG_RELID AND attname = TG_ARGV[0]::name AND @schema@.is_built_in(atttypid))
         THEN
             PERFORM @schema@.reject(@schema@.table_name(TG_RELID), format(
-                'has no integer or bigint column %I any more: run @schema@.protect again, with its version column', TG_ARGV[0]));
+                'has no integer or bigint column %I any more: run @schema@.protect again, with its version column',
+                TG_ARGV[0]));
         END IF;
         EXECUTE format('SELECT ($1).%1$I, ($2).%1$I', TG_ARGV[0]) INTO old_version, new_version USING OLD, NEW;
         IF new_version <= old_version THEN
@@ -138,7 +146,8 @@ BEGIN
         PERFORM @schema@.raise_locked(held.resource, held.saga_name, held.saga_id);
     -- TRUNCATE also removes rows that were locked after the transaction's snapshot was taken.
     ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
-        PERFORM @schema@.reject(whole_table, 'is protected, and this snapshot may miss its locks: truncate it at READ COMMITTED');
+        PERFORM @schema@.reject(whole_table,
+            'is protected, and this snapshot may miss its locks: truncate it at READ COMMITTED');
     END IF;
     RETURN NULL;
 END $$;
@@ -154,7 +163,8 @@ BEGIN
     ELSIF NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = a_table AND attname = version_column AND attnotnull
                       AND atttypid IN ('integer'::regtype, 'bigint'::regtype))
     THEN
-        PERFORM @schema@.reject(a_table::text, format('has no integer or bigint NOT NULL column %I: add one, or pass its name', version_column));
+        PERFORM @schema@.reject(a_table::text,
+            format('has no integer or bigint NOT NULL column %I: add one, or pass its name', version_column));
     END IF;
     EXECUTE format('CREATE OR REPLACE TRIGGER outbox_guard BEFORE INSERT OR UPDATE OR DELETE ON %s
         FOR EACH ROW EXECUTE FUNCTION @schema@.guard(%L)', a_table, version_column);

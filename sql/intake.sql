@@ -38,7 +38,8 @@ BEGIN
         SELECT *, exchange IN ('', 'outbox.commands') AS is_addressed,
             CASE WHEN exchange IN ('', 'outbox.commands') AND starts_with(properties ->> 'correlation_id', 'saga:')
                 THEN @schema@.parse_call(properties ->> 'correlation_id') END AS saga_call,
-            CASE WHEN name = 'outbox.release' AND headers ->> 'outbox-saga-id' ~ '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$'
+            CASE WHEN name = 'outbox.release'
+                AND headers ->> 'outbox-saga-id' ~ '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$'
                 THEN (headers ->> 'outbox-saga-id')::uuid END AS released_saga
         FROM unnest(deliveries) WITH ORDINALITY
     ), classified AS MATERIALIZED (
@@ -85,8 +86,8 @@ BEGIN
             FROM fresh f WHERE f.key IS NOT NULL GROUP BY f.sender, f.key) line
         WHERE i.id = ANY (line.tail) RETURNING line.first_new
     ), stored AS (
-        INSERT INTO @schema@.inbox (id, next, run_at, call, sender, message_id, name, exchange, routing_key, ordering_key,
-            content_type, headers, properties, payload)
+        INSERT INTO @schema@.inbox (id, next, run_at, call, sender, message_id, name, exchange, routing_key,
+            ordering_key, content_type, headers, properties, payload)
         OVERRIDING SYSTEM VALUE
         SELECT id, CASE WHEN key IS NOT NULL THEN lead(id) OVER line END,
             CASE WHEN key IS NULL OR lag(id) OVER line IS NULL AND id NOT IN (SELECT first_new FROM appended_to_lines)
@@ -130,8 +131,10 @@ BEGIN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
     PERFORM @schema@.receive_all(ARRAY(
-        SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties, payload)::@schema@.delivery
-        FROM unnest(senders, message_ids, names, exchanges, routing_keys, content_types, all_headers, all_properties, payloads, deaths)
+        SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties,
+            payload)::@schema@.delivery
+        FROM unnest(senders, message_ids, names, exchanges, routing_keys, content_types, all_headers, all_properties,
+            payloads, deaths)
             d (sender, id, name, exchange, routing_key, type, headers, properties, payload, death)
         WHERE death IS NULL));
     IF array_remove(deaths, NULL) <> '{}' THEN
@@ -147,6 +150,7 @@ CREATE OR REPLACE FUNCTION @schema@.runnable(most integer) RETURNS bigint LANGUA
 BEGIN
     RETURN (SELECT count(*) FROM (
         SELECT FROM @schema@.handler h, LATERAL (
-            SELECT FROM @schema@.inbox WHERE name = h.name AND run_at <= now() AND claim IS NULL AND NOT suspect LIMIT most) ready
+            SELECT FROM @schema@.inbox
+            WHERE name = h.name AND run_at <= now() AND claim IS NULL AND NOT suspect LIMIT most) ready
         WHERE seen_at > now() - interval '15 seconds' LIMIT most) counted);
 END $$;

@@ -2,8 +2,9 @@
 
 -- Returns a new fence if the lease is free, or is still held under `last_fence`. A relay that
 -- `has_broker` also takes it from one that has not.
-CREATE OR REPLACE FUNCTION @schema@.take_lease(built_for integer, last_fence bigint, length interval, has_broker boolean)
-RETURNS bigint LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION @schema@.take_lease(
+    built_for integer, last_fence bigint, length interval, has_broker boolean
+) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     -- Fences follow the clock, so a database that lost its last commits does not repeat one.
     by_clock bigint := extract(epoch FROM clock_timestamp()) * 1e6;
@@ -40,7 +41,8 @@ BEGIN
     END IF;
 END $$;
 
--- For a read, which need not keep a takeover waiting. It spares a relay that wakes from a pause from sending duplicates.
+-- For a read, which need not keep a takeover waiting.
+-- It spares a relay that wakes from a pause from sending duplicates.
 CREATE OR REPLACE FUNCTION @schema@.snapshot_for(held bigint) RETURNS text LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM @schema@.lease WHERE fence = held) THEN
@@ -51,5 +53,6 @@ END $$;
 
 -- Tells this database from any copy of it. A copy has the same rows, but another server or another OID.
 CREATE OR REPLACE FUNCTION @schema@.database_identity() RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT @schema@.rfc3339(pg_postmaster_start_time()) || ' ' || oid FROM pg_database WHERE datname = current_database()
+    SELECT @schema@.rfc3339(pg_postmaster_start_time()) || ' ' || oid FROM pg_database
+    WHERE datname = current_database()
 $$;

@@ -31,7 +31,8 @@ DECLARE
     ahead @schema@.inbox;
 BEGIN
     IF me IS NULL THEN
-        PERFORM @schema@.reject('a lock', 'belongs to a saga: take it in a step''s handler, or in the writes of start_with');
+        PERFORM @schema@.reject('a lock',
+            'belongs to a saga: take it in a step''s handler, or in the writes of start_with');
     ELSIF (octet_length(resource) BETWEEN 1 AND 2000) IS NOT TRUE THEN
         PERFORM @schema@.reject('resource', 'must have 1 to 2000 bytes');
     ELSIF own.state IN ('completed', 'compensated') THEN
@@ -58,7 +59,8 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.first_in_line(resource text)
 RETURNS @schema@.inbox LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
-    RETURN (SELECT i FROM @schema@.inbox i WHERE waits_for = resource AND wait_until > clock_timestamp() ORDER BY waiting_since LIMIT 1);
+    RETURN (SELECT i FROM @schema@.inbox i WHERE waits_for = resource AND wait_until > clock_timestamp()
+        ORDER BY waiting_since LIMIT 1);
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.wake(resource text) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
@@ -96,7 +98,9 @@ BEGIN
             waiting_since = coalesce(waiting_since, moment), run_at = least(until, moment + '500 milliseconds')
         WHERE i.id = m.id;
         PERFORM @schema@.wake(resource), @schema@.wake(nullif(m.waits_for, resource));
-    ELSIF m.headers -> 'outbox-refusable' = 'true' AND (@schema@.lock_barrier(m))[2].state NOT IN ('open', 'deferred') THEN
+    ELSIF m.headers -> 'outbox-refusable' = 'true'
+        AND (@schema@.lock_barrier(m))[2].state NOT IN ('open', 'deferred')
+    THEN
         PERFORM @schema@.refuse(id, claim, reason);
     ELSE
         PERFORM @schema@.fail(id, claim, reason, max_attempts => 1);

@@ -4,8 +4,9 @@
 -- the later messages of its key follow it there.
 
 -- Deletes confirmed messages. The commit need not wait for the disk: losing it only sends them again.
-CREATE OR REPLACE FUNCTION @schema@.remove_sent(fence bigint, dues timestamptz[], positions bigint[], created timestamptz[])
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+CREATE OR REPLACE FUNCTION @schema@.remove_sent(
+    fence bigint, dues timestamptz[], positions bigint[], created timestamptz[]
+) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     PERFORM @schema@.check_fence(fence), set_config('synchronous_commit', 'off', true);
     DELETE FROM @schema@.message WHERE ctid = ANY (ARRAY(
@@ -63,7 +64,8 @@ BEGIN
         RETURNING ordering_key, turn INTO key, its_turn;
         CONTINUE WHEN key IS NULL;
         UPDATE @schema@.parked SET retry_at = now() WHERE position = (
-            SELECT p.position FROM @schema@.parked p WHERE ordering_key = key AND turn > its_turn ORDER BY turn LIMIT 1);
+            SELECT p.position FROM @schema@.parked p WHERE ordering_key = key AND turn > its_turn
+            ORDER BY turn LIMIT 1);
         IF NOT FOUND THEN
             DELETE FROM @schema@.blocked_key WHERE ordering_key = key;
         END IF;
@@ -106,7 +108,8 @@ DECLARE
     address text[] := regexp_match(p.routing_key, '^(?:[a-z]+://)?([^/]*)/(.*)$');
 BEGIN
     IF p.exchange = '' AND address IS NOT NULL THEN
-        UPDATE @schema@.parked SET exchange = address[1], routing_key = address[2], attempts = 0, error = NULL, retry_at = now()
+        UPDATE @schema@.parked
+        SET exchange = address[1], routing_key = address[2], attempts = 0, error = NULL, retry_at = now()
         WHERE position = p.position;
     ELSE
         DELETE FROM @schema@.parked WHERE position = p.position;
@@ -116,14 +119,16 @@ END $$;
 
 -- A plain consumer's queue gave this message up. It goes back after a backoff, or is a dead letter.
 CREATE OR REPLACE FUNCTION @schema@.take_back(
-    queue text, reason text, message_id text, name text, content_type text, headers jsonb, properties jsonb, payload bytea
+    queue text, reason text, message_id text, name text, content_type text, headers jsonb, properties jsonb,
+    payload bytea
 ) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     tries integer := coalesce(substring(headers ->> 'outbox-attempt' FROM '^[0-9]{1,9}$')::integer, 0) + 1;
     again boolean := reason = 'rejected' AND tries < (SELECT max_attempts FROM @schema@.service);
     m @schema@.message;
 BEGIN
-    INSERT INTO @schema@.message (due, message_id, name, exchange, routing_key, content_type, headers, properties, payload)
+    INSERT INTO @schema@.message (due, message_id, name, exchange, routing_key, content_type, headers, properties,
+        payload)
     VALUES (clock_timestamp() + @schema@.backoff(tries), coalesce(message_id, gen_random_uuid()::text), name, '', queue,
         content_type, headers || jsonb_build_object('outbox-attempt', tries), properties, payload)
     RETURNING * INTO m;
@@ -132,6 +137,7 @@ BEGIN
         -- A replay starts counting afresh.
         m.headers := m.headers || '{"outbox-attempt": 0}';
         PERFORM @schema@.move_to_dead_letters(
-            @schema@.insert_parked(m, attempts => tries, error => format('the queue %s gave it up: %s', queue, reason)), reason);
+            @schema@.insert_parked(m, attempts => tries, error => format('the queue %s gave it up: %s', queue, reason)),
+            reason);
     END IF;
 END $$;

@@ -62,19 +62,22 @@ BEGIN
     -- Otherwise a cursor with only skipped rows ahead would pass over them on every read.
     IF cardinality(skip_keys) > 0 THEN
         RETURN QUERY
-        SELECT 'e', due, m.position, created_at, false, '', NULL, '', '', NULL, NULL, NULL::jsonb, NULL::jsonb, 0, ''::bytea
+        SELECT 'e', due, m.position, created_at, false, '', NULL, '', '', NULL, NULL, NULL::jsonb, NULL::jsonb, 0,
+            ''::bytea
         FROM @schema@.message m WHERE (due, m.position) > (after_due, after_position) AND due <= last_due
         ORDER BY due DESC, m.position DESC LIMIT 1;
     END IF;
 END $$;
 
 -- A cheap look for a quiet relay: whether anything may have become ready since the snapshot `seen`.
-CREATE OR REPLACE FUNCTION @schema@.may_have_more(seen pg_snapshot, after_due timestamptz, after_position bigint, server_started timestamptz)
-RETURNS boolean LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+CREATE OR REPLACE FUNCTION @schema@.may_have_more(
+    seen pg_snapshot, after_due timestamptz, after_position bigint, server_started timestamptz
+) RETURNS boolean LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
     RETURN server_started <> pg_postmaster_start_time()
         OR EXISTS (SELECT FROM @schema@.message WHERE xact >= pg_snapshot_xmax(seen))
-        OR EXISTS (SELECT FROM @schema@.message WHERE (due, position) > (after_due, after_position) AND due <= statement_timestamp())
+        OR EXISTS (SELECT FROM @schema@.message
+            WHERE (due, position) > (after_due, after_position) AND due <= statement_timestamp())
         OR EXISTS (SELECT FROM @schema@.parked WHERE retry_at <= statement_timestamp())
         OR EXISTS (SELECT FROM pg_snapshot_xip(seen) x WHERE pg_visible_in_snapshot(x, pg_current_snapshot()));
 END $$;

@@ -10,7 +10,8 @@ DECLARE
     sagas integer;
 BEGIN
     DELETE FROM @schema@.seen WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM @schema@.seen WHERE seen_at < now() - keep_ids ORDER BY seen_at LIMIT batch FOR UPDATE SKIP LOCKED));
+        SELECT ctid FROM @schema@.seen WHERE seen_at < now() - keep_ids ORDER BY seen_at LIMIT batch
+        FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS ids = ROW_COUNT;
 
     DELETE FROM @schema@.released WHERE saga_id = ANY (ARRAY(
@@ -22,7 +23,8 @@ BEGIN
     -- the planner could choose that index for any lookup of a `do` row.
     steps := ARRAY(
         SELECT step FROM @schema@.barrier b WHERE length(direction) = 2 AND touched_at < now() - keep_steps
-        AND NOT EXISTS (SELECT FROM @schema@.barrier owed WHERE owed.step = b.step AND owed.state = 'deferred' AND NOT b.undone OFFSET 0)
+        AND NOT EXISTS (SELECT FROM @schema@.barrier owed
+            WHERE owed.step = b.step AND owed.state = 'deferred' AND NOT b.undone OFFSET 0)
         ORDER BY touched_at LIMIT batch FOR UPDATE SKIP LOCKED);
     IF cardinality(steps) > 0 THEN
         -- The first send was timed by another database's clock, so leave a margin.
@@ -34,7 +36,8 @@ BEGIN
         SELECT id FROM @schema@.saga WHERE ended_at < now() - keep_sagas
         ORDER BY ended_at LIMIT batch FOR UPDATE SKIP LOCKED) old;
 
-    DELETE FROM @schema@.audit WHERE ctid = ANY (ARRAY(SELECT ctid FROM @schema@.audit WHERE at < now() - interval '1 year' LIMIT batch));
+    DELETE FROM @schema@.audit WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM @schema@.audit WHERE at < now() - interval '1 year' LIMIT batch));
     DELETE FROM @schema@.handler WHERE seen_at < now() - interval '30 days';
     RETURN greatest(ids, releases, cardinality(steps), sagas) = batch;
 END $$;
@@ -52,7 +55,8 @@ BEGIN
             WHERE i.name = ready.name AND run_at <= long_ago AND claim IS NULL AND NOT suspect
             ORDER BY run_at LIMIT batch) event
         WHERE ready.name LIKE 'outbox.saga:%' AND event.saga_id IS NOT NULL
-          AND (SELECT true FROM @schema@.handler h WHERE h.name = ready.name AND (seen_at > long_ago OR is_outdated)) IS NULL
+          AND (SELECT true FROM @schema@.handler h
+              WHERE h.name = ready.name AND (seen_at > long_ago OR is_outdated)) IS NULL
           AND (SELECT s.ended_at IS NULL OR s.progress ? 'vouched' OR event.event_has_locks
                FROM @schema@.saga s WHERE s.id = event.saga_id) IS NOT TRUE));
     GET DIAGNOSTICS dropped = ROW_COUNT;

@@ -30,7 +30,8 @@ BEGIN
                 service text, name text, content_type text, headers jsonb),
             unnest(payloads)
         ) s (saga, step, call, seconds, sends_left, service, name, content_type, headers, payload)
-        LEFT JOIN LATERAL (SELECT * FROM @schema@.saga_call c WHERE c.saga_id = s.saga AND c.step = s.step OFFSET 0) last ON true
+        LEFT JOIN LATERAL (
+            SELECT * FROM @schema@.saga_call c WHERE c.saga_id = s.saga AND c.step = s.step OFFSET 0) last ON true
     ), command AS MATERIALIZED (
         SELECT *, gen_random_uuid()::text AS message_id,
             CASE WHEN service <> me THEN nextval('@schema@.message_position_seq') END AS place,
@@ -38,20 +39,21 @@ BEGIN
                 'outbox-expires', @schema@.rfc3339(expires)) AS all_headers
         FROM resolved
     ), to_own_inbox AS (
-        INSERT INTO @schema@.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type, headers,
-            properties, payload)
-        SELECT moment, @schema@.parse_call(call), me, message_id, name, 'outbox.commands', me, content_type, all_headers,
-            jsonb_build_object('correlation_id', call, 'reply_to', my_queue), payload
+        INSERT INTO @schema@.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type,
+            headers, properties, payload)
+        SELECT moment, @schema@.parse_call(call), me, message_id, name, 'outbox.commands', me, content_type,
+            all_headers, jsonb_build_object('correlation_id', call, 'reply_to', my_queue), payload
         FROM command WHERE place IS NULL
     ), to_outbox AS (
-        INSERT INTO @schema@.message (position, message_id, name, exchange, routing_key, content_type, headers, properties, payload)
+        INSERT INTO @schema@.message (position, message_id, name, exchange, routing_key, content_type, headers,
+            properties, payload)
         OVERRIDING SYSTEM VALUE
         SELECT place, message_id, name, 'outbox.commands', service, content_type, all_headers,
             jsonb_build_object('correlation_id', call, 'reply_to', my_queue, 'saga_command', true), payload
         FROM command WHERE place IS NOT NULL
     )
-    INSERT INTO @schema@.saga_call AS c (saga_id, step, deadline, first_sent, expires_at, position, timeout, call, service,
-        message_id, name, content_type, payload)
+    INSERT INTO @schema@.saga_call AS c (saga_id, step, deadline, first_sent, expires_at, position, timeout, call,
+        service, message_id, name, content_type, payload)
     SELECT saga, step, moment + timeout, first_sent, expires, place, timeout, call, service,
         message_id, name, content_type, payload
     FROM command
@@ -60,7 +62,8 @@ BEGIN
         -- An earlier send of the same call may start until its own expiry.
         expires_at = greatest(excluded.expires_at, CASE WHEN c.call = excluded.call THEN c.expires_at END),
         position = excluded.position, timeout = excluded.timeout, call = excluded.call, service = excluded.service,
-        message_id = excluded.message_id, name = excluded.name, content_type = excluded.content_type, payload = excluded.payload;
+        message_id = excluded.message_id, name = excluded.name, content_type = excluded.content_type,
+        payload = excluded.payload;
 END $$;
 
 -- Sets a deadline with no command: a sleep, a wait for a signal, or the whole saga's.
@@ -69,7 +72,8 @@ RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     early_signal bytea;
 BEGIN
-    INSERT INTO @schema@.saga_call (saga_id, step, call, deadline) VALUES (the_saga, step_name, new_call, clock_timestamp() + wait)
+    INSERT INTO @schema@.saga_call (saga_id, step, call, deadline)
+    VALUES (the_saga, step_name, new_call, clock_timestamp() + wait)
     ON CONFLICT (saga_id, step) DO UPDATE SET call = new_call, deadline = excluded.deadline, held_since = NULL
     RETURNING payload INTO early_signal;
     IF early_signal IS NOT NULL THEN
@@ -83,7 +87,8 @@ RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     soon timestamptz := clock_timestamp() + @schema@.backoff(failures, base);
 BEGIN
-    UPDATE @schema@.saga_call SET deadline = least(deadline, soon), timeout = NULL WHERE saga_id = the_saga AND step = step_name;
+    UPDATE @schema@.saga_call SET deadline = least(deadline, soon), timeout = NULL
+    WHERE saga_id = the_saga AND step = step_name;
 END $$;
 
 -- Until when a step's command may still start, or NULL if it no longer can.
@@ -103,10 +108,12 @@ DECLARE
 BEGIN
     FOR late IN SELECT u.*, @schema@.parse_call(u.call) AS parsed FROM unnest(calls, seconds) u (call, seconds) LOOP
         UPDATE @schema@.saga_call
-        SET deadline = coalesce(clock_timestamp() + timeout, deadline), expires_at = expires_at + make_interval(secs => late.seconds)
+        SET deadline = coalesce(clock_timestamp() + timeout, deadline),
+            expires_at = expires_at + make_interval(secs => late.seconds)
         WHERE ctid = (
             SELECT ctid FROM @schema@.saga_call c
-            WHERE saga_id = (late.parsed).id AND step = (late.parsed).step AND (c.call = late.call AND deadline IS NOT NULL) IS TRUE
+            WHERE saga_id = (late.parsed).id AND step = (late.parsed).step
+                AND (c.call = late.call AND deadline IS NOT NULL) IS TRUE
             FOR UPDATE SKIP LOCKED);
     END LOOP;
 END $$;
@@ -127,15 +134,19 @@ END $$;
 
 -- Puts off the due deadlines that are held, and returns the others. A delay of 5 minutes raises an alert.
 CREATE OR REPLACE FUNCTION @schema@.due_calls(max_rows integer)
-RETURNS TABLE (the_saga uuid, step_name text, due timestamptz, through_broker boolean) LANGUAGE plpgsql @indexes_only@ AS $$
+RETURNS TABLE (the_saga uuid, step_name text, due timestamptz, through_broker boolean)
+LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     c @schema@.saga_call;
     held boolean;
     since timestamptz;
 BEGIN
-    FOR c IN SELECT * FROM @schema@.saga_call WHERE deadline <= now() ORDER BY deadline LIMIT max_rows FOR UPDATE SKIP LOCKED LOOP
+    FOR c IN
+        SELECT * FROM @schema@.saga_call WHERE deadline <= now() ORDER BY deadline LIMIT max_rows FOR UPDATE SKIP LOCKED
+    LOOP
         held := @schema@.is_held(c);
-        since := coalesce(c.held_since, CASE WHEN held THEN now() WHEN c.deadline < now() - interval '5 minutes' THEN c.deadline END);
+        since := coalesce(c.held_since,
+            CASE WHEN held THEN now() WHEN c.deadline < now() - interval '5 minutes' THEN c.deadline END);
         IF since < now() - interval '5 minutes' THEN
             INSERT INTO @schema@.alert (reason, name, saga_id)
             SELECT 'saga_delayed', name, id FROM @schema@.saga WHERE id = c.saga_id AND state <> 'stuck';

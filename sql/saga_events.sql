@@ -14,8 +14,9 @@ BEGIN
     RETURN FOUND;
 END $$;
 
-CREATE OR REPLACE FUNCTION @schema@.post_reply(call @schema@.call_id, outcome text, body bytea, has_locks boolean DEFAULT NULL)
-RETURNS boolean LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION @schema@.post_reply(
+    call @schema@.call_id, outcome text, body bytea, has_locks boolean DEFAULT NULL
+) RETURNS boolean LANGUAGE sql AS $$
     SELECT @schema@.post_saga_event((call).id, 'reply', call, body, outcome, has_locks)
 $$;
 

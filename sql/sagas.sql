@@ -28,7 +28,8 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.lock_free_sagas(ids uuid[])
 RETURNS SETOF @schema@.saga LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
-    RETURN QUERY SELECT * FROM @schema@.saga WHERE id = ANY (ids) AND octet_length(data) <= 32768 FOR UPDATE SKIP LOCKED;
+    RETURN QUERY SELECT * FROM @schema@.saga WHERE id = ANY (ids) AND octet_length(data) <= 32768
+    FOR UPDATE SKIP LOCKED;
 END $$;
 
 -- Reads a saga without its row lock, for a move that may run a hook.
@@ -60,7 +61,8 @@ DECLARE
 BEGIN
     IF moves ? 'sagas' THEN
         UPDATE @schema@.saga s
-        SET state = m.state, step = m.step, progress = m.progress, data = coalesce(m.data, s.data), updated_at = clock_timestamp(),
+        SET state = m.state, step = m.step, progress = m.progress, data = coalesce(m.data, s.data),
+            updated_at = clock_timestamp(),
             ended_at = coalesce(ended_at, CASE WHEN m.state IN ('completed', 'compensated') THEN now() END)
         FROM jsonb_to_recordset(moves -> 'sagas') m (id uuid, state text, step text, progress jsonb, data text)
         WHERE s.id = ANY (ARRAY[m.id]);
@@ -70,7 +72,8 @@ BEGIN
         SELECT * FROM jsonb_to_recordset(moves -> 'lines') m (saga uuid, step text, event text, detail text);
     END IF;
     IF moves ? 'closed' THEN
-        UPDATE @schema@.saga_call c SET deadline = NULL FROM jsonb_to_recordset(moves -> 'closed') m (saga uuid, step text)
+        UPDATE @schema@.saga_call c SET deadline = NULL
+        FROM jsonb_to_recordset(moves -> 'closed') m (saga uuid, step text)
         WHERE c.saga_id = ANY (ARRAY[m.saga]) AND (c.step = m.step) IS TRUE;
     END IF;
     IF moves ? 'sends' THEN
@@ -79,20 +82,23 @@ BEGIN
     IF moves ?| '{waits,for_worker}' THEN
         PERFORM @schema@.wait_call(saga, step, call, make_interval(secs => seconds))
         FROM jsonb_to_recordset(moves -> 'waits') m (saga uuid, step text, call text, seconds float8);
-        PERFORM @schema@.post_saga_event(saga::uuid, 'advance') FROM jsonb_array_elements_text(moves -> 'for_worker') saga;
+        PERFORM @schema@.post_saga_event(saga::uuid, 'advance')
+        FROM jsonb_array_elements_text(moves -> 'for_worker') saga;
     END IF;
     IF moves ? 'releases' THEN
         -- A release goes where its step went. The code's own service stands in only once that record is gone.
         PERFORM @schema@.send_release(saga, service) FROM (
             SELECT DISTINCT m.saga, coalesce(
-                (SELECT c.service FROM @schema@.saga_call c WHERE c.saga_id = m.saga AND c.step = m.step), m.service) AS service
+                (SELECT c.service FROM @schema@.saga_call c WHERE c.saga_id = m.saga AND c.step = m.step),
+                    m.service) AS service
             FROM jsonb_to_recordset(moves -> 'releases') m (saga uuid, step text, service text)) destination;
     END IF;
     IF moves ? 'ended' THEN
         ended := ARRAY(SELECT saga FROM jsonb_to_recordset(moves -> 'ended') m (saga uuid));
         DELETE FROM @schema@.saga_call c USING jsonb_to_recordset(moves -> 'ended') m (saga uuid, kept_steps text[])
         WHERE c.saga_id = ANY (ARRAY[m.saga]) AND (c.step <> ALL (m.kept_steps)) IS TRUE;
-        PERFORM @schema@.release(saga_id) FROM (SELECT DISTINCT saga_id FROM @schema@.lock WHERE saga_id = ANY (ended)) holders;
+        PERFORM @schema@.release(saga_id)
+        FROM (SELECT DISTINCT saga_id FROM @schema@.lock WHERE saga_id = ANY (ended)) holders;
     END IF;
 END $$;
 
@@ -136,7 +142,8 @@ BEGIN
     LOOP
         SELECT shape INTO stored FROM @schema@.plan WHERE name = plan_name AND version = plan_version;
         EXIT WHEN FOUND;
-        INSERT INTO @schema@.plan (name, version, shape, definition) VALUES (plan_name, plan_version, plan_shape, plan::jsonb)
+        INSERT INTO @schema@.plan (name, version, shape, definition)
+        VALUES (plan_name, plan_version, plan_shape, plan::jsonb)
         ON CONFLICT DO NOTHING;
     END LOOP;
     IF stored <> plan_shape THEN
@@ -144,7 +151,8 @@ BEGIN
     END IF;
     LOOP
         INSERT INTO @schema@.saga (id, name, key, version, state, step, progress, input, data, trace)
-        VALUES (the_saga, plan_name, the_key, plan_version, 'running', first_step, first_progress, first_data, first_data, its_trace)
+        VALUES (the_saga, plan_name, the_key, plan_version, 'running', first_step, first_progress, first_data,
+            first_data, its_trace)
         ON CONFLICT (name, key) DO NOTHING;
         EXIT WHEN FOUND;
         SELECT json_build_object('exists', json_build_object('id', id, 'input', input)) INTO existing
@@ -173,12 +181,13 @@ BEGIN
     DELETE FROM @schema@.dead_letter WHERE saga_id = the_saga;
     INSERT INTO @schema@.dead_letter (origin, saga_id, attempts, reason, error, message_id, name, exchange, routing_key,
         content_type, headers, properties, payload)
-    VALUES ('saga', the_saga, attempts, 'saga_stuck', error, coalesce(c.message_id, the_saga::text), coalesce(c.name, s.name),
-        'outbox.commands', coalesce(c.service, ''), c.content_type,
+    VALUES ('saga', the_saga, attempts, 'saga_stuck', error, coalesce(c.message_id, the_saga::text),
+        coalesce(c.name, s.name), 'outbox.commands', coalesce(c.service, ''), c.content_type,
         jsonb_strip_nulls(jsonb_build_object('outbox-saga-id', the_saga, 'outbox-step', c.step)),
         jsonb_strip_nulls(jsonb_build_object('correlation_id', c.call)), coalesce(c.payload, ''));
     INSERT INTO @schema@.alert (reason, name, saga_id) VALUES ('saga_stuck', s.name, the_saga);
-    INSERT INTO @schema@.saga_history (saga_id, step, event, detail) VALUES (the_saga, coalesce(step_name, s.step), 'stuck', error);
+    INSERT INTO @schema@.saga_history (saga_id, step, event, detail)
+    VALUES (the_saga, coalesce(step_name, s.step), 'stuck', error);
 END $$;
 
 -- The saga has moved: its dead letter closes, and the events that its closures failed on are tried again.
@@ -187,7 +196,8 @@ RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     UPDATE @schema@.saga SET state = new_state, updated_at = clock_timestamp() WHERE id = the_saga;
     DELETE FROM @schema@.dead_letter WHERE saga_id = the_saga;
-    UPDATE @schema@.inbox SET dead = false, attempts = 0, error = NULL, run_at = now() WHERE saga_id = the_saga AND dead;
+    UPDATE @schema@.inbox SET dead = false, attempts = 0, error = NULL, run_at = now()
+    WHERE saga_id = the_saga AND dead;
 END $$;
 
 -- Deletes a finished saga with its data and history. Its key can then start a new one.

@@ -14,7 +14,8 @@ BEGIN
         IF after_id IS NOT NULL THEN
             ids := ARRAY(
                 SELECT id FROM @schema@.inbox
-                WHERE id > after_id AND (call IS NOT NULL AND typed_call IS NULL OR saga_id IS NOT NULL AND event_kind IS NULL)
+                WHERE id > after_id
+                  AND (call IS NOT NULL AND typed_call IS NULL OR saga_id IS NOT NULL AND event_kind IS NULL)
                 ORDER BY id LIMIT 200);
         END IF;
         IF after_step IS NOT NULL THEN

@@ -6,7 +6,9 @@ DECLARE
     background text[] := '{handler,lease}';
     shared text[] := '{@tables@}';
     -- If a writer and we wait for each other, we must give up before PostgreSQL would end the writer.
-    patience_ms integer := 0.7 * least(1000, (SELECT setting::integer FROM pg_settings WHERE name = 'deadlock_timeout'));
+    deadlock_ms integer := (SELECT setting FROM pg_settings WHERE name = 'deadlock_timeout');
+    first_wait_ms integer := greatest(1, least(deadlock_ms, 1000) / 2);
+    later_wait_ms integer := greatest(1, least(deadlock_ms, 1000) / 4 / cardinality(shared));
     relations regclass[] := ARRAY(SELECT '@schema@.' || name FROM unnest(background || shared) name);
     holders text[];
     blocker integer;
@@ -23,7 +25,7 @@ BEGIN
           AND (holders IS NULL OR virtualtransaction = ANY (holders));
         EXIT WHEN holders IS NULL;
         IF clock_timestamp() > deadline THEN
-            RAISE 'outbox: the migration waits for a long transaction or a backup (process %): let it finish, or end it',
+            RAISE 'outbox: the migration waits for a long transaction or a backup (process %): let it end',
                 blocker USING ERRCODE = 'lock_not_available';
         END IF;
         PERFORM pg_sleep(0.02);
@@ -39,15 +41,15 @@ BEGIN
         LOOP
             BEGIN
                 -- The first lock may take most of the time. Others are free by then, unless their holder waits for us.
-                PERFORM set_config('lock_timeout', greatest(1, patience_ms * 7 / 10)::text, true);
+                PERFORM set_config('lock_timeout', first_wait_ms::text, true);
                 FOREACH target IN ARRAY wanted LOOP
                     EXECUTE format('LOCK @schema@.%I', target);
-                    PERFORM set_config('lock_timeout', greatest(1, patience_ms * 3 / 10 / cardinality(wanted))::text, true);
+                    PERFORM set_config('lock_timeout', later_wait_ms::text, true);
                 END LOOP;
                 EXIT;
             EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
                 IF clock_timestamp() > deadline THEN
-                    RAISE 'outbox: the migration cannot lock the busy table @schema@.%: try again, or at a quieter time',
+                    RAISE 'outbox: the migration cannot lock the busy table @schema@.%: try at a quieter time',
                         target USING ERRCODE = 'lock_not_available';
                 END IF;
                 -- This try's locks are free again. Writers seem to take that table first, so do the same next time.

@@ -5,7 +5,7 @@ use std::{env, thread, time::Duration};
 use anyhow::{Context, Result};
 use axum::{Router, http::StatusCode};
 use diesel::{connection::SimpleConnection, r2d2::ConnectionManager};
-use outbox_lib::{Error, Pool, Worker};
+use outbox_lib::{Error, Pool, Running, Worker};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Opens a pool on `DATABASE_URL`.
@@ -27,6 +27,8 @@ pub fn duration(name: &str, default: &str) -> Result<Duration> {
 }
 
 /// Runs the worker, and serves `routes` on the address if there are any, until SIGTERM or Ctrl-C.
+///
+/// Fails if the worker stops by itself, which it does when a newer schema no longer serves it.
 pub fn run(worker: impl Fn() -> Worker, http: Option<(String, Router)>) -> Result<()> {
     // The relay beside this service makes the outbox schema, and may start a moment later.
     let running = loop {
@@ -42,19 +44,29 @@ pub fn run(worker: impl Fn() -> Worker, http: Option<(String, Router)>) -> Resul
             tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
         };
         tracing::info!("ready");
-        match http {
-            Some((address, routes)) => {
-                let listener = tokio::net::TcpListener::bind(&address)
-                    .await
-                    .with_context(|| format!("cannot listen on {address}"))?;
-                axum::serve(listener, routes).with_graceful_shutdown(stop).await?;
+        let serve = async {
+            match http {
+                Some((address, routes)) => {
+                    let listener = tokio::net::TcpListener::bind(&address)
+                        .await
+                        .with_context(|| format!("cannot listen on {address}"))?;
+                    axum::serve(listener, routes).with_graceful_shutdown(stop).await?;
+                }
+                None => stop.await,
             }
-            None => stop.await,
-        }
-        anyhow::Ok(())
+            anyhow::Ok(())
+        };
+        tokio::select! { served = serve => served, failed = watch(&running) => failed }
     })?;
     running.stop(Duration::from_secs(10));
     Ok(())
+}
+
+async fn watch(worker: &Running) -> Result<()> {
+    loop {
+        worker.check()?;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
 }
 
 /// An HTTP error.

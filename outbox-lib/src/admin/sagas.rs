@@ -14,7 +14,9 @@ use super::{
 pub use crate::saga::operate::fire;
 use crate::{
     Error, row,
-    saga::{HistoryLine, Resolution, events::NOT_RESOLVED, instance, operate, store::from_stored},
+    saga::{
+        HistoryLine, Resolution, events::NOT_RESOLVED, instance, operate, store::from_stored, transition::UNDO_ANSWERED,
+    },
     sql,
 };
 
@@ -46,6 +48,13 @@ pub struct Whole {
     pub problem: Option<String>,
     pub steps: Vec<timeline::StepView>,
     pub history: Vec<HistoryLine>,
+}
+
+impl Whole {
+    /// Whether it is stuck because a step that was resolved by hand must be reversed by hand. A retry cannot help then.
+    pub fn needs_reversal(&self) -> bool {
+        matches!(&self.history[..], [.., answered, _stuck] if answered.event == UNDO_ANSWERED)
+    }
 }
 
 /// Stuck sagas first, then unfinished ones, each kind newest first.

@@ -14,7 +14,7 @@ pub(crate) mod plan;
 pub(crate) mod progress;
 pub(crate) mod requests;
 pub(crate) mod store;
-mod transition;
+pub(crate) mod transition;
 
 pub(crate) use code::Code;
 pub use data::SagaData;

@@ -58,6 +58,9 @@ pub enum Effect {
     Note { step: Option<usize>, event: &'static str, detail: Option<String> },
 }
 
+/// The history line of an undo that was answered, and still needs a person.
+pub const UNDO_ANSWERED: &str = "undo answered";
+
 /// Why a person's command does not apply.
 pub type Objection = &'static str;
 
@@ -127,11 +130,10 @@ impl Move<'_> {
         }
         let needs_a_person = call.undo && self.progress.was_resolved_as_done(step);
         match (&mut self.progress.steps[step], outcome) {
+            (Phase::Open(Attempt { stuck: Some(Stuck::ResolvedByHand), .. }), Outcome::Ok) => {}
             (Phase::Open(attempt), Outcome::Ok) if attempt.undo && needs_a_person => {
-                if attempt.stuck != Some(Stuck::ResolvedByHand) {
-                    self.note(Some(step), "undo answered", None);
-                    self.get_stuck(step, Stuck::ResolvedByHand, None);
-                }
+                self.note(Some(step), UNDO_ANSWERED, None);
+                self.get_stuck(step, Stuck::ResolvedByHand, None);
             }
             // A success is a fact, whichever generation it answers.
             (Phase::Open(attempt), Outcome::Ok) if attempt.undo == call.undo => self.succeed(call),

@@ -8,7 +8,7 @@ use outbox_lib::{
         Filter,
         sagas::{self, Action, STATES, Summary, Whole},
     },
-    saga::{HistoryLine, Resolution},
+    saga::Resolution,
 };
 
 use super::{
@@ -207,16 +207,17 @@ fn list(sagas: &[Summary]) -> String {
     table(["ID", "NAME", "KEY", "STATE", "STEP", "STARTED"], rows)
 }
 
-fn next_step(saga: &Summary, history: &[HistoryLine]) -> String {
-    let Summary { id, last_move, .. } = saga;
-    if history.iter().rev().nth(1).is_some_and(|line| line.event == "undo answered") {
+fn next_step(saga: &Whole) -> String {
+    let Summary { id, last_move, .. } = &saga.summary;
+    if saga.needs_reversal() {
         format!("reverse the step, then: outbox-relay saga resolve {id} --ok --at-move {last_move}")
     } else {
         format!("mend the cause, then: outbox-relay saga retry {id}")
     }
 }
 
-fn show(Whole { summary, data, problem, steps, history }: &Whole) -> String {
+fn show(saga: &Whole) -> String {
+    let Whole { summary, data, problem, steps, history } = saga;
     let steps = steps.iter().map(|view| {
         let undo = view.undo.as_ref().filter(|undo| undo.state != "ahead").map(|undo| format!(", undo {}", undo.state));
         format!(
@@ -233,7 +234,7 @@ fn show(Whole { summary, data, problem, steps, history }: &Whole) -> String {
         ("steps", Some(Vec::from_iter(steps).join(" > "))),
         ("data", data.as_ref().map(|data| clipped(&data.to_string(), 2000))),
         ("problem", problem.clone()),
-        ("next", problem.as_ref().map(|_| next_step(summary, history))),
+        ("next", problem.as_ref().map(|_| next_step(saga))),
     ];
     let lines = history.iter().map(|line| {
         let since = format!("+{:.3}s", (line.at - summary.created_at).as_seconds_f64());

@@ -148,8 +148,11 @@ impl<const IS_UNDO: bool> outbox_lib::Command for Own<IS_UNDO> {
     type Reply = ();
 }
 
+/// A handler's idempotency key, and its `undone_key`.
+type Keys = (String, Option<String>);
+
 /// A step named `undo_x` whose answer is deferred. Its handlers report their keys.
-fn deferred_step(sandbox: &Sandbox) -> (Saga<i64>, crate::Working, mpsc::Receiver<(String, Option<String>)>) {
+fn deferred_step(sandbox: &Sandbox) -> (Saga<i64>, crate::Working, mpsc::Receiver<Keys>) {
     let saga = Saga::<i64>::named("trip").step("undo_x", |_| Own::<false>).undo(|_| Own::<true>).finish();
     let (keys, reported) = mpsc::channel();
     let report = move |context: &Context| drop(keys.send((context.idempotency_key().to_owned(), context.undone_key())));

@@ -82,8 +82,13 @@ impl Explorer<'_> {
 
     /// Merges worlds that differ only in what can no longer matter.
     fn simplify(&mut self, mut world: World) -> World {
-        // No move depends on these; only alerts and messages do.
-        world.progress.vouched.clear();
+        // Moves depend only on which steps were resolved as done, and only until their undo is over.
+        let Progress { vouched, steps, .. } = &mut world.progress;
+        vouched.retain(|said| {
+            !said.undo && said.ok && self.plan.steps[said.step].has_undo && steps[said.step] != Phase::Undone
+        });
+        vouched.iter_mut().for_each(|said| said.contradicted = false);
+        // Only alerts and messages depend on these.
         world.progress.to_release.clear();
         world.progress.undoing = world.progress.undoing.map(|_| Why::Cancelled);
         for step in 0..world.steps.len() {
@@ -182,7 +187,7 @@ impl Explorer<'_> {
                 &expired,
                 Event::Resolve(call, if is_done { Outcome::Ok } else { Outcome::Refused(String::new()) }),
             ));
-            if !is_done && attempt.stuck.is_some() {
+            if !is_done && (attempt.stuck.is_some() || !call.undo) {
                 // The person does the work by hand.
                 expired.steps[step].in_force = !call.undo;
                 next.extend(self.apply(&expired, Event::Resolve(call, Outcome::Ok)));
