@@ -114,12 +114,6 @@ BEGIN
                 saved_command = CASE WHEN external OR first.state <> 'ok' THEN @schema@.save_command(m) END
             WHERE step = own.step AND direction = own.direction;
         END IF;
-        IF (first.saved_command).sender IS NOT NULL THEN
-            -- A user's transaction may answer this step at any time, and then waits for the row that we hold. If
-            -- the handler also waits for that transaction, the handler must give up before PostgreSQL picks a victim.
-            PERFORM set_config('lock_timeout', greatest(1, setting::integer / 2)::text, true)
-            FROM pg_settings WHERE name = 'deadlock_timeout';
-        END IF;
         IF (m.call).origin = 'saga' THEN
             PERFORM @schema@.act_for((m.call).id, own.direction, m.id);
         END IF;
@@ -142,4 +136,21 @@ BEGIN
     END CASE;
     PERFORM @schema@.remove_from_inbox(id, claim);
     RETURN false;
+END $$;
+
+-- For an undo's handler, which holds its step's row. Returns whether that step may still be answered.
+--
+-- A user's transaction that answers it waits for that row. If the handler also waits for that transaction,
+-- the handler must give up before PostgreSQL picks a victim. So its waits for locks are cut short.
+CREATE OR REPLACE FUNCTION @schema@.give_way_to_answer(undo @schema@.call_id) RETURNS boolean
+LANGUAGE plpgsql @indexes_only@ AS $$
+BEGIN
+    PERFORM FROM @schema@.barrier
+    WHERE step = @schema@.barrier_key(undo) AND direction = 'do' AND (state IN ('open', 'deferred')) IS TRUE;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM set_config('lock_timeout', greatest(1, setting::integer / 2)::text, true)
+    FROM pg_settings WHERE name = 'deadlock_timeout';
+    RETURN true;
 END $$;

@@ -65,7 +65,8 @@ BEGIN
         SELECT sender, name, message_id, min(ordinality) AS ordinality FROM classified d
         WHERE kind = 'message' AND message_id <> '' AND NOT EXISTS (
             -- Release 0.1.0 did not take a CloudEvent's source for its sender.
-            SELECT FROM @schema@.seen s WHERE s.sender = CASE WHEN d.properties ? 'source' THEN '' ELSE d.sender END
+            SELECT FROM @schema@.seen s
+            WHERE s.sender = CASE WHEN d.properties ? 'sender_is_source' THEN '' ELSE d.sender END
                 AND s.message_id = d.message_id AND s.name = '' OFFSET 0)
         GROUP BY sender, name, message_id
     ), newly_seen AS (

@@ -56,6 +56,7 @@ RETURNS text LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     s @schema@.saga;
     step_name text;
+    step_index integer;
     phase jsonb;
     first_signal bytea;
 BEGIN
@@ -63,7 +64,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN 'no such saga';
     END IF;
-    SELECT value ->> 'name', s.progress -> 'steps' -> (ordinality::integer - 1) INTO step_name, phase
+    SELECT value ->> 'name', ordinality - 1 INTO step_name, step_index
     FROM @schema@.plan p, jsonb_array_elements(p.definition -> 'steps') WITH ORDINALITY
     WHERE p.name = s.name AND p.version = s.version AND value #>> '{action,signal}' = signal.name;
     IF NOT FOUND THEN
@@ -71,13 +72,20 @@ BEGIN
     END IF;
     PERFORM @schema@.check_payload(payload);
 
+    phase := s.progress -> 'steps' -> step_index;
     first_signal := (SELECT c.payload FROM @schema@.saga_call c WHERE c.saga_id = s.id AND c.step = step_name);
     IF first_signal IS NOT NULL AND @schema@.is_same_payload(first_signal, payload) THEN
         RETURN 'ok';
     ELSIF s.progress ? 'undoing' THEN
         RETURN 'turned back';
-    ELSIF first_signal IS NOT NULL OR phase = '"done"' THEN
+    ELSIF first_signal IS NOT NULL
+        OR s.progress -> 'vouched' @> jsonb_build_array(jsonb_build_object('step', step_index, 'ok', true))
+            AND phase = '"done"'
+    THEN
         RETURN 'already signalled';
+    ELSIF phase = '"done"' THEN
+        -- Release 0.1.0 kept no copy of the signal that it took, so this may well be a repeat.
+        RETURN 'ok';
     END IF;
 
     INSERT INTO @schema@.saga_call (saga_id, step, payload) VALUES (s.id, step_name, payload)

@@ -62,6 +62,12 @@ BEGIN
         SELECT ordinality - 1 INTO step_index FROM jsonb_array_elements(planned_steps) WITH ORDINALITY
         WHERE value ->> 'name' = (NEW.event_call).step AND value -> 'action' ? 'signal';
         IF NEW.event_outcome = 'ok' AND phases -> step_index ?| '{ahead,open}' THEN
+            -- An earlier one may wait too, and not be converted yet.
+            NEW.payload := coalesce((
+                SELECT payload FROM @schema@.inbox
+                WHERE saga_id = NEW.saga_id AND (id < NEW.id) IS TRUE
+                  AND headers -> 'call' = NEW.headers -> 'call' AND headers ->> 'outcome' = 'ok'
+                ORDER BY received_at, id LIMIT 1), NEW.payload);
             INSERT INTO @schema@.saga_call AS c (saga_id, step, payload)
             VALUES (NEW.saga_id, (NEW.event_call).step, NEW.payload)
             ON CONFLICT (saga_id, step) DO UPDATE SET payload = coalesce(c.payload, excluded.payload)

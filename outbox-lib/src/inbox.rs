@@ -179,6 +179,14 @@ pub(crate) fn begin(conn: &mut PgConnection, job: &Context, external: bool) -> R
     sql::one(conn, "SELECT outbox.begin_handling($1, $2::uuid, $3)", &[&job.id, &job.claim, &external])
 }
 
+/// Limits the handler's waits for locks if it undoes a step that may still be answered. Returns whether it did.
+pub(crate) fn give_way_to_answer(conn: &mut PgConnection, job: &Context) -> Result<bool, Error> {
+    if job.undone_key().is_none() {
+        return Ok(false);
+    }
+    sql::one(conn, "SELECT outbox.give_way_to_answer(outbox.parse_call($1))", &[&job.idempotency_key()])
+}
+
 /// With no reply, the answer is deferred.
 pub(crate) fn complete(conn: &mut PgConnection, job: &Context, reply: Option<&[u8]>) -> Result<(), Error> {
     // From here to the commit, the relay may have to wait for this row. A pause must not last.

@@ -19,7 +19,7 @@ use crate::{
     daemon::Term,
     database::Database,
     envelope::{Envelope, to_column},
-    foreign,
+    foreign::{self, Identity},
     ownership::{self, Intake},
     subscriptions, timers,
 };
@@ -161,15 +161,11 @@ async fn store(term: &Term, database: &Database, messages: Vec<Envelope>) -> Res
     for mut message in messages {
         let death =
             if message.exchange == DLX && message.routing_key == rejected { address_back(&mut message) } else { None };
-        let identity = foreign::identify(&mut message);
+        // A message that goes back to a plain consumer stays as it was on the wire.
+        let identity = if death.is_some() { Identity::on_the_wire(&message) } else { foreign::identify(&mut message) };
         c.senders.push(identity.sender);
         c.names.push(identity.name);
-        // A message that goes back to a plain consumer keeps the id that it had on the wire.
-        c.message_ids.push(if death.is_some() {
-            Some(message.message_id).filter(|id| !id.is_empty())
-        } else {
-            identity.id
-        });
+        c.message_ids.push(identity.id);
         c.exchanges.push(message.exchange);
         c.routing_keys.push(message.routing_key);
         c.content_types.push(message.content_type);

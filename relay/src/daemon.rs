@@ -116,10 +116,11 @@ pub async fn run(
 
 async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> + Unpin) -> Result<()> {
     let mut lease = Lease::new(&relay.address);
+    let mut had_the_name = false;
     loop {
         relay.metrics.active.set(0);
         let term = select! {
-            term = begin_term(relay, &mut lease) => term?,
+            term = begin_term(relay, &mut lease, had_the_name) => term?,
             () = &mut shutdown => break,
         };
         info!("this relay is active");
@@ -138,6 +139,7 @@ async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> +
             }
         }
         duties.shutdown().await;
+        had_the_name = *term.ownership.borrow() == Ownership::Ours && !relay.settings.layout.publish_only;
     }
     // If this fails, the lease runs out by itself.
     drop(timeout(Duration::from_secs(1), lease.release()).await);
@@ -172,10 +174,10 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
 }
 
 /// Fails only if the schema no longer serves this relay.
-async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Result<Rc<Term>> {
+async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease, had_the_name: bool) -> Result<Rc<Term>> {
     let mut retry = Retry::new("lease");
     let mut said_standby = false;
-    let mut probe = JoinSet::new();
+    let (mut probe, mut sign_of_life) = (JoinSet::new(), JoinSet::new());
     let mut last_probe = Instant::now();
     loop {
         // Beside the wait for the lease, so that a silent broker does not slow a takeover.
@@ -198,6 +200,10 @@ async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease) -> Result<Rc<Term>> {
             Err(error) => {
                 if error.is::<outbox_lib::Error>() {
                     lease.check_served().await?;
+                }
+                sign_of_life.try_join_next();
+                if had_the_name && sign_of_life.is_empty() {
+                    sign_of_life.spawn_local(ownership::give_sign_of_life(relay.broker.clone()));
                 }
                 sleep(retry.after(&error)).await;
             }

@@ -16,6 +16,17 @@ pub struct Identity {
     pub id: Option<String>,
 }
 
+impl Identity {
+    /// By AMQP's own fields alone.
+    pub fn on_the_wire(message: &Envelope) -> Self {
+        Self {
+            sender: message.property("app_id").unwrap_or_default().into(),
+            name: message.name().into(),
+            id: Some(message.message_id.clone()).filter(|id| !id.is_empty()),
+        }
+    }
+}
+
 #[derive(Default, Deserialize)]
 struct CloudEvent {
     source: Option<String>,
@@ -42,9 +53,8 @@ impl CloudEvent {
 
 /// AMQP's own fields come first. A CloudEvent's id is unique only for its source, so that stands in for the sender.
 pub fn identify(message: &mut Envelope) -> Identity {
-    let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-    let (sender, name, id) =
-        (message.property("app_id").and_then(given), given(message.name()), given(&message.message_id));
+    let Identity { sender, name, id } = Identity::on_the_wire(message);
+    let [sender, name] = [sender, name].map(|text| Some(text).filter(|text| !text.is_empty()));
     let event = if sender.is_none() || name.is_none() || id.is_none() {
         CloudEvent::of(message)
     } else {
@@ -54,8 +64,9 @@ pub fn identify(message: &mut Envelope) -> Identity {
         text.map(|text| escape(text.as_bytes())).filter(|text| (1..=LONGEST).contains(&text.len()))
     };
     let source = usable(event.source);
-    if let (None, Some(source)) = (&sender, &source) {
-        message.properties.insert("source".into(), source.as_str().into());
+    // Release 0.1.0 recorded such a message's id under no sender, and a redelivery must still match that.
+    if sender.is_none() && source.is_some() && id.is_some() {
+        message.properties.insert("sender_is_source".into(), true.into());
     }
     Identity {
         // Under an `app_id`, several sources may use one id.

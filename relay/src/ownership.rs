@@ -9,14 +9,21 @@
 //!   5 s to a minute, so that the other database's own standby or restart comes first.
 //! - A relay whose database had the name a moment ago starts at once. The consumer that it finds is most
 //!   likely its frozen predecessor's, which the broker is about to drop. If that stays, it gives way.
+//! - A relay that has lost its database cannot keep a consumer, since that would block its own successor.
+//!   It subscribes for a moment every few seconds. That holds off only a relay which has long been waiting.
 
-use std::time::Duration;
+use std::{rc::Rc, time::Duration};
 
 use anyhow::Result;
 use outbox_lib::sql;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::{amqp::Outcome, daemon::Term, envelope::Envelope, timers};
+use crate::{
+    amqp::{Broker, Consumer, Outcome},
+    daemon::Term,
+    envelope::Envelope,
+    timers,
+};
 
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const LOOK_WHILE_WAITING: Duration = Duration::from_millis(200);
@@ -27,6 +34,11 @@ const RIVAL_AFTER: Duration = Duration::from_millis(1500);
 const STILL_OURS: Duration = Duration::from_secs(30);
 /// The broker drops a frozen relay's consumer after about 15 s.
 const GIVE_WAY_AFTER: Duration = Duration::from_secs(45);
+
+/// No predecessor in a failover keeps its consumer this long, so such a rival is another database's.
+const LONG_WAIT: Duration = Duration::from_secs(20);
+/// Long enough for a waiting relay to see, and too short to count as a rival.
+const SIGN_OF_LIFE: Duration = Duration::from_millis(600);
 
 /// Whether this database has the service's name.
 #[derive(Clone, Copy, PartialEq)]
@@ -124,6 +136,10 @@ async fn acquire(term: &Term) -> Result<()> {
                         explain(term);
                     }
                     term.rest(LOOK_WHILE_WAITING * 4).await;
+                } else {
+                    let wait_on = "UPDATE outbox.lease SET rival_seen_at = now()
+                        WHERE rival_seen_at - rival_since > make_interval(secs => $1)";
+                    term.chores.call(|conn| sql::run(conn, wait_on, &[&LONG_WAIT.as_secs_f64()])).await?;
                 }
             }
         }
@@ -193,4 +209,15 @@ pub async fn release(term: &Term) -> Result<()> {
     let fence = term.fence;
     let release = "UPDATE outbox.lease SET owner = NULL WHERE fence = $1";
     term.chores.call(move |conn| sql::run(conn, release, &[&fence])).await.map(drop)
+}
+
+/// Shows a waiting relay that this one is alive, although it has lost its database.
+pub async fn give_sign_of_life(broker: Rc<Broker>) {
+    if let Ok(consumer) = Consumer::connect(&broker).await {
+        let _deliveries = consumer.start(1).await;
+        sleep(SIGN_OF_LIFE).await;
+        // Closing with no cancel puts the delivery back before any other consumer gets the next.
+        drop(consumer.close().await);
+    }
+    sleep(LOOK_EVERY).await;
 }

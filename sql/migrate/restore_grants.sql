@@ -1,7 +1,8 @@
 -- Whoever could use the schema before the migration can use it afterwards, and nobody else.
 --
 -- A function that was created again gets the grants that it had. A new function is called by the
--- others, so it goes to every role that could execute one of them. A new table gets the inbox's grants.
+-- others, so it goes to every role that could execute one of them. A new table or sequence gets the
+-- grants of the inbox, or of its sequence.
 DO $$
 DECLARE
     old_objects oid[] := current_setting('outbox.old_objects');
@@ -18,10 +19,11 @@ BEGIN
             SELECT 'EXECUTE', 'FUNCTION ' || signature, grantee FROM new_function
             JOIN old_grant ON name = proname OR proname NOT IN (SELECT name FROM old_grant)
             UNION
-            SELECT privilege_type, 'TABLE ' || created.oid::regclass, grantee
-            FROM pg_class created, pg_class inbox, aclexplode(inbox.relacl)
-            WHERE inbox.oid = '@schema@.inbox'::regclass AND created.relnamespace = inbox.relnamespace
-              AND created.relkind = 'r' AND created.oid <> ALL (old_objects)
+            SELECT privilege_type, CASE created.relkind WHEN 'S' THEN 'SEQUENCE ' ELSE 'TABLE ' END || created.oid::regclass,
+                grantee
+            FROM pg_class created JOIN pg_class model USING (relnamespace, relkind), aclexplode(model.relacl)
+            WHERE model.oid IN ('@schema@.inbox'::regclass, '@schema@.inbox_id_seq'::regclass)
+              AND created.oid <> ALL (old_objects)
         )
         SELECT format('GRANT %s ON %s TO %s', privilege, object,
             CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)

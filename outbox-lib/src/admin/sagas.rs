@@ -15,7 +15,11 @@ pub use crate::saga::operate::fire;
 use crate::{
     Error, row,
     saga::{
-        HistoryLine, Resolution, events::NOT_RESOLVED, instance, operate, store::from_stored, transition::UNDO_ANSWERED,
+        HistoryLine, Resolution,
+        events::NOT_RESOLVED,
+        instance, operate,
+        store::from_stored,
+        transition::{RESOLVING, UNDO_ANSWERED},
     },
     sql,
 };
@@ -191,7 +195,7 @@ pub fn act_and_watch(
     act(conn, seen, action, person)?;
     for _ in 0..100 {
         let new_lines = Vec::from_iter(instance::history(conn, &seen.id)?.into_iter().skip(known));
-        let waits_for_worker = new_lines.first().is_some_and(|line| line.event == operate::RESOLVING);
+        let waits_for_worker = new_lines.first().is_some_and(|line| line.event == RESOLVING);
         match new_lines.iter().find(|line| ["resolved", NOT_RESOLVED].contains(&line.event.as_str())) {
             Some(line) if line.event == NOT_RESOLVED => {
                 return Err(Error::Invalid(format!(

@@ -108,5 +108,5 @@ fn resolve(saga: &mut Record, code: &Code, call: Call, reply: &[u8]) -> Result<M
             decided => return decided,
         }
     };
-    Ok(Moves::note(&saga.id, NOT_RESOLVED, Some(&problem)))
+    Ok(Moves::note(&saga.id, NOT_RESOLVED, &problem))
 }

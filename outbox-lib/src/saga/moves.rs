@@ -138,8 +138,8 @@ impl Moves {
     }
 
     /// Only a line of history.
-    pub fn note(saga: &str, event: &'static str, detail: Option<&str>) -> Self {
-        let line = Line { saga: saga.into(), step: None, event, detail: detail.map(sql::storable) };
+    pub fn note(saga: &str, event: &'static str, detail: &str) -> Self {
+        let line = Line { saga: saga.into(), step: None, event, detail: Some(sql::storable(detail)) };
         Self { lines: vec![line], ..Self::default() }
     }
 

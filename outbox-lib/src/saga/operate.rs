@@ -25,9 +25,6 @@ pub enum Resolution {
     Refused,
 }
 
-/// The history line of a resolution that waits for a worker.
-pub const RESOLVING: &str = "resolving";
-
 /// Runs `action` under the saga's row lock.
 ///
 /// `seen_move` is the last move that the person saw. If the saga has moved since, their decision was
@@ -92,7 +89,8 @@ pub fn resolve(conn: &mut PgConnection, saga: &mut Record, resolution: Resolutio
                 call,
                 reply.map(|json| json.to_string()).unwrap_or_default().as_bytes(),
             )?;
-            store::write(conn, &Moves::note(&saga.id, RESOLVING, None))
+            // The saga may turn back before then, and must know that this step was done by hand.
+            store::apply(conn, saga, Event::Vouch(call))
         }
         Resolution::Ok(_) => store::apply(conn, saga, Event::Resolve(call, Outcome::Ok)),
         Resolution::Refused => {

@@ -31,6 +31,8 @@ pub enum Event {
     AskAgain,
     /// A person states what really happened.
     Resolve(Call, Outcome),
+    /// A person states that the step took effect, and a worker has yet to read its reply.
+    Vouch(Call),
     Cancel,
 }
 
@@ -61,6 +63,9 @@ pub enum Effect {
 /// The history line of an undo that was answered, and still needs a person.
 pub const UNDO_ANSWERED: &str = "undo answered";
 
+/// The history line of a resolution that waits for a worker.
+pub const RESOLVING: &str = "resolving";
+
 /// Why a person's command does not apply.
 pub type Objection = &'static str;
 
@@ -80,6 +85,10 @@ pub fn transition(plan: &Plan, progress: &Progress, event: Event) -> Result<(Pro
         Event::Retry => next.retry(|_, attempt| attempt.stuck.is_some()),
         Event::AskAgain => next.retry(|step, _| matches!(step.action, Action::Command(_))),
         Event::Resolve(call, outcome) => next.resolve(call, outcome)?,
+        Event::Vouch(call) => {
+            next.vouch(call, true)?;
+            next.note(Some(call.step), RESOLVING, None);
+        }
         Event::Cancel if next.pivot_is_sent() => return Err("its pivot has been sent, so it can only go forward"),
         Event::Cancel => next.turn_back(Why::Cancelled),
     }
@@ -223,13 +232,22 @@ impl Move<'_> {
         }
     }
 
-    fn resolve(&mut self, call: Call, outcome: Outcome) -> Result<(), Objection> {
+    /// Records a person's word on an open step, in place of any earlier one.
+    fn vouch(&mut self, call: Call, ok: bool) -> Result<(), Objection> {
         let open = self.progress.open().find(|(step, attempt)| Call::of(*step, attempt) == call);
         let (_, attempt) = open.ok_or("that step no longer waits for an outcome")?;
         // After the participant's answer, no reply is left to contradict the person: they did the work by hand.
         if !attempt.has_final_answer() {
-            self.progress.vouched.push(Vouched::that(call, outcome == Outcome::Ok));
+            self.progress
+                .vouched
+                .retain(|said| (said.step, said.undo, said.generation) != (call.step, call.undo, call.generation));
+            self.progress.vouched.push(Vouched::that(call, ok));
         }
+        Ok(())
+    }
+
+    fn resolve(&mut self, call: Call, outcome: Outcome) -> Result<(), Objection> {
+        self.vouch(call, outcome == Outcome::Ok)?;
         // Nobody knows what its participant has locked.
         self.progress.to_release.insert(call.step);
         self.note(Some(call.step), "resolved", None);

@@ -75,6 +75,9 @@ pub fn step_by_step(conn: &mut PgConnection) -> Result<(), Error> {
 }
 
 fn apply(conn: &mut PgConnection, migration: &Migration, version: usize) -> Result<(), Error> {
+    if !migration.before.is_empty() {
+        tracing::info!("building indexes and converting rows; this waits for older transactions, such as a backup's");
+    }
     for statement in migration.before {
         run(conn, &expand(statement))?;
     }

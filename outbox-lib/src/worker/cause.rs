@@ -33,19 +33,16 @@ pub fn note(error: &(dyn StdError + 'static)) {
 }
 
 /// Notes errors on this thread for as long as it lives.
-pub struct Causes {
-    /// Whether a connection's own errors go unnoted.
-    is_blind: bool,
-}
+pub struct Causes(());
 
 impl Causes {
     pub fn start() -> Self {
         NOTED.set(Some(VecDeque::new()));
-        Self { is_blind: false }
+        Self(())
     }
 
     /// Has the connection report its errors. diesel allows one instrumentation, and the user's own stays.
-    pub fn watch(&mut self, conn: &mut PgConnection) {
+    pub fn watch(&self, conn: &mut PgConnection) {
         if conn.instrumentation().is::<Reporter>() {
             return;
         }
@@ -57,7 +54,6 @@ impl Causes {
         if has_none {
             conn.set_instrumentation(Reporter);
         }
-        self.is_blind = !has_none;
     }
 
     pub fn of(&self, failure: &Failure) -> Option<Trouble> {
@@ -72,7 +68,7 @@ impl Causes {
             let mut chain = std::iter::successors(Some(&**error as &dyn StdError), |error| (*error).source());
             chain.find_map(|error| recognise(&error.to_string()))
         };
-        Trouble::of(&**error).or_else(noted).or_else(|| self.is_blind.then(recognised).flatten())
+        Trouble::of(&**error).or_else(noted).or_else(recognised)
     }
 }
 
@@ -92,10 +88,12 @@ impl diesel::connection::Instrumentation for Reporter {
     }
 }
 
-/// The last resort, for a connection that cannot report: our schema's own words, and PostgreSQL's English.
+/// The last resort, for an error that nobody noted, as on a connection that cannot report. It knows our own words
+/// and PostgreSQL's English, and only at the start of an error, where no quoted payload stands.
 /// An outage needs none, since it also keeps the attempt from being recorded.
 fn recognise(text: &str) -> Option<Trouble> {
-    const CONTENTION: [&str; 4] = [
+    const CONTENTION: [&str; 5] = [
+        "the row is at version ",
         "deadlock detected",
         "could not serialize access",
         "could not obtain lock",

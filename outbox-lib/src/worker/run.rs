@@ -22,8 +22,8 @@ const IDLED: &str = "the database ended the handler's transaction, as it does af
     make slow calls in an `external_event` or `external_command` handler, and none in a saga's closures";
 /// Tries at once after a version conflict or a deadlock, before an attempt is counted.
 const FREE_TRIES: u32 = 5;
-/// How soon a move is tried again after another transaction had its saga.
-const BUSY_SAGA_DELAY: Duration = Duration::from_millis(50);
+/// How soon a message is tried again after it gave way to another transaction.
+const BUSY_DELAY: Duration = Duration::from_millis(50);
 
 /// A handler thread's whole life.
 pub fn work(pool: &Pool, queue: &Queue, handlers: &Handlers) {
@@ -80,9 +80,9 @@ fn work_alone(link: &mut Borrowed, queue: &Queue, handler: &Handler, job: &Conte
 /// `Err` means that nothing could be recorded, so the message is still claimed.
 pub fn run(link: &mut impl Link, handler: &Handler, job: &Context) -> Result<(), Error> {
     let _span = trace::handling(job).entered();
-    let mut causes = Causes::start();
+    let causes = Causes::start();
     let outcome = match &handler.body {
-        Body::InTransaction(body) => in_transaction(link, job, &mut causes, |conn| body(conn, job))?,
+        Body::InTransaction(body) => in_transaction(link, job, &causes, |conn| body(conn, job))?,
         Body::External(body) => external(link, job, || body(job))?,
     };
     match outcome {
@@ -98,21 +98,26 @@ fn guarded(body: impl FnOnce() -> Handled) -> Handled {
 fn in_transaction(
     link: &mut impl Link,
     job: &Context,
-    causes: &mut Causes,
+    causes: &Causes,
     body: impl Fn(&mut PgConnection) -> Handled,
 ) -> Result<Result<(), Failure>, Error> {
-    let mut free_tries = FREE_TRIES;
+    let (mut free_tries, mut gives_way) = (FREE_TRIES, false);
     loop {
         let outcome = link.transaction(|conn| {
             causes.watch(conn);
             if job.awaited.is_some() && !inbox::begin(conn, job, false)? {
                 return Ok(());
             }
+            gives_way = inbox::give_way_to_answer(conn, job)?;
             let reply = guarded(|| body(conn))?;
             // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
             Ok(inbox::complete(conn, job, reply.as_deref())?)
         })?;
         match outcome {
+            // It did not wait for its lock as long as it might have, so this is not its fault.
+            Err(failure) if gives_way && causes.of(&failure) == Some(Trouble::Contention) => {
+                return Ok(Err(Failure::later(BUSY_DELAY)));
+            }
             Err(failure) if free_tries > 0 && causes.of(&failure) == Some(Trouble::Contention) => free_tries -= 1,
             outcome => return Ok(outcome),
         }
@@ -163,7 +168,7 @@ fn record_failure(
         match cause {
             Some(Trouble::Locked(resource)) => return inbox::wait_for_lock(conn, job, &resource),
             Some(Trouble::ClaimLost) => return Ok(()),
-            Some(Trouble::SagaBusy) => return inbox::postpone(conn, job.id, &job.claim, BUSY_SAGA_DELAY),
+            Some(Trouble::SagaBusy) => return inbox::postpone(conn, job.id, &job.claim, BUSY_DELAY),
             Some(Trouble::Outage) if matches!(handler.body, Body::InTransaction(_)) => {
                 return inbox::postpone(conn, job.id, &job.claim, Duration::from_secs(1));
             }

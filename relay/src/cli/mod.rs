@@ -44,6 +44,8 @@ enum Command {
         /// Print the SQL for someone else to run. With no DATABASE_URL, it is for a new database
         #[arg(long)]
         print_sql: bool,
+        #[command(flatten)]
+        logging: settings::Logging,
     },
     /// Relay messages and keep time for sagas, until stopped
     Run(settings::Run),
@@ -98,7 +100,10 @@ pub fn run() -> Result<ExitCode> {
     };
     let connections = &cli.connections;
     match cli.command {
-        Command::Migrate { print_sql } => migrate(connections, print_sql)?,
+        Command::Migrate { print_sql, logging } => {
+            start_logging(&logging);
+            migrate(connections, print_sql)?;
+        }
         Command::Run(settings) => {
             start_logging(&settings.logging);
             block_on(daemon::run(
@@ -148,8 +153,9 @@ fn open(connections: &Connections) -> Result<PgConnection> {
 
 fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
     if !print_sql {
-        let service = schema::migrate(&mut connections.database()?.connect()?, connections.service())?;
-        return say(&format!("The outbox schema of {service} is up to date."));
+        let conn = &mut connections.database()?.connect()?;
+        let service = schema::migrate(conn, connections.service())?;
+        return say(&format!("The outbox schema of {service} is up to date, at version {}.", schema::version(conn)?));
     }
     if !connections.has_database() {
         let service = connections

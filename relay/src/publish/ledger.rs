@@ -32,6 +32,8 @@ pub struct Ledger {
     failed: Places,
     reasons: Vec<&'static str>,
     errors: Vec<String>,
+    /// For each reason: how many failed, and the last error.
+    to_log: BTreeMap<&'static str, (usize, String)>,
 }
 
 impl Ledger {
@@ -50,6 +52,11 @@ impl Ledger {
     pub fn fail(&mut self, row: &Row, reason: &'static str, error: String) {
         if !row.place.parked {
             self.park(row);
+        }
+        // A client's reply address may need a second try, or be gone. The database deals with both.
+        if reason != "unroutable" || !row.envelope.properties.contains_key("plain_reply") {
+            let (count, last) = self.to_log.entry(reason).or_default();
+            (*count, *last) = (*count + 1, error.clone());
         }
         self.failed.push(row);
         self.reasons.push(reason);
@@ -105,8 +112,7 @@ impl Ledger {
             )?;
         }
         if !failed.positions.is_empty() {
-            for (reason, error) in BTreeMap::from_iter(self.reasons.iter().zip(&self.errors)) {
-                let count = self.reasons.iter().filter(|other| *other == reason).count();
+            for (reason, (count, error)) in &self.to_log {
                 tracing::warn!(count, reason, error, "messages were not delivered");
             }
             let fail = "SELECT outbox.fail_parked($1, $2, $3, $4, $5)";

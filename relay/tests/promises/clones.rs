@@ -6,6 +6,7 @@ use lapin::BasicProperties;
 use outbox_dev::{
     Sandbox,
     process::{Folder, Signal, output},
+    proxy::Proxy,
     servers::postgres_program,
     wait_until,
 };
@@ -97,4 +98,23 @@ fn a_relay_that_took_anothers_consumer_for_its_predecessors_gives_way() {
         says_the_name_is_in_use(&clone).then_some(())
     });
     assert!(!says_the_name_is_in_use(&original));
+}
+
+#[test]
+fn a_relay_that_has_lost_its_database_still_has_its_name() {
+    let original = ticking();
+    let (clone, link, client) = (clone_of(&original), Proxy::to(&original.database_url), original.client());
+    let relay = original.relay_with(&[("DATABASE_URL", &link.url)]);
+    relay.wait_for_log("consuming");
+    let _newcomer = clone.spawn_relay(&[]);
+    wait_until("the clone to object", || says_the_name_is_in_use(&clone));
+    clone.run("UPDATE outbox.lease SET rival_since = now() - interval '1 hour'");
+
+    link.cut();
+    relay.wait_for_log("lost the lease");
+    let lost_at = clone.value("SELECT now() + interval '2 seconds'");
+    assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
+    clone.wait_for_count(&format!("outbox.lease WHERE rival_seen_at > '{}'", lost_at.as_str().unwrap()), 1);
+    link.mend();
+    original.wait_for_count("outbox.inbox", 1);
 }

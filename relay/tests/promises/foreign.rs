@@ -108,3 +108,16 @@ fn a_message_that_expires_or_overflows_is_a_dead_letter_at_once() {
         json!(["expired1", "maxlen1"])
     );
 }
+
+#[test]
+fn a_nameless_message_goes_back_to_its_plain_consumer_with_no_name() {
+    let sandbox = Sandbox::new("orders");
+    let (_relay, client) = (sandbox.relay(), sandbox.client());
+    client
+        .exchange("all", lapin::ExchangeKind::Fanout)
+        .queue_with("plain", retrying_queue(&[]))
+        .bind("plain", "all", "");
+    assert!(client.publish("all", "", BasicProperties::default(), b"work"));
+    client.reject_next("plain");
+    assert_eq!(client.get("plain").name(), "");
+}

@@ -116,6 +116,8 @@ fn a_celery_task_that_is_retried_under_its_id_is_not_a_duplicate() {
 fn cloud_events_are_told_apart_by_their_source_and_id() {
     let sandbox = Sandbox::new("sink");
     let (_relay, client) = (sandbox.relay(), sandbox.client());
+    // Release 0.1.0 read only AMQP's own ids, and took a sender only from `app_id`.
+    sandbox.run("INSERT INTO outbox.seen (sender, message_id, name) VALUES ('', '1', ''), ('', 'old', '')");
     client.exchange("all", ExchangeKind::Fanout).bind("outbox.sink", "all", "");
     let binary = |prefix: &str, source: &str| {
         let names = ["source", "id", "type"].map(|name| format!("{prefix}{name}"));
@@ -126,7 +128,7 @@ fn cloud_events_are_told_apart_by_their_source_and_id() {
         let properties =
             BasicProperties::default().with_content_type("application/cloudevents+json; charset=utf-8".into());
         (
-            properties.with_message_id("1".into()),
+            properties.with_message_id(if source == "/seen" { "old" } else { "2" }.into()),
             json!({"source": source, "id": "1", "type": "com.shop.placed"}).to_string(),
         )
     };
@@ -134,6 +136,7 @@ fn cloud_events_are_told_apart_by_their_source_and_id() {
         binary("cloudEvents_", "/a"),
         binary("cloudEvents:", "/b"),
         binary("ce-", "/a"),
+        structured("/seen"),
         structured("/c"),
         structured("/d"),
     ];
@@ -143,6 +146,6 @@ fn cloud_events_are_told_apart_by_their_source_and_id() {
     sandbox.wait_for_count("outbox.inbox", 4);
     assert_eq!(
         sandbox.column("SELECT concat_ws(' ', sender, message_id, name) FROM outbox.inbox ORDER BY id"),
-        json!(["/a", "/b", "/c", "/d"].map(|source| format!("{source} 1 com.shop.placed")))
+        json!(["/a 1", "/b 1", "/c 2", "/d 2"].map(|event| format!("{event} com.shop.placed")))
     );
 }

@@ -135,3 +135,20 @@ fn a_script_and_a_program_can_name_the_move_that_was_seen() {
     stage.cli("resolve", &["--ok", "--at-move", &now.to_string()]);
     stage.expect("b");
 }
+
+#[test]
+fn a_resolution_that_no_worker_has_read_yet_still_counts_as_work_done_by_hand() {
+    let saga =
+        Saga::<Vec<i64>>::named("trip").step("a", says("a")).on_reply(|data, n| data.push(n)).undo(says("undo a"));
+    let mut stage = Stage::new(saga.finish());
+    stage.sandbox.run("UPDATE outbox.service SET retry_base = '4 minutes'");
+    stage.client.reply(&stage.expect("a"), "failed", "broken");
+    stage.sandbox.wait_for_count("outbox.saga_history WHERE event = 'failed'", 1);
+    stage.worker = None;
+    let conn = &mut stage.sandbox.connect();
+    stage.saga.resolve(conn, 1, outbox_lib::saga::Resolution::Ok(Some(json!(7)))).unwrap();
+    stage.saga.cancel(conn, 1).unwrap();
+    stage.worker = Some(start(Worker::new(stage.sandbox.pool()).saga(&stage.saga)));
+    stage.answer(&["undo a"]);
+    stage.reaches(State::Stuck);
+}

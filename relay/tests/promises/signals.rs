@@ -186,18 +186,17 @@ fn a_steps_name_cannot_pass_for_its_direction() {
 #[test]
 fn updating_an_order_and_then_answering_its_step_does_not_deadlock_with_the_undo() {
     let sandbox = with_an_order();
-    sandbox.run("UPDATE outbox.service SET max_attempts = 10");
     let (saga, _worker, keys) = deferred_step(&sandbox);
     let (token, _) = keys.recv().unwrap();
     let webhook = |conn: &mut PgConnection| {
         conn.batch_execute(USER)?;
         thread::scope(|scope| scope.spawn(|| saga.cancel(&mut sandbox.connect(), 1)).join().unwrap())?;
-        // The undo's handler has looked for a deadlock by then, and found none.
-        sandbox.wait_for_count(&format!("{WAITING_FOR_A_LOCK} AND xact_start < now() - interval '300 ms'"), 1);
-        keys.recv_timeout(LONG).unwrap();
-        let _ = keys.recv_timeout(Duration::from_millis(1000));
+        // The undo's handler gives way more often than it has free tries and attempts.
+        (0..7).for_each(|_| drop(keys.recv_timeout(Duration::from_secs(5))));
+        sandbox.wait_for_count(WAITING_FOR_A_LOCK, 1);
         outbox_lib::refuse(conn, &token, "declined")
     };
     sandbox.connect().transaction(webhook).unwrap();
     assert_eq!(saga.wait(&sandbox.pool(), 1, LONG).unwrap().state, State::Compensated);
+    assert_eq!(sandbox.count("outbox.saga_history WHERE event = 'failed'"), 0);
 }

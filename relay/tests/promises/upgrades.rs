@@ -147,6 +147,7 @@ fn a_long_transaction_delays_the_migration_but_no_writer_and_an_interrupted_one_
         // An index build waits for the report's snapshot. Ending it there leaves an invalid index.
         waits_for("wait_event = 'virtualxid' AND query LIKE '%CONCURRENTLY%'");
         sandbox.wait_for_count("pg_index WHERE NOT indisvalid", 1);
+        migration.wait_for_log("waits for older transactions");
         drop(migration);
         sandbox.run(
             "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
@@ -202,8 +203,9 @@ fn old_ids_match_any_name_old_rows_keep_their_keys_and_old_lines_keep_their_orde
     sandbox.run("SELECT outbox.fail(id, claim, 'e') FROM outbox.claim('{tick}')");
     sandbox.cli(&["migrate"]);
     deliver(&sandbox, "a", "1", "another name", "", "a duplicate");
-    sandbox
-        .run(r#"SELECT outbox.receive('/source', 'e1', 'n', '', '', NULL, NULL, NULL, '{"source": "/source"}', '')"#);
+    sandbox.run(
+        r#"SELECT outbox.receive('/source', 'e1', 'n', '', '', NULL, NULL, NULL, '{"sender_is_source": true}', '')"#,
+    );
     deliver(&sandbox, "a", "3", "tick", "k", "3");
     deliver(&sandbox, "b", "13", "tick", "k", "13");
     assert_eq!(sandbox.column("SELECT name FROM outbox.inbox WHERE name <> 'tick'"), json!(["x"]));
@@ -250,17 +252,22 @@ fn events_that_no_worker_had_read_move_their_sagas_and_the_first_signal_still_wi
     let sandbox = with_no_work();
     let saga = Saga::<i64>::named("approval").wait_for::<Tick>("tick").on_reply(|n, tick| *n = tick.0).finish();
     // A start is the same statement in both releases.
-    ["signalled", "resolved", "replied"]
+    ["signalled", "resolved", "replied", "done"]
         .iter()
         .for_each(|key| drop(sandbox.with_conn(|conn| saga.start(conn, key, &0)).unwrap()));
     sandbox.run(
         r#"SELECT outbox.signal('approval', 'signalled', 'tick', n::text::bytea) FROM generate_series(1, 9) n;
+           UPDATE outbox.saga SET progress = '{"steps": ["done"], "ended": true}' WHERE key = 'done';
            SELECT outbox.post_to_saga(id, '{"news": "resolve", "call": {"step": 0, "undo": false, "generation": 0}}', NULL, '5')
            FROM outbox.saga WHERE key = 'resolved';
            SELECT outbox.tell_saga(format('saga:%s:tick:do:0', id), 'refused', NULL, 'no') FROM outbox.saga WHERE key = 'replied'"#,
     );
+    let signal = |key: &str| sandbox.value(&format!("SELECT outbox.signal('approval', '{key}', 'tick', '2')"));
+    let script = schema::script(9, "orders").unwrap();
+    sandbox.run(&script[..script.find("\nCOMMIT;").unwrap() + 8]);
+    assert_eq!((version(&sandbox), signal("signalled")), (10, json!("ok")));
     sandbox.cli(&["migrate"]);
-    assert_eq!(sandbox.value("SELECT outbox.signal('approval', 'signalled', 'tick', '2')"), "already signalled");
+    assert_eq!([signal("signalled"), signal("done")], ["already signalled", "ok"]);
     let _worker = start(Worker::new(sandbox.pool()).saga(&saga));
     let ends = ["signalled", "resolved", "replied"]
         .map(|key| saga.wait(&sandbox.pool(), key, Duration::from_secs(60)).unwrap());
@@ -306,6 +313,8 @@ fn grants_ownership_and_protected_tables_survive() {
         }
         sandbox.wait_for_count("ticks", 1);
     }
+    let doctor = sandbox.command(&["doctor", "--database-url", &url]).output().unwrap().stdout;
+    assert!(String::from_utf8(doctor).unwrap().contains("may use every table and sequence"));
     let ours = "pg_proc WHERE pronamespace = 'outbox'::regnamespace";
     let strays = [
         format!("{ours} AND has_function_privilege('public', oid, 'EXECUTE')"),

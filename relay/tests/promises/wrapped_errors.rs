@@ -46,7 +46,8 @@ fn raise(conn: &mut PgConnection, sqlstate: &str, text: &str) -> Result<(), AppE
     Ok(conn.batch_execute(&format!("DO $$ BEGIN RAISE '{text}' USING ERRCODE = '{sqlstate}'; END $$"))?)
 }
 
-const FROM_THE_LIBRARY: [Cause; 2] = [
+const FROM_THE_LIBRARY: [Cause; 3] = [
+    |_| Err(Error::Conflict { expected: 1, actual: 2 }.into()),
     |conn| Ok(purses::table.find(1).at_version(-1).delete(conn)?),
     |conn| Ok(purses::table.find(2).read_checked::<(i64, i64)>(conn).map(drop)?),
 ];
@@ -114,14 +115,14 @@ fn on_connections_with_the_users_own_instrumentation_which_stays() {
         let pool = Pool::builder().connection_customizer(Box::new(Counting(inserts.clone())));
         pool.build(r2d2::ConnectionManager::new(&sandbox.database_url)).unwrap()
     });
-    assert_eq!(inserts.load(SeqCst), 4 * WRAPPERS.len());
+    assert_eq!(inserts.load(SeqCst), 5 * WRAPPERS.len());
 }
 
 #[test]
 fn an_error_that_only_sounds_like_one_or_follows_one_uses_its_attempt() {
     let sandbox = ticking();
     let handler = |conn: &mut PgConnection, tick: Tick, _: &_| match tick.0 {
-        1 => Err("outbox: x is locked by the saga y (z): try again when that has ended".into()),
+        1 => Err("no such sku: outbox: x is locked by the saga y (z): try again when that has ended".into()),
         _ => {
             let _ = conn.transaction(|conn| raise(conn, "53100", "no space"));
             Err("another problem".into())

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    SagaData, aliases,
+    SagaData, aliases, lists,
     tree::{Fields, Node, Segment},
 };
 
@@ -15,9 +15,18 @@ use super::{
 /// A type can map JSON in any way, so the result is decoded again and checked. If it does not hold the
 /// change, then the changed top-level fields are replaced whole, and failing that, all of the data.
 pub fn apply<Data: SagaData>(stored: &Node, before: &Node, after: &Node) -> Node {
+    if stored.sorted() == before.sorted() {
+        return after.clone();
+    }
     for max_depth in [usize::MAX, 1] {
-        let mut merge =
-            Merge::<Data> { root: stored, path: Vec::new(), max_depth, aliases: HashMap::new(), data: PhantomData };
+        let mut merge = Merge::<Data> {
+            root: stored,
+            path: Vec::new(),
+            max_depth,
+            aliases: HashMap::new(),
+            tags: HashMap::new(),
+            data: PhantomData,
+        };
         let merged = merge.node(stored, before, after);
         let decoded = serde_json::from_str::<Data>(&merged.to_string());
         let read_back = decoded.and_then(|data| serde_json::to_string(&data)).and_then(|text| Node::parse(&text));
@@ -57,6 +66,8 @@ struct Merge<'a, Data> {
     /// By a field's name and the unknown keys beside it. Each lookup decodes all of the data, and the
     /// items of a list all ask the same.
     aliases: HashMap<(String, Vec<String>), Option<String>>,
+    /// Whether a field is an enum's tag, kept in the same way.
+    tags: HashMap<(String, Vec<String>), bool>,
     data: PhantomData<Data>,
 }
 
@@ -64,14 +75,17 @@ impl<Data: SagaData> Merge<'_, Data> {
     fn node(&mut self, stored: &Node, before: &Node, after: &Node) -> Node {
         match (stored, before, after) {
             _ if before == after => stored.clone(),
-            _ if stored == before || self.path.len() >= self.max_depth => after.clone(),
+            _ if stored == before || !stored.has_object() || self.path.len() >= self.max_depth => after.clone(),
             (Node::Object(stored), Node::Object(before), Node::Object(after)) => {
                 Node::Object(self.object(stored, before, after))
             }
-            (Node::Array(stored), Node::Array(before), Node::Array(after)) if stored.len() == before.len() => {
-                let items = after.iter().zip(origins(before, after)).map(|(item, origin)| match origin {
-                    Some(index) => self.child(Segment::Index(index), &stored[index], &before[index], item),
-                    None => item.clone(),
+            (Node::Array(stored), Node::Array(before), Node::Array(after)) => {
+                let as_stored = lists::as_stored(stored, before);
+                let items = after.iter().zip(lists::before_closure(before, after)).map(|(item, origin)| {
+                    match origin.and_then(|origin| Some((as_stored[origin]?, &before[origin]))) {
+                        Some((index, before)) => self.child(Segment::Index(index), &stored[index], before, item),
+                        None => item.clone(),
+                    }
                 });
                 Node::Array(items.collect())
             }
@@ -92,6 +106,11 @@ impl<Data: SagaData> Merge<'_, Data> {
         let unknown = Vec::from_iter(unknown.cloned());
         let removed = before.iter().filter(|(key, _)| !in_after.contains_key(key.as_str()));
         let changed = after.iter().filter(|(key, value)| in_before.get(key.as_str()) != Some(&value));
+        // The unknown fields of one variant of an enum mean nothing to another.
+        if !unknown.is_empty() && changed.clone().any(|(field, value)| value.is_text() && self.is_tag(field, &unknown))
+        {
+            return after.clone();
+        }
 
         let (mut replaced, mut written) = (HashSet::new(), Fields::new());
         for (field, value) in removed.chain(changed) {
@@ -111,55 +130,19 @@ impl<Data: SagaData> Merge<'_, Data> {
         stored.iter().filter(|(key, _)| !replaced.contains(key)).cloned().chain(written).collect()
     }
 
+    /// Whether this is the field of `#[serde(tag)]`. serde's error for a value of the wrong type tells.
+    fn is_tag(&mut self, field: &str, unknown: &[String]) -> bool {
+        *self.tags.entry((field.into(), unknown.into())).or_insert_with(|| {
+            let mut probe = self.root.clone();
+            let Some(value) = probe.at(&[&self.path[..], &[Segment::Key(field.into())]].concat()) else { return false };
+            *value = Node::Array(Vec::new());
+            serde_json::from_str::<Data>(&probe.to_string())
+                .is_err_and(|error| error.to_string().contains("variant identifier"))
+        })
+    }
+
     fn alias_of(&mut self, field: &str, value: &Node, unknown: &[String]) -> Option<String> {
         let look_up = || aliases::stored_name::<Data>(self.root, &self.path, field, value);
         self.aliases.entry((field.into(), unknown.into())).or_insert_with(look_up).clone()
-    }
-}
-
-/// For each item of `after`, which item of `before` it comes from, if any.
-///
-/// A closure may add, remove, reorder and edit items. An item's unknown fields must follow it, and must
-/// never pass to another. So an item is matched by being equal; else by the values that only one earlier
-/// item had, such as an id; else by its place, if the list has kept its length.
-fn origins(before: &[Node], after: &[Node]) -> Vec<Option<usize>> {
-    let mut equal = HashMap::<&Node, Vec<usize>>::new();
-    let mut only_holder = HashMap::<&(String, Node), Option<usize>>::new();
-    for (index, item) in before.iter().enumerate().rev() {
-        equal.entry(item).or_default().push(index);
-        for field in fields_of(item) {
-            only_holder.entry(field).and_modify(|holder| *holder = None).or_insert(Some(index));
-        }
-    }
-    let mut origins = Vec::from_iter(after.iter().map(|item| equal.get_mut(item)?.pop()));
-    let mut taken = HashSet::<usize>::from_iter(origins.iter().flatten().copied());
-
-    // The best matches choose first.
-    let mut matches = Vec::new();
-    for (index, item) in after.iter().enumerate().filter(|(index, _)| origins[*index].is_none()) {
-        let mut shared = HashMap::<usize, usize>::new();
-        for holder in fields_of(item).iter().filter_map(|field| *only_holder.get(field)?) {
-            *shared.entry(holder).or_default() += 1;
-        }
-        if before.len() == after.len() {
-            shared.entry(index).or_default();
-        }
-        matches.extend(
-            shared.into_iter().map(|(origin, count)| (std::cmp::Reverse(count), origin != index, index, origin)),
-        );
-    }
-    matches.sort_unstable();
-    for (_, _, index, origin) in matches {
-        if origins[index].is_none() && taken.insert(origin) {
-            origins[index] = Some(origin);
-        }
-    }
-    origins
-}
-
-fn fields_of(node: &Node) -> &[(String, Node)] {
-    match node {
-        Node::Object(fields) => fields,
-        _ => &[],
     }
 }

@@ -12,6 +12,7 @@
 //! ```
 
 mod aliases;
+mod lists;
 mod merge;
 #[cfg(test)]
 mod tests;

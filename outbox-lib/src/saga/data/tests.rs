@@ -154,3 +154,63 @@ fn any_edit_of_a_list_reads_back_and_no_item_gets_anothers_fields() {
         assert_eq!(result["lines"], expected);
     }
 }
+
+#[test]
+fn a_new_item_gets_no_fields_of_the_one_that_it_replaces() {
+    let stored = json!({"lines": [line("a", 1, "A"), line("b", 2, "B")]});
+    let lines =
+        |change: fn(&mut Vec<Line>)| updated(stored.clone(), |old: &mut Old| change(&mut old.lines))["lines"].take();
+    let plain = |sku: &str, count: u32| json!({"sku": sku, "count": count});
+    assert_eq!(lines(|lines| lines[1] = Line { sku: "c".into(), count: 7 }), json!([line("a", 1, "A"), plain("c", 7)]));
+    assert_eq!(lines(|lines| *lines = vec![Line { sku: "b".into(), count: 1 }]), json!([line("b", 1, "B")]));
+    assert_eq!(
+        lines(|lines| drop(
+            lines.splice(1.., [("c", 9), ("d", 2)].map(|(sku, count)| Line { sku: sku.into(), count }))
+        )),
+        json!([line("a", 1, "A"), plain("c", 9), plain("d", 2)])
+    );
+}
+
+#[test]
+fn a_set_loses_exactly_what_the_closure_removes() {
+    #[derive(Serialize, Deserialize, PartialEq, Eq, Hash)]
+    struct Trip {
+        leg: (u8, u8),
+    }
+    #[derive(Serialize, Deserialize)]
+    struct Sets {
+        legs: HashSet<(u8, u8)>,
+        trips: HashSet<Trip>,
+    }
+    let trips = [json!({"leg": [1, 2], "seat": "A"}), json!({"leg": [2, 1], "seat": "B"})];
+    // Each set has an order of its own.
+    for _ in 0..40 {
+        let stored = json!([{"legs": [[1, 2], [2, 1]], "trips": trips, "new": 1}]);
+        let result = updated(stored, |sets: &mut Vec<Sets>| {
+            sets[0].legs.remove(&(1, 2));
+            sets[0].trips.remove(&Trip { leg: (1, 2) });
+        });
+        assert_eq!(result, json!([{"legs": [[2, 1]], "trips": [trips[1]], "new": 1}]));
+    }
+}
+
+#[test]
+fn another_variant_drops_the_unknown_fields_but_another_value_keeps_them() {
+    #[derive(Serialize, Deserialize)]
+    enum Status {
+        Open,
+        Paid,
+    }
+    #[derive(Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Payment {
+        Card { status: Status },
+        Wallet,
+    }
+    let stored = json!({"kind": "Card", "status": "Open", "fee": 30});
+    assert_eq!(updated(stored.clone(), |payment| *payment = Payment::Wallet), json!({"kind": "Wallet"}));
+    assert_eq!(
+        updated(stored, |payment| *payment = Payment::Card { status: Status::Paid }),
+        json!({"kind": "Card", "status": "Paid", "fee": 30})
+    );
+}

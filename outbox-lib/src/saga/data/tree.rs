@@ -46,6 +46,32 @@ impl Node {
         })
     }
 
+    /// Empty unless it is an object.
+    pub fn fields(&self) -> &[(String, Self)] {
+        match self {
+            Self::Object(fields) => fields,
+            _ => &[],
+        }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        self.fields().iter().find(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
+    pub fn children(&self) -> impl Iterator<Item = &Self> {
+        let items = if let Self::Array(items) = self { items.as_slice() } else { &[] };
+        self.fields().iter().map(|(_, value)| value).chain(items)
+    }
+
+    pub fn is_text(&self) -> bool {
+        matches!(self, Self::Scalar(json) if json.starts_with('"'))
+    }
+
+    /// Only an object can hold a field that the code does not know.
+    pub fn has_object(&self) -> bool {
+        matches!(self, Self::Object(_)) || self.children().any(Self::has_object)
+    }
+
     pub fn at(&mut self, path: &[Segment]) -> Option<&mut Self> {
         path.iter().try_fold(self, |node, segment| match (node, segment) {
             (Self::Object(fields), Segment::Key(key)) => {
