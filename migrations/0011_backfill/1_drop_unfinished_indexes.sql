@@ -3,6 +3,9 @@ DO $$
 DECLARE
     unfinished record;
 BEGIN
+    -- The checks below must see what commits while they wait, whatever the role's default isolation is.
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     PERFORM set_config('lock_timeout', '300ms', true);
     FOR unfinished IN
         SELECT indexrelid::regclass AS index, indrelid::regclass AS its_table FROM pg_index
@@ -11,6 +14,12 @@ BEGIN
     LOOP
         -- An index is also invalid while another session builds it. That session holds this lock.
         EXECUTE format('LOCK %s IN SHARE UPDATE EXCLUSIVE MODE', unfinished.its_table);
+        -- It lets go of the lock just before it commits the change that makes the index valid.
+        WHILE EXISTS (SELECT FROM pg_index JOIN pg_locks ON transactionid = pg_index.xmax
+                      WHERE indexrelid = unfinished.index)
+        LOOP
+            PERFORM pg_sleep(0.02);
+        END LOOP;
         IF EXISTS (SELECT FROM pg_index WHERE indexrelid = unfinished.index AND NOT indisvalid) THEN
             EXECUTE format('DROP INDEX %s', unfinished.index);
         END IF;

@@ -19,7 +19,8 @@ BEGIN
             SELECT 'EXECUTE', 'FUNCTION ' || signature, grantee FROM new_function
             JOIN old_grant ON name = proname OR proname NOT IN (SELECT name FROM old_grant)
             UNION
-            SELECT privilege_type, CASE created.relkind WHEN 'S' THEN 'SEQUENCE ' ELSE 'TABLE ' END || created.oid::regclass,
+            SELECT privilege_type,
+                CASE created.relkind WHEN 'S' THEN 'SEQUENCE ' ELSE 'TABLE ' END || created.oid::regclass,
                 grantee
             FROM pg_class created JOIN pg_class model USING (relnamespace, relkind), aclexplode(model.relacl)
             WHERE model.oid IN ('@schema@.inbox'::regclass, '@schema@.inbox_id_seq'::regclass)

@@ -163,6 +163,33 @@ fn a_long_transaction_delays_the_migration_but_no_writer_and_an_interrupted_one_
 }
 
 #[test]
+fn an_index_that_another_process_is_just_finishing_is_not_dropped() {
+    let sandbox = at_version_9();
+    let script = sandbox.cli(&["migrate", "--print-sql"]);
+    sandbox.run(&script[..script.find("\nCOMMIT;\n").unwrap() + "\nCOMMIT;\n".len()]);
+    assert_eq!(version(&sandbox), 10);
+    sandbox.run("CREATE UNIQUE INDEX seen_identity ON outbox.seen (sender, message_id, name)");
+    let index = || sandbox.value("SELECT 'outbox.seen_identity'::regclass::oid");
+    let built = index();
+
+    // This is the last transaction of a concurrent build, which has let go of the table's lock already.
+    let mark =
+        |valid| format!("UPDATE pg_index SET indisvalid = {valid} WHERE indexrelid = {}", built.as_str().unwrap());
+    sandbox.run(&mark(false));
+    let mut builder = sandbox.connect();
+    builder.batch_execute(&format!("BEGIN; {}", mark(true))).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| sandbox.cli(&["migrate"]));
+        sandbox.wait_for_count(
+            "pg_stat_activity WHERE datname = current_database() AND wait_event IN ('PgSleep', 'transactionid')",
+            1,
+        );
+        builder.batch_execute("COMMIT").unwrap();
+    });
+    assert_eq!(index(), built);
+}
+
+#[test]
 fn old_workers_and_relays_are_fenced_out_at_no_cost_to_their_messages() {
     let sandbox = with_no_work();
     (1..=3).for_each(|n| deliver(&sandbox, "s", &n.to_string(), "tick", "", &n.to_string()));
