@@ -86,13 +86,15 @@ impl Shop<'_> {
         // An open snapshot holds the migration at its index builds, so the old programs work on that schema too.
         let mut report = sandbox.connect();
         report.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").expect("a snapshot");
-        let new_relay = sandbox.spawn_relay(&[]);
+        let mut new_relay = sandbox.spawn_relay(&[]);
         sandbox.wait_for_count("outbox.migration WHERE version = 10", 1);
         thread::sleep(pause / 2);
         drop(report);
         new_relay.wait_for_log("publishing");
+        // The old relay only stands by while another has the lease. So free the lease, and see that it is refused.
+        new_relay.stop();
         service.relay.wait_for_log("upgrade it");
-        std::mem::replace(&mut service.relay, new_relay).stop();
+        std::mem::replace(&mut service.relay, sandbox.relay()).stop();
 
         let first_waiting = "SELECT min(id) FROM outbox.inbox WHERE NOT dead AND name <> 'note'";
         wait_until("messages to wait", || !sandbox.value(first_waiting).is_null());
