@@ -133,6 +133,8 @@ fn order_survives_racing_writers_failing_handlers_and_killed_relays() {
         relay = sandbox.relay();
     });
     let total = sandbox.value("SELECT sum(n) FROM counters").as_i64().unwrap();
+    // Each message of a key waits for several commits, so a busy disk makes the whole slow. Only a stall may fail.
+    (0..total).step_by(200).for_each(|done| wait_until("more ticks", || sandbox.count("ticks") > done));
     sandbox.wait_for_count("ticks", total);
     wait_until_sent(&sandbox);
     let check = |numbers: Vec<i64>, repeats_allowed| {
