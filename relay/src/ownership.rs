@@ -150,7 +150,8 @@ async fn acquire(term: &Term) -> Result<()> {
 
 /// Records that the name is ours, unless a rival has left it too recently. Returns whether it is.
 async fn take(term: &Term) -> Result<bool> {
-    let take = "UPDATE outbox.lease SET owner = outbox.database_identity(), owned_at = now(), rival_since = NULL, rival_seen_at = NULL
+    let take = "UPDATE outbox.lease
+        SET owner = outbox.database_identity(), owned_at = now(), rival_since = NULL, rival_seen_at = NULL
         WHERE fence = $1 AND (rival_since IS NULL
             OR now() - rival_seen_at > least(greatest(rival_seen_at - rival_since, '5 seconds'), '1 minute'))";
     let fence = term.fence;

@@ -116,6 +116,12 @@ pub fn find(conn: &mut PgConnection, id: &str) -> Result<Summary, Error> {
     })
 }
 
+/// The saga as a person saw it: at the move that they name, or else as it stands now.
+pub fn as_seen(conn: &mut PgConnection, id: &str, at_move: Option<i64>) -> Result<Summary, Error> {
+    let saga = find(conn, id)?;
+    Ok(Summary { last_move: at_move.unwrap_or(saga.last_move), ..saga })
+}
+
 pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
     let summary = find(conn, id)?;
     let (data, progress, plan, problem): (String, Value, Value, Option<String>) = sql::one(

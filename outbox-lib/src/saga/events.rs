@@ -100,8 +100,8 @@ fn resolve(saga: &mut Record, code: &Code, call: Call, reply: &[u8]) -> Result<M
     let step = &code.plan.steps[call.step];
     let problem = if !saga.progress.open().any(|(step, attempt)| Call::of(step, attempt) == call) {
         format!("{} got its outcome before a worker read the resolution", step.name)
-    } else if step.reads_reply && reply.is_empty() {
-        step.needs_reply()
+    } else if let Some(problem) = step.missing_reply(!reply.is_empty()) {
+        problem
     } else {
         match saga.decide(Some(code), vec![Event::Resolve(call, Outcome::Ok)], reply) {
             Err(error @ Error::Decode { .. }) => error.to_string(),

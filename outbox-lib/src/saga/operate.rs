@@ -106,11 +106,14 @@ pub fn resolve_with_plan(
     plan: &Plan,
     resolution: Resolution,
 ) -> Result<(), Error> {
-    if plan.version == saga.plan.version && plan.shape() == saga.plan.shape() {
-        let step = saga.progress.current().filter(|(_, attempt)| !attempt.undo).map(|(step, _)| &plan.steps[step]);
-        if let (Resolution::Ok(None), Some(step)) = (&resolution, step.filter(|step| step.reads_reply)) {
-            return Err(Error::Invalid(format!("the saga {} cannot be resolved: {}", saga.id, step.needs_reply())));
-        }
+    if let Resolution::Ok(reply) = &resolution
+        && plan.version == saga.plan.version
+        && plan.shape() == saga.plan.shape()
+        && let Some((step, attempt)) = saga.progress.current()
+        && !attempt.undo
+        && let Some(problem) = plan.steps[step].missing_reply(reply.is_some())
+    {
+        return Err(Error::Invalid(format!("the saga {} cannot be resolved: {problem}", saga.id)));
     }
     resolve(conn, saga, resolution, false)
 }

@@ -65,8 +65,10 @@ impl Step {
         }
     }
 
-    pub fn needs_reply(&self) -> String {
-        format!("{} needs its reply: give it as JSON, as in `--ok '{{…}}'`", self.name)
+    /// Why a person cannot resolve this step as `ok` without giving its reply, if they cannot.
+    pub fn missing_reply(&self, has_reply: bool) -> Option<String> {
+        (self.reads_reply && !has_reply)
+            .then(|| format!("{} needs its reply: give it as JSON, as in `--ok '{{…}}'`", self.name))
     }
 
     /// How long its handler may wait for locks. It must answer before the step times out.

@@ -100,7 +100,7 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
             act(conn, &choice, Action::Forget, "delete, for good,", &["completed", "compensated"])
         }
         Command::Resolve { id, ok, force, at_move, signature, .. } => {
-            let saga = as_seen(conn, &id, at_move)?;
+            let saga = sagas::as_seen(conn, &id, at_move)?;
             let (resolution, word) = match ok {
                 Some(reply) => {
                     let reply = reply
@@ -125,12 +125,6 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     }
 }
 
-/// The saga as the person sees it: at the move that they name, or else as it stands before they are asked.
-fn as_seen(conn: &mut PgConnection, id: &str, at_move: Option<i64>) -> Result<Summary, outbox_lib::Error> {
-    let saga = sagas::find(conn, id)?;
-    Ok(Summary { last_move: at_move.unwrap_or(saga.last_move), ..saga })
-}
-
 /// `states` are those in which the action can apply.
 fn act(
     conn: &mut PgConnection,
@@ -141,7 +135,7 @@ fn act(
 ) -> Result<()> {
     let (filter, limit) = (filters.filter(), bulk.limit.unwrap_or(i64::MAX));
     let chooses = bulk.chooses(!ids.is_empty(), &filter)?;
-    let mut chosen = ids.iter().map(|id| as_seen(conn, id, *at_move)).collect::<Result<Vec<_>, _>>()?;
+    let mut chosen = ids.iter().map(|id| sagas::as_seen(conn, id, *at_move)).collect::<Result<Vec<_>, _>>()?;
     for state in states.iter().filter(|state| chooses && filter.state.as_deref().is_none_or(|wanted| wanted == **state))
     {
         chosen.extend(sagas::list(

@@ -170,6 +170,9 @@ fn span(from: DateTime<Utc>, to: DateTime<Utc>) -> String {
     }
 }
 
+/// No saga is at this move, so a form that does not name the move it saw is refused.
+const NO_MOVE: i64 = -1;
+
 pub async fn act(
     console: Shared,
     Extension(Visitor(who)): Extension<Visitor>,
@@ -188,7 +191,7 @@ pub async fn act(
         Verb::Refused => Action::Resolve { resolution: Resolution::Refused, force },
     };
     let act = move |conn: &mut _| {
-        let saga = Summary { last_move: order.seen.unwrap_or(-1), ..sagas::find(conn, &id.replace('\0', ""))? };
+        let saga = sagas::as_seen(conn, &id.replace('\0', ""), order.seen.or(Some(NO_MOVE)))?;
         sagas::act_and_watch(conn, &saga, action, &Person::new(who, order.why)).map(|_| saga.id)
     };
     Ok(Redirect::to(&format!("/sagas/{}", console.ask(act).await?)))
