@@ -1,9 +1,26 @@
-use diesel::result::{DatabaseErrorKind, Error as DieselError};
+//! The public error type, and how the drivers' errors become it.
 
-/// Any error.
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use std::error::Error as StdError;
+
+pub use outbox_core::BoxError;
+use outbox_core::{Error as CoreError, ErrorClass, Objection, ServerReport};
+
+use crate::{drivers, noted};
 
 /// What can go wrong in this library.
+///
+/// ```no_run
+/// use outbox_lib::{Error, Saga, saga::Objection};
+///
+/// # async fn cancel(tx: &mut sqlx::PgConnection, checkout: &Saga<i64>) -> Result<u16, Error> {
+/// let status = match checkout.cancel_async(tx, 7).await {
+///     Ok(()) => 202,
+///     Err(Error::SagaNotFound { .. }) => 404,
+///     Err(Error::NotAllowed { reason: Objection::PivotSent | Objection::Ended, .. }) => 409,
+///     Err(other) => return Err(other),
+/// };
+/// # Ok(status) }
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -25,9 +42,27 @@ pub enum Error {
         /// The saga's id, in the service that runs it.
         saga_id: String,
     },
-    /// The row, saga or dead letter does not exist.
+    /// The row does not exist.
     #[error("not found")]
     NotFound,
+    /// No saga of this name has this key. It was never started, or has been forgotten.
+    #[error("there is no saga {saga} with the key {key:?}")]
+    SagaNotFound {
+        /// The saga's name.
+        saga: String,
+        /// The key.
+        key: String,
+    },
+    /// The saga's state does not allow the action or the signal. Nothing was changed.
+    #[error("the saga {saga} {key:?} cannot do that: {reason}")]
+    NotAllowed {
+        /// The saga's name.
+        saga: String,
+        /// Its key.
+        key: String,
+        /// What stands in the way.
+        reason: Objection,
+    },
     /// A saga with this key was started before, with other data.
     #[error("the saga {saga} has the key {key:?} already, with other data: use a new key")]
     KeyTaken {
@@ -61,30 +96,21 @@ pub enum Error {
     /// A saga's `on_completed` or `on_compensated` returned this.
     #[error("the saga's last closure failed")]
     Hook(#[source] BoxError),
-    /// The pool had no connection to give.
+    /// The r2d2 pool had no connection to give.
+    #[cfg(feature = "diesel")]
     #[error(transparent)]
     Pool(#[from] diesel::r2d2::PoolError),
-    /// Any other error of the database.
+    /// An async pool had no connection to give.
+    #[error("the pool gave no connection: {0}")]
+    NoConnection(BoxError),
+    /// Any other error of the database, through diesel or diesel-async.
+    #[cfg(any(feature = "diesel", feature = "diesel-async"))]
     #[error(transparent)]
-    Database(DieselError),
+    Database(diesel::result::Error),
     /// Any other error of the database, through sqlx.
     #[cfg(feature = "sqlx")]
     #[error(transparent)]
     Sqlx(sqlx::Error),
-}
-
-impl From<DieselError> for Error {
-    fn from(error: DieselError) -> Self {
-        let DieselError::DatabaseError(_, info) = &error else {
-            return match error {
-                DieselError::NotFound => Self::NotFound,
-                other => Self::Database(other),
-            };
-        };
-        let fields = [info.table_name(), info.column_name(), info.constraint_name()];
-        let raised = sqlstate(&error).and_then(|code| Self::raised_by_schema(&code, info.message(), fields));
-        raised.unwrap_or(Self::Database(error)).noted()
-    }
 }
 
 impl Error {
@@ -93,100 +119,90 @@ impl Error {
     /// Above READ COMMITTED, PostgreSQL reports a lost race as a serialization failure, which ends
     /// the transaction. This is true for those, for deadlocks, and for [`Error::Conflict`].
     pub fn is_conflict(&self) -> bool {
-        Trouble::of(self) == Some(Trouble::Contention)
+        classify(self) == Some(ErrorClass::Contention)
     }
 
     /// Lets a worker recognise this error after a handler has wrapped it.
     pub(crate) fn noted(self) -> Self {
-        crate::worker::cause::note(&self);
+        noted::note(classify(&self), &self);
         self
     }
 
-    /// `fields` are the error's table, column and constraint.
-    pub(crate) fn raised_by_schema(sqlstate: &str, message: &str, fields: [Option<&str>; 3]) -> Option<Self> {
-        let [resource, saga, saga_id] = fields.map(|field| field.unwrap_or_default().into());
-        match sqlstate {
-            "22023" if message.starts_with("outbox: ") => Some(Self::Invalid(message.into())),
-            "OB003" => Some(Self::Locked { resource, saga, saga_id }),
-            "OB004" => Some(Self::Schema(message.into())),
-            "3F000" if message.contains("outbox") => Some(Self::no_schema()),
-            "42883" if message.contains("outbox.") => Some(Self::Schema(format!(
-                "{message}: run `outbox-relay migrate` of outbox-lib's release, {}; if the schema is newer than that, upgrade outbox-lib",
-                env!("CARGO_PKG_VERSION")
-            ))),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn no_schema() -> Self {
-        Self::Schema("this database has no outbox schema: start the relay, or run `outbox-relay migrate`".into())
-    }
-
-    pub(crate) fn encode<E: Into<BoxError>>(what: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::Encode { what: what.into(), cause: cause.into() }
-    }
-
-    pub(crate) fn decode<E: Into<BoxError>>(what: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::Decode { what: what.into(), cause: cause.into() }
+    /// Gives a driver's error its own type back.
+    fn from_driver(error: BoxError) -> Self {
+        #[cfg(any(feature = "diesel", feature = "diesel-async"))]
+        let error = match error.downcast() {
+            Ok(error) => return Self::Database(*error),
+            Err(other) => other,
+        };
+        #[cfg(feature = "diesel")]
+        let error = match error.downcast() {
+            Ok(error) => return Self::Pool(*error),
+            Err(other) => other,
+        };
+        #[cfg(feature = "sqlx")]
+        let error = match error.downcast() {
+            Ok(error) => return Self::Sqlx(*error),
+            Err(other) => other,
+        };
+        Self::NoConnection(error)
     }
 }
 
-pub(crate) fn sqlstate(error: &DieselError) -> Option<String> {
-    match error {
-        DieselError::DatabaseError(_, info) => Some(info.sqlstate()?.as_str().to_owned()),
-        _ => None,
+#[doc(hidden)]
+impl From<CoreError> for Error {
+    fn from(error: CoreError) -> Self {
+        match error {
+            CoreError::Invalid(text) => Self::Invalid(text),
+            CoreError::Schema(text) => Self::Schema(text),
+            CoreError::Encode { what, cause } => Self::Encode { what, cause },
+            CoreError::Decode { what, cause } => Self::Decode { what, cause },
+            CoreError::NotAllowed { saga, key, reason } => Self::NotAllowed { saga, key, reason },
+            CoreError::NoRow => Self::NotFound,
+            CoreError::NoConnection(error) => Self::from_driver(error),
+            CoreError::Database(error) => match error.report {
+                // `outbox.raise_locked` names the lock in these fields.
+                Some(ServerReport { sqlstate, table, column, constraint, .. }) if sqlstate == "OB003" => {
+                    Self::Locked { resource: table, saga: column, saga_id: constraint }.noted()
+                }
+                _ => Self::from_driver(error.original).noted(),
+            },
+        }
     }
 }
 
-/// The kinds of error that call for something other than an ordinary retry.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Trouble {
-    /// A saga has this resource locked.
-    Locked(String),
-    /// Another transaction was in the way, so trying again at once is likely to work.
-    Contention,
-    /// The database is down, full or read-only.
-    Outage,
-    /// Another worker has taken the message.
-    ClaimLost,
-    /// Another transaction has the saga that a worker was about to move.
-    SagaBusy,
-    /// Another relay holds the lease.
-    Fenced,
+#[cfg(any(feature = "diesel", feature = "diesel-async"))]
+impl From<diesel::result::Error> for Error {
+    fn from(error: diesel::result::Error) -> Self {
+        match error {
+            diesel::result::Error::NotFound => Self::NotFound,
+            other => drivers::diesel_common::convert_error(other).into(),
+        }
+    }
 }
 
-impl Trouble {
-    /// Looks through an error and its sources.
-    pub fn of(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
-        std::iter::successors(Some(error), |error| error.source()).find_map(|error| match error.downcast_ref() {
-            Some(Error::Conflict { .. }) => Some(Self::Contention),
-            Some(Error::Locked { resource, .. }) => Some(Self::Locked(resource.clone())),
-            Some(Error::Database(error)) => Self::of_database(error),
-            #[cfg(feature = "sqlx")]
-            Some(Error::Sqlx(error)) => Self::of_sqlstate(&error.as_database_error()?.code()?),
-            _ => Self::of_database(error.downcast_ref()?),
-        })
+#[cfg(feature = "sqlx")]
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        match error {
+            sqlx::Error::RowNotFound => Self::NotFound,
+            other => drivers::with_sqlx::convert_error(other).into(),
+        }
     }
+}
 
-    fn of_database(error: &DieselError) -> Option<Self> {
-        let DieselError::DatabaseError(kind, info) = error else { return None };
-        if *kind == DatabaseErrorKind::ClosedConnection {
-            return Some(Self::Outage);
-        }
-        match sqlstate(error)?.as_str() {
-            "OB003" => Some(Self::Locked(info.table_name()?.into())),
-            other => Self::of_sqlstate(other),
-        }
-    }
+/// An error, and then each of its sources.
+pub(crate) fn chain<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    std::iter::successors(Some(error), |error| (*error).source())
+}
 
-    fn of_sqlstate(sqlstate: &str) -> Option<Self> {
-        match sqlstate {
-            "40001" | "40P01" | "55P03" => Some(Self::Contention),
-            "25006" | "53100" | "53300" | "57P01" | "57P02" | "57P03" | "58030" => Some(Self::Outage),
-            "OB001" => Some(Self::Fenced),
-            "OB002" => Some(Self::ClaimLost),
-            "OB005" => Some(Self::SagaBusy),
-            _ => None,
-        }
-    }
+/// Looks through an error and its sources.
+pub(crate) fn classify(error: &(dyn StdError + 'static)) -> Option<ErrorClass> {
+    chain(error).find_map(|error| match error.downcast_ref() {
+        Some(Error::Conflict { .. }) => Some(ErrorClass::Contention),
+        Some(Error::Locked { resource, .. }) => Some(ErrorClass::Locked(resource.clone())),
+        #[cfg(any(feature = "diesel", feature = "diesel-async"))]
+        Some(Error::Database(error)) => drivers::classify(error),
+        _ => drivers::classify(error),
+    })
 }

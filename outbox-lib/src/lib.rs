@@ -1,60 +1,69 @@
-//! A transactional outbox, inbox and sagas for diesel and PostgreSQL.
+//! A transactional outbox, inbox and sagas for PostgreSQL, on sqlx, diesel or diesel-async.
 //!
 //! A service talks only to its own database. The `outbox-relay` sidecar moves messages between
 //! that database and RabbitMQ.
 //!
-//! - Send: implement [`Message`], and call [`Message::enqueue`] inside your transaction.
-//! - Update without losing anyone's change: [`versioned!`] and [`AtVersion::at_version`].
+//! - Send: implement [`Message`], and enqueue it inside your transaction.
 //! - Receive: give handlers to a [`Worker`].
 //! - Coordinate services: define a [`Saga`].
+//! - Update without losing anyone's change: see [`isolation`].
+//! - Test all of that with no broker: see [`testing`].
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `diesel-async` | `enqueue_async`, `start_async` and the like, and `update_async` |
-//! | `sqlx` | the same, but for versioned writes |
+//! | `diesel` (default) | the blocking API, on diesel and r2d2. It links libpq, and needs no tokio |
+//! | `sqlx` | the async API on sqlx |
+//! | `diesel-async` | the async API on diesel-async, with deadpool or bb8 |
 //! | `opentelemetry` | W3C trace context, from the sender's span to the handler's |
-#![warn(missing_docs)]
+//!
+//! Each blocking call has an async twin, whose name ends in `_async`. A crate that only declares
+//! messages needs no feature.
+#![warn(missing_docs, missing_debug_implementations, unnameable_types)]
+// With no driver, nothing can start a worker.
+#![cfg_attr(not(any(feature = "diesel", feature = "diesel-async", feature = "sqlx")), allow(dead_code))]
 
-#[doc(hidden)]
-#[allow(missing_docs)]
-pub mod admin;
-#[cfg(any(feature = "diesel-async", feature = "sqlx"))]
-mod asynchronous;
+pub mod drivers;
 mod error;
-mod inbox;
-#[doc(hidden)]
-pub mod json;
-mod lock;
-mod message;
-mod outbox;
-#[doc(hidden)]
-pub mod pace;
-mod reply;
-mod request;
+pub mod handler;
+pub mod isolation;
+mod messages;
+mod noted;
 pub mod saga;
-#[doc(hidden)]
-pub mod schema;
-#[doc(hidden)]
-pub mod sql;
+mod schema;
 pub mod testing;
 mod trace;
-mod version;
 mod worker;
 
-#[cfg(any(feature = "diesel-async", feature = "sqlx"))]
-pub use asynchronous::{AsyncLink, refuse_async, reply_async};
+pub use drivers::AsyncLink;
+#[cfg(feature = "diesel-async")]
+pub use drivers::DieselAsync;
+#[cfg(feature = "diesel")]
+pub use drivers::Pool;
+#[cfg(feature = "sqlx")]
+pub use drivers::Sqlx;
 pub use error::{BoxError, Error};
-pub use inbox::Context;
-pub use lock::{Lockable, lock};
-pub use message::{Command, Message};
-pub use outbox::Outgoing;
-pub use reply::{refuse, reply};
+pub use handler::{Answer, Context, Done, Failure, FailureKind, Next, Refused};
+#[cfg(feature = "sqlx")]
+pub use isolation::TableRow;
+#[cfg(any(feature = "diesel", feature = "diesel-async"))]
+pub use isolation::{AtVersion, Expecting, Lockable, Versioned};
+#[cfg(feature = "diesel")]
+pub use isolation::{lock, retry_on_conflict};
+pub use isolation::{lock_async, retry_on_conflict_async};
+pub use messages::{Command, Message, Outgoing, refuse_async, reply_async};
+#[cfg(feature = "diesel")]
+pub use messages::{refuse, reply};
 pub use saga::Saga;
+#[cfg(feature = "diesel")]
 pub use schema::migrate;
-pub use version::{AtVersion, Expecting, Versioned, retry_on_conflict};
-pub use worker::{Answer, Failure, Pool, Running, Worker};
+pub use schema::migrate_async;
+#[cfg(feature = "diesel")]
+pub use worker::Running;
+pub use worker::{Health, Unhealthy, Worker};
 
 /// The traits and macros that most programs need.
 pub mod prelude {
-    pub use crate::{AtVersion, Command, Lockable, Message, versioned};
+    #[cfg(any(feature = "diesel", feature = "diesel-async"))]
+    pub use crate::{AtVersion, Lockable, versioned};
+    pub use crate::{Command, Message};
 }

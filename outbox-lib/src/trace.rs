@@ -1,13 +1,12 @@
 //! Carries W3C trace context in messages' headers, with the feature `opentelemetry`.
 
+use outbox_core::inbox::Claimed;
 use serde_json::{Map, Value};
 use tracing::Span;
 
-use crate::Context;
-
 /// The span that a handler runs in.
-pub fn handling(job: &Context) -> Span {
-    let span = tracing::info_span!("handle", name = job.name, id = job.message_id(), otel.kind = "consumer");
+pub fn handling(job: &Claimed) -> Span {
+    let span = tracing::info_span!("handle", name = job.name, id = job.message_id, otel.kind = "consumer");
     #[cfg(feature = "opentelemetry")]
     w3c::continue_from(&span, job);
     span
@@ -29,7 +28,7 @@ mod w3c {
     use opentelemetry_sdk::propagation::TraceContextPropagator;
     use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-    use super::{Context, Map, Span, Value};
+    use super::{Claimed, Map, Span, Value};
 
     pub fn current() -> Map<String, Value> {
         let mut headers = HashMap::<String, String>::new();
@@ -37,8 +36,8 @@ mod w3c {
         headers.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name, value.into())).collect()
     }
 
-    pub fn continue_from(span: &Span, job: &Context) {
-        let header = |name: &str| Some((name.to_owned(), job.header(name)?.as_str()?.to_owned()));
+    pub fn continue_from(span: &Span, job: &Claimed) {
+        let header = |name: &str| Some((name.to_owned(), job.headers.as_ref()?.get(name)?.as_str()?.to_owned()));
         let headers: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
         // It fails if the program has no OpenTelemetry layer, and then there is nothing to continue.
         let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));

@@ -1,13 +1,12 @@
-//! `outbox-relay run`: waits for the lease, and runs every duty while it holds it.
+//! Waits for the lease, and runs every duty while it holds it.
 
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use anyhow::Result;
-use chrono::{DateTime, Utc};
-use outbox_lib::{schema, sql, sql::Trouble};
+use chrono::DateTime;
+use outbox_core::{Error, ErrorClass};
 use tokio::{
     select,
-    signal::unix::{SignalKind, signal},
     sync::watch,
     task::JoinSet,
     time::{Instant, sleep, timeout},
@@ -15,91 +14,63 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    alerts::{self, Webhook},
-    amqp::{self, Broker, Publisher, Topology},
-    announce, consume,
-    database::{Abandoned, Address, Database},
+    connections::Connections,
+    database::{Abandoned, Address, Database, class_of, schema, sql},
+    duties::{alerts, announce, consume, ownership, publish, retention, timers, troubles},
     lease::{self, Lease},
-    observe::{self, Health, Metrics, health},
-    ownership::{self, Intake, Ownership},
-    publish, retention, settings, timers, troubles,
+    observe,
+    retry::Retry,
+    settings,
+    term::{Ownership, Shared, Term},
+    transport::amqp::{self, Broker, Publisher, Topology},
 };
 
 /// How long a clean stop waits for the broker's last confirms.
 const STOP_DEADLINE: Duration = Duration::from_secs(5);
 
-/// What stays the same for the life of the process.
-pub struct Relay {
-    pub settings: settings::Run,
+/// Everything that one relay is told.
+pub struct Config {
     pub address: Address,
-    pub broker: Rc<Broker>,
-    pub webhook: Option<Webhook>,
-    pub metrics: Metrics,
-    health: Health,
+    pub addresses: amqp::Addresses,
+    pub service: Option<String>,
+    pub settings: settings::Run,
+    /// Whether to serve probes and metrics if `OUTBOX_HTTP` is not set.
+    pub listen_by_default: bool,
 }
 
-/// One spell of holding the lease: what the duties share.
-pub struct Term {
-    pub relay: Rc<Relay>,
-    pub fence: i64,
-    pub publisher: Publisher,
-    /// The connection of the duties that have little to do.
-    pub chores: Database,
-    pub ownership: watch::Sender<Ownership>,
-    pub intake: Cell<Intake>,
-    /// Whatever had reached this service's queue by this time has been stored.
-    pub heard_until: watch::Sender<DateTime<Utc>>,
-    /// Whether the subscriptions have been bound once.
-    pub subscribed: watch::Sender<bool>,
-    stopping: watch::Sender<bool>,
-}
-
-impl Term {
-    pub fn is_stopping(&self) -> bool {
-        *self.stopping.borrow()
-    }
-
-    pub async fn stopped(&self) {
-        drop(self.stopping.subscribe().wait_for(|stopping| *stopping).await);
-    }
-
-    /// Waits until this database has the service's name, or for any other state that is `enough`.
-    /// Returns whether to go on.
-    pub async fn wait_for_ownership(&self, enough: &[Ownership]) -> bool {
-        let mut ownership = self.ownership.subscribe();
-        let is_enough = |ownership: &Ownership| *ownership == Ownership::Ours || enough.contains(ownership);
-        while !self.is_stopping() {
-            health::beat();
-            select! {
-                _ = ownership.wait_for(is_enough) => return true,
-                _ = self.rest(Duration::from_secs(10)) => {}
-            }
-        }
-        false
-    }
-
-    /// Sleeps, and returns whether to go on.
-    pub async fn rest(&self, time: Duration) -> bool {
-        health::beat();
-        timeout(time, self.stopped()).await.is_err()
+impl Config {
+    pub fn new(connections: &Connections, settings: settings::Run) -> Result<Self> {
+        Ok(Self {
+            address: connections.database()?,
+            addresses: connections.broker()?,
+            service: connections.service().map(Into::into),
+            settings,
+            listen_by_default: false,
+        })
     }
 }
 
-pub async fn run(
-    address: Address,
-    addresses: amqp::Addresses,
-    service: Option<String>,
-    settings: settings::Run,
-) -> Result<()> {
+/// Runs `work` on this thread, with a runtime to itself.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let ended = tokio::task::LocalSet::new().block_on(&runtime, work);
+    // A thread may be stuck on a frozen connection.
+    runtime.shutdown_background();
+    ended
+}
+
+/// Call it under [`block_on`].
+pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
+    let Config { address, addresses, service, settings, listen_by_default } = config;
     let webhook = settings.webhook()?;
-    let mut shutdown = std::pin::pin!(termination()?);
-    let observed = observe::serve(settings.http.as_deref(), &address).await?;
+    let mut shutdown = std::pin::pin!(shutdown);
+    let observed = observe::serve(settings.http.as_deref(), listen_by_default, &address).await?;
     let service = select! {
         service = prepare(&address, service, settings.no_migrate) => service?,
         () = &mut shutdown => return Ok(()),
     };
     let broker = Rc::new(Broker::new(addresses, Topology::new(&service, &settings.layout)?));
-    let relay = Rc::new(Relay {
+    let relay = Rc::new(Shared {
         settings,
         address,
         broker,
@@ -114,7 +85,7 @@ pub async fn run(
     Ok(())
 }
 
-async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> + Unpin) -> Result<()> {
+async fn serve_terms(relay: &Rc<Shared>, mut shutdown: impl Future<Output = ()> + Unpin) -> Result<()> {
     let mut lease = Lease::new(&relay.address);
     let mut had_the_name = false;
     loop {
@@ -146,14 +117,6 @@ async fn serve_terms(relay: &Rc<Relay>, mut shutdown: impl Future<Output = ()> +
     Ok(())
 }
 
-/// Resolves on SIGTERM or Ctrl-C.
-pub fn termination() -> Result<impl Future<Output = ()> + use<>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
-    })
-}
-
 /// Waits for the database, migrates it, and returns the service's name.
 async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -> Result<String> {
     let database = Database::with_deadline(address, Duration::from_secs(3600));
@@ -161,20 +124,18 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
     loop {
         let service = service.clone();
         let prepared = database.call(move |conn| match schema::check(conn, service.as_deref()) {
-            Err(outbox_lib::Error::Schema(_)) if !no_migrate => schema::migrate(conn, service.as_deref()),
+            Err(Error::Schema(_)) if !no_migrate => schema::migrate(conn, service.as_deref()),
             checked => checked,
         });
         match prepared.await {
-            Err(error) if !error.is::<outbox_lib::Error>() || Trouble::of(error.as_ref()).is_some() => {
-                sleep(retry.after(&error)).await
-            }
+            Err(error) if !error.is::<Error>() || class_of(&error).is_some() => sleep(retry.after(&error)).await,
             outcome => return outcome,
         }
     }
 }
 
 /// Fails only if the schema no longer serves this relay.
-async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease, had_the_name: bool) -> Result<Rc<Term>> {
+async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -> Result<Rc<Term>> {
     let mut retry = Retry::new("lease");
     let mut said_standby = false;
     let (mut probe, mut sign_of_life) = (JoinSet::new(), JoinSet::new());
@@ -198,7 +159,7 @@ async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease, had_the_name: bool) ->
                 sleep(lease::TRY_EVERY).await;
             }
             Err(error) => {
-                if error.is::<outbox_lib::Error>() {
+                if error.is::<Error>() {
                     lease.check_served().await?;
                 }
                 sign_of_life.try_join_next();
@@ -211,7 +172,7 @@ async fn begin_term(relay: &Rc<Relay>, lease: &mut Lease, had_the_name: bool) ->
     }
 }
 
-async fn try_term(relay: &Rc<Relay>, lease: &mut Lease, has_broker: bool) -> Result<Option<Term>> {
+async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Result<Option<Term>> {
     let Some(fence) = lease.acquire(has_broker).await? else { return Ok(None) };
     let chores = Database::new(&relay.address);
     let settings::Run { max_attempts, retry_base, max_payload, alert_age, .. } = relay.settings;
@@ -265,35 +226,8 @@ async fn supervise(name: &'static str, term: Rc<Term>, duty: impl AsyncFn(&Term)
     let mut retry = Retry::new(name);
     while let Err(error) = term.relay.health.watch(name, duty(&term)).await {
         let pause = retry.after(&error);
-        if error.is::<Abandoned>() || Trouble::of(error.as_ref()) == Some(Trouble::Fenced) || !term.rest(pause).await {
+        if error.is::<Abandoned>() || class_of(&error) == Some(ErrorClass::Fenced) || !term.rest(pause).await {
             return;
         }
-    }
-}
-
-/// Paces the tries during an outage, and keeps the log short.
-pub struct Retry {
-    duty: &'static str,
-    since: Instant,
-    last: Instant,
-    logged: Option<(Instant, String)>,
-}
-
-impl Retry {
-    pub fn new(duty: &'static str) -> Self {
-        Self { duty, since: Instant::now(), last: Instant::now(), logged: None }
-    }
-
-    /// Logs the error, unless it just did, and returns how long to wait.
-    pub fn after(&mut self, error: &anyhow::Error) -> Duration {
-        let error = format!("{error:#}");
-        if self.logged.as_ref().is_none_or(|(at, text)| *text != error || at.elapsed() > Duration::from_secs(30)) {
-            warn!(duty = self.duty, error, "trying again");
-            self.logged = Some((Instant::now(), error));
-        }
-        if std::mem::replace(&mut self.last, Instant::now()).elapsed() > Duration::from_secs(5) {
-            self.since = Instant::now();
-        }
-        (self.since.elapsed() / 2).clamp(Duration::from_millis(50), Duration::from_secs(1))
     }
 }

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use outbox_lib::{schema, sql};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::database::{Address, Database};
+use crate::database::{Address, Database, schema, sql};
 
 /// A standby takes over this long after the last renewal.
 const LENGTH_SECONDS: f64 = 1.8;
@@ -54,7 +53,7 @@ impl Lease {
                 .await
             {
                 Ok(Ok(true)) => renewed = Instant::now(),
-                Ok(Err(error)) if matches!(error.downcast_ref(), Some(outbox_lib::Error::Schema(_))) => return,
+                Ok(Err(error)) if matches!(error.downcast_ref(), Some(outbox_core::Error::Schema(_))) => return,
                 Ok(Err(_)) if renewed.elapsed() < GIVE_UP_AFTER => {}
                 _ => return,
             }

@@ -5,55 +5,8 @@ use std::{fs, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum, builder::BoolishValueParser, value_parser};
-use tracing::level_filters::LevelFilter;
 
-use crate::{alerts::Webhook, amqp, database};
-
-#[derive(Args)]
-#[command(next_help_heading = "Connections")]
-pub struct Connections {
-    /// The service's database, as libpq reads it
-    #[arg(long, env, global = true, hide_env_values = true, value_name = "URL")]
-    database_url: Option<String>,
-    /// A file that holds DATABASE_URL
-    #[arg(long, env, global = true, value_name = "PATH")]
-    database_url_file: Option<PathBuf>,
-    /// The broker, or several nodes' URLs with commas between them
-    #[arg(long, env, global = true, hide_env_values = true, value_name = "URL")]
-    amqp_url: Option<String>,
-    /// A file that holds AMQP_URL
-    #[arg(long, env, global = true, value_name = "PATH")]
-    amqp_url_file: Option<PathBuf>,
-    /// The service's name [default: the recorded name; at first, the database's name]
-    #[arg(long, env = "OUTBOX_SERVICE", global = true, value_name = "NAME")]
-    service: Option<String>,
-}
-
-impl Connections {
-    pub fn database(&self) -> Result<database::Address> {
-        let url = secret("DATABASE_URL", &self.database_url, &self.database_url_file)?;
-        database::Address::parse(&url.context(
-            "DATABASE_URL is not set: give the service's database, as in postgres://user:password@host/name",
-        )?)
-    }
-
-    pub fn broker(&self) -> Result<amqp::Addresses> {
-        let url = secret("AMQP_URL", &self.amqp_url, &self.amqp_url_file)?;
-        amqp::Addresses::parse(&url.context("AMQP_URL is not set: give the broker, as in amqp://user:password@host")?)
-    }
-
-    pub fn has_database(&self) -> bool {
-        given(&self.database_url).is_some() || self.database_url_file.is_some()
-    }
-
-    pub fn has_broker(&self) -> bool {
-        given(&self.amqp_url).is_some() || self.amqp_url_file.is_some()
-    }
-
-    pub fn service(&self) -> Option<&str> {
-        given(&self.service)
-    }
-}
+use crate::webhook::Webhook;
 
 /// How the relay uses the broker.
 #[derive(Args, Clone)]
@@ -83,6 +36,7 @@ pub enum Topology {
 }
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Run {
     /// Tries before a message is a dead letter
     #[arg(long, env = "OUTBOX_MAX_ATTEMPTS", default_value = "10", value_parser = value_parser!(i32).range(1..), value_name = "N")]
@@ -109,8 +63,6 @@ pub struct Run {
     #[arg(long, env = "OUTBOX_HTTP", value_name = "ADDRESS")]
     pub http: Option<String>,
     #[command(flatten)]
-    pub logging: Logging,
-    #[command(flatten)]
     pub layout: Layout,
     #[command(flatten)]
     pub keep: Keep,
@@ -120,21 +72,6 @@ impl Run {
     pub fn webhook(&self) -> Result<Option<Webhook>> {
         secret("OUTBOX_ALERT_URL", &self.alert_url, &self.alert_url_file)?.map(|url| Webhook::new(&url)).transpose()
     }
-}
-
-#[derive(Args)]
-pub struct Logging {
-    /// off, error, warn, info, debug or trace
-    #[arg(long, env = "OUTBOX_LOG", default_value = "info", value_name = "LEVEL")]
-    pub log: LevelFilter,
-    #[arg(long, env = "OUTBOX_LOG_FORMAT", default_value = "text", ignore_case = true, value_name = "FORMAT")]
-    pub log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum LogFormat {
-    Text,
-    Json,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -152,7 +89,7 @@ pub struct Keep {
 }
 
 /// A variable that is set to nothing counts as unset.
-fn given(value: &Option<String>) -> Option<&str> {
+pub fn given(value: &Option<String>) -> Option<&str> {
     value.as_deref().map(str::trim).filter(|value| !value.is_empty())
 }
 

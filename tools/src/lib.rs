@@ -4,7 +4,9 @@
 
 pub mod browser;
 pub mod client;
+pub mod drivers;
 pub mod http;
+pub mod marketplace;
 pub mod process;
 pub mod proxy;
 pub mod python;

@@ -104,8 +104,8 @@ pub fn program(name: &str) -> Command {
     let exe = env::current_exe().expect("this program's path");
     let path = exe.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
     let mut command = Command::new(path.unwrap_or_else(|| panic!("{name} has not been built: use ./dev")));
-    // Away from any .env file of the checkout's owner.
-    command.current_dir("/");
+    // Away from any .env file of the checkout's owner, and from the variable that `sqlx::test` reads.
+    command.current_dir("/").env_remove("DATABASE_URL");
     command
 }
 

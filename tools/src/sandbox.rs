@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::{
     client::Client,
+    drivers::{AnyPool, AnyWorker, Conn, Driver},
     http,
     process::{Process, output, program},
     servers::Addresses,
@@ -139,6 +140,21 @@ impl Sandbox {
         pool(&self.database_url, 6)
     }
 
+    /// A connection of the driver that this thread's test runs on.
+    pub fn conn(&self) -> Conn<'static> {
+        Conn::open(Driver::current(), &self.database_url)
+    }
+
+    /// A pool of that driver.
+    pub fn any_pool(&self) -> AnyPool {
+        AnyPool::new(Driver::current(), &self.database_url, 6)
+    }
+
+    /// A worker on that driver, with as many slots as a blocking one has by default.
+    pub fn worker(&self) -> AnyWorker {
+        AnyWorker::new(self.any_pool()).slots(4)
+    }
+
     pub fn client(&self) -> Client {
         Client::connect(&self.amqp_url)
     }
@@ -188,6 +204,10 @@ impl Sandbox {
     #[track_caller]
     pub fn wait_for_count(&self, from: &str, count: i64) {
         wait_until(&format!("{count} rows in {from}"), || self.count(from) == count);
+    }
+
+    pub fn schema_version(&self) -> usize {
+        self.value("SELECT max(version) FROM outbox.migration").as_u64().unwrap_or_default() as usize
     }
 
     /// `outbox-relay` with this sandbox's settings.

@@ -9,14 +9,24 @@ fn passes(arguments: &[&str]) {
 }
 
 #[test]
-fn the_demo_checks_out() {
-    passes(&["demo"]);
-    passes(&["demo", "bank"]);
+fn the_demos_check_out() {
+    for example in ["shop", "marketplace", "bank"] {
+        passes(&["demo", example]);
+    }
+}
+
+fn soak(which: &[&str]) {
+    passes(&[&["soak", "--seconds", "15", "--nodes", "1", "--seed", "1"], which].concat());
 }
 
 #[test]
-fn a_short_run_of_each_soak_passes() {
-    for soak in ["delivery", "sagas", "bank"] {
-        passes(&["soak", soak, "--seconds", "15", "--nodes", "1", "--seed", "1"]);
-    }
+fn short_soaks_on_diesel_pass() {
+    soak(&["delivery"]);
+    soak(&["bank"]);
+}
+
+#[test]
+fn short_soaks_on_sqlx_pass() {
+    soak(&["sagas", "--driver", "sqlx"]);
+    soak(&["marketplace"]);
 }

@@ -1,12 +1,15 @@
 //! The start-up and shutdown that the example services share.
 
-use std::{env, thread, time::Duration};
+use std::{env, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{Router, http::StatusCode};
 use diesel::{connection::SimpleConnection, r2d2::ConnectionManager};
-use outbox_lib::{Error, Pool, Running, Worker};
-use tokio::signal::unix::{SignalKind, signal};
+use outbox_lib::{Error, Pool, Worker};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
 
 /// Opens a pool on `DATABASE_URL`.
 pub fn pool() -> Result<Pool> {
@@ -29,44 +32,24 @@ pub fn duration(name: &str, default: &str) -> Result<Duration> {
 /// Runs the worker, and serves `routes` on the address if there are any, until SIGTERM or Ctrl-C.
 ///
 /// Fails if the worker stops by itself, which it does when a newer schema no longer serves it.
-pub fn run(worker: impl Fn() -> Worker, http: Option<(String, Router)>) -> Result<()> {
-    // The relay beside this service makes the outbox schema, and may start a moment later.
-    let running = loop {
-        match worker().start() {
-            Err(Error::Schema(problem)) => tracing::info!("waiting: {problem}"),
-            started => break started?,
-        }
-        thread::sleep(Duration::from_millis(250));
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(worker: Worker, http: Option<(String, Router)>) -> Result<()> {
+    let shutdown = termination()?;
+    let serve = async {
+        let Some((address, routes)) = http else { return Ok(()) };
+        let listener = TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))?;
+        anyhow::Ok(axum::serve(listener, routes).with_graceful_shutdown(termination()?).await?)
     };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let stop = async move {
-            tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
-        };
-        tracing::info!("ready");
-        let serve = async {
-            match http {
-                Some((address, routes)) => {
-                    let listener = tokio::net::TcpListener::bind(&address)
-                        .await
-                        .with_context(|| format!("cannot listen on {address}"))?;
-                    axum::serve(listener, routes).with_graceful_shutdown(stop).await?;
-                }
-                None => stop.await,
-            }
-            anyhow::Ok(())
-        };
-        tokio::select! { served = serve => served, failed = watch(&running) => failed }
-    })?;
-    running.stop(Duration::from_secs(10));
-    Ok(())
+    // The relay beside this service makes the outbox schema, and may start a moment later.
+    let work = async { Ok(worker.wait_for_schema().run_until(shutdown).await?) };
+    tokio::try_join!(serve, work).map(drop)
 }
 
-async fn watch(worker: &Running) -> Result<()> {
-    loop {
-        worker.check()?;
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
+fn termination() -> Result<impl Future<Output = ()> + use<>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
+    })
 }
 
 /// An HTTP error.
@@ -78,7 +61,7 @@ pub async fn blocking<T: Send + 'static>(
 ) -> Result<T, Problem> {
     match tokio::task::spawn_blocking(work).await {
         Ok(Ok(value)) => Ok(value),
-        Ok(Err(Error::NotFound)) => Err((StatusCode::NOT_FOUND, "not found\n".into())),
+        Ok(Err(Error::NotFound | Error::SagaNotFound { .. })) => Err((StatusCode::NOT_FOUND, "not found\n".into())),
         Ok(Err(error @ Error::KeyTaken { .. })) => Err((StatusCode::CONFLICT, format!("{error}\n"))),
         Ok(Err(Error::Invalid(problem))) => Err((StatusCode::UNPROCESSABLE_ENTITY, problem + "\n")),
         Ok(Err(error)) => {

@@ -25,6 +25,13 @@ pub struct Order {
 }
 
 pub fn place_order(timeout: Duration) -> Saga<Order> {
+    steps(timeout)
+        .on_completed(|conn, o| close(conn, o.id, "approved", o.receipt.clone()))
+        .on_compensated(|conn, o, why| close(conn, o.id, "rejected", Some(why.to_string())))
+}
+
+/// Only the hooks depend on the database driver.
+pub fn steps(timeout: Duration) -> Saga<Order> {
     Saga::<Order>::named("place_order")
         .step("reserve", |o| Reserve { order: o.id, sku: o.sku.clone() })
         .undo(|o| Release { order: o.id })
@@ -37,8 +44,7 @@ pub fn place_order(timeout: Duration) -> Saga<Order> {
         .timeout(timeout)
         .then("invoice", |o| Invoice { order: o.id, receipt: o.receipt.clone() })
         .timeout(timeout)
-        .on_completed(|conn, o| close(conn, o.id, "approved", o.receipt.clone()))
-        .on_compensated(|conn, o, why| close(conn, o.id, "rejected", Some(why.to_string())))
+        .finish()
 }
 
 /// The order and its saga commit together. The same order again changes nothing.

@@ -1,25 +1,24 @@
 //! Sagas: steps across services that either all take effect, or are all undone.
 
-mod code;
-mod data;
-mod definition;
-pub(crate) mod events;
-#[cfg(test)]
-mod exploration;
-pub(crate) mod instance;
-mod moves;
-pub(crate) mod operate;
-mod place;
-pub(crate) mod plan;
-pub(crate) mod progress;
-pub(crate) mod requests;
-pub(crate) mod store;
-pub(crate) mod transition;
+mod builder;
+pub(crate) mod definition;
+mod instance;
+mod local;
+mod operate;
+pub mod place;
+mod start;
 
-pub(crate) use code::Code;
-pub use data::SagaData;
-pub use definition::Saga;
-pub use instance::{AtMove, HistoryLine, Instance};
-pub use operate::Resolution;
+pub use builder::Saga;
+pub use instance::Instance;
+pub use operate::AtMove;
+pub use outbox_core::{
+    Objection,
+    saga::{
+        data::SagaData,
+        operate::Resolution,
+        progress::{State, Why},
+        requests::HistoryLine,
+    },
+};
 pub use place::Start;
-pub use progress::{State, Why};
+pub use start::Started;

@@ -1,147 +1,178 @@
-//! The moves that need no closure: those of a person, and of the relay's timers.
+//! Signalling, cancelling, retrying, resolving and forgetting one saga.
 
-use chrono::{DateTime, Utc};
-use diesel::PgConnection;
-use serde_json::Value;
+use std::{fmt, sync::Arc};
 
-use super::{
-    moves::{Moves, Record},
-    plan::{Action, Plan},
-    progress::Call,
-    store,
-    transition::{Event, Outcome},
+use outbox_core::{
+    database::Driver,
+    saga::{
+        data::SagaData,
+        operate::{self, Operation, Resolution},
+        requests,
+    },
 };
-use crate::{Error, sql};
 
-/// The step name under which the whole saga's deadline is kept.
-pub const WHOLE_SAGA: &str = "";
+use super::{builder::Saga, definition::Definition};
+#[cfg(feature = "diesel")]
+use crate::drivers::blocking;
+use crate::{AsyncLink, Error, Message};
 
-/// What really happened to a step.
-#[derive(Clone, Debug)]
-pub enum Resolution {
-    /// It took effect. A step with `on_reply` needs its reply.
-    Ok(Option<Value>),
-    /// It had no effect, and will have none.
-    Refused,
+/// Each of these fails with [`Error::SagaNotFound`] if there is no saga with the key, and with
+/// [`Error::NotAllowed`] if its state does not allow the action.
+impl<Data: SagaData, At> Saga<Data, At> {
+    /// Gives a saga the signal that one of its steps waits for, or will.
+    ///
+    /// The first signal wins. Repeating it is fine, and a different one is not allowed.
+    pub async fn signal_async<D>(
+        &self,
+        conn: &mut impl AsyncLink<D>,
+        key: impl ToString,
+        signal: &impl Message,
+    ) -> Result<(), Error> {
+        self.at_any_move(key).signal(&mut *conn.driver(), signal).await
+    }
+
+    /// Undoes a saga. It is not allowed once the pivot has been sent, or the saga has ended.
+    pub async fn cancel_async<D>(&self, conn: &mut impl AsyncLink<D>, key: impl ToString) -> Result<(), Error> {
+        self.at_any_move(key).cancel_async(conn).await
+    }
+
+    /// Gives a stuck saga a fresh budget of retries.
+    pub async fn retry_async<D>(&self, conn: &mut impl AsyncLink<D>, key: impl ToString) -> Result<(), Error> {
+        self.at_any_move(key).retry_async(conn).await
+    }
+
+    /// States what really happened to the step that a saga waits for.
+    ///
+    /// It is not allowed while a command that nobody has answered may still start.
+    pub async fn resolve_async<D>(
+        &self,
+        conn: &mut impl AsyncLink<D>,
+        key: impl ToString,
+        resolution: Resolution,
+    ) -> Result<(), Error> {
+        self.at_any_move(key).resolve_async(conn, resolution).await
+    }
+
+    /// Deletes a finished saga now, with its data and history. Its key can then start a new one.
+    pub async fn forget_async<D>(&self, conn: &mut impl AsyncLink<D>, key: impl ToString) -> Result<(), Error> {
+        self.at_any_move(key).perform(&mut *conn.driver(), Operation::Forget).await
+    }
+
+    /// For an action that a person has decided on. `last_move` is the
+    /// [`Instance::last_move`](super::Instance::last_move) that they saw.
+    ///
+    /// A late reply can move a saga while they think, and their decision would then hit another step.
+    pub fn at_move(&self, key: impl ToString, last_move: i64) -> AtMove {
+        AtMove { seen_move: Some(last_move), ..self.at_any_move(key) }
+    }
+
+    fn at_any_move(&self, key: impl ToString) -> AtMove {
+        AtMove { saga: self.definition.clone(), key: key.to_string(), seen_move: None }
+    }
 }
 
-/// Runs `action` under the saga's row lock.
-///
-/// `seen_move` is the last move that the person saw. If the saga has moved since, their decision was
-/// about something else, and so it is refused.
-pub fn on_saga(
-    conn: &mut PgConnection,
-    id: &str,
+#[cfg(feature = "diesel")]
+impl<Data: SagaData, At> Saga<Data, At> {
+    /// [`signal_async`](Self::signal_async), on a blocking connection.
+    pub fn signal<Signal: Message>(
+        &self,
+        conn: &mut diesel::PgConnection,
+        key: impl ToString,
+        signal: &Signal,
+    ) -> Result<(), Error> {
+        blocking(conn, async |conn| self.at_any_move(key).signal(conn, signal).await)
+    }
+
+    /// [`cancel_async`](Self::cancel_async), on a blocking connection.
+    pub fn cancel(&self, conn: &mut diesel::PgConnection, key: impl ToString) -> Result<(), Error> {
+        self.at_any_move(key).cancel(conn)
+    }
+
+    /// [`retry_async`](Self::retry_async), on a blocking connection.
+    pub fn retry(&self, conn: &mut diesel::PgConnection, key: impl ToString) -> Result<(), Error> {
+        self.at_any_move(key).retry(conn)
+    }
+
+    /// [`resolve_async`](Self::resolve_async), on a blocking connection.
+    pub fn resolve(
+        &self,
+        conn: &mut diesel::PgConnection,
+        key: impl ToString,
+        resolution: Resolution,
+    ) -> Result<(), Error> {
+        self.at_any_move(key).resolve(conn, resolution)
+    }
+
+    /// [`forget_async`](Self::forget_async), on a blocking connection.
+    pub fn forget(&self, conn: &mut diesel::PgConnection, key: impl ToString) -> Result<(), Error> {
+        blocking(conn, async |conn| self.at_any_move(key).perform(conn, Operation::Forget).await)
+    }
+}
+
+/// A saga, and the move at which a person saw it. If the saga has moved since, each action fails
+/// with [`Objection::Moved`](super::Objection::Moved).
+#[must_use = "nothing happens until an action is called"]
+pub struct AtMove {
+    saga: Arc<Definition>,
+    key: String,
+    /// `None` acts on the saga wherever it stands.
     seen_move: Option<i64>,
-    action: impl FnOnce(&mut PgConnection, &mut Record) -> Result<(), Error>,
-) -> Result<(), Error> {
-    sql::atomically(conn, |conn| {
-        let mut saga = store::lock(conn, id)?.ok_or(Error::NotFound)?;
-        if let Some(seen) = seen_move
-            && seen != sql::one::<i64>(conn, "SELECT outbox.last_move($1::uuid)", &[&id])?
-        {
-            return Err(Error::Invalid(format!(
-                "the saga {id} has moved since you looked at it, so nothing was done: look at it again"
-            )));
-        }
-        action(conn, &mut saga)
-    })
 }
 
-pub fn cancel(conn: &mut PgConnection, saga: &mut Record) -> Result<(), Error> {
-    store::apply(conn, saga, Event::Cancel)
-}
-
-pub fn retry(conn: &mut PgConnection, saga: &mut Record) -> Result<(), Error> {
-    if saga.parked && saga.progress.stuck().is_none() {
-        // A closure failed. Unparking runs it again, and in case the reply was at fault, its
-        // participant is asked anew.
-        let mut unpark = Moves::default();
-        saga.repark(&mut unpark);
-        store::write(conn, &unpark)?;
-        return store::apply(conn, saga, Event::AskAgain);
+impl AtMove {
+    /// Like [`Saga::cancel_async`].
+    pub async fn cancel_async<D>(self, conn: &mut impl AsyncLink<D>) -> Result<(), Error> {
+        self.perform(&mut *conn.driver(), Operation::Cancel).await
     }
-    store::apply(conn, saga, Event::Retry)
-}
 
-pub fn resolve(conn: &mut PgConnection, saga: &mut Record, resolution: Resolution, force: bool) -> Result<(), Error> {
-    let refusal = |problem: String| Error::Invalid(format!("the saga {} cannot be resolved: {problem}", saga.id));
-    let (index, attempt) =
-        saga.progress.current().ok_or_else(|| refusal("none of its steps waits for an outcome".into()))?;
-    let (call, step) = (Call::of(index, attempt), &saga.plan.steps[index]);
-    let answered = attempt.has_final_answer() || !attempt.unanswered && attempt.error.is_some();
-    if !force && !answered && matches!(step.action, Action::Command(_)) {
-        let expiry: Option<String> =
-            sql::one(conn, "SELECT outbox.call_expiry($1::uuid, $2)", &[&saga.id, &step.name])?;
-        if let Some(expiry) = expiry {
-            return Err(refusal(format!(
-                "nobody has answered the command of {}, and it may still start until {expiry}: wait, or use `saga resolve --force`",
-                step.name
-            )));
-        }
+    /// Like [`Saga::retry_async`].
+    pub async fn retry_async<D>(self, conn: &mut impl AsyncLink<D>) -> Result<(), Error> {
+        self.perform(&mut *conn.driver(), Operation::Retry).await
     }
-    match resolution {
-        // Some release reads this reply. Only a worker knows whether its own code does, and whether the reply decodes.
-        Resolution::Ok(reply) if step.reads_reply && !call.undo => {
-            store::post_resolution(
-                conn,
-                saga,
-                call,
-                reply.map(|json| json.to_string()).unwrap_or_default().as_bytes(),
-            )?;
-            // The saga may turn back before then, and must know that this step was done by hand.
-            store::apply(conn, saga, Event::Vouch(call))
-        }
-        Resolution::Ok(_) => store::apply(conn, saga, Event::Resolve(call, Outcome::Ok)),
-        Resolution::Refused => {
-            store::apply(conn, saga, Event::Resolve(call, Outcome::Refused("a person said so".into())))
-        }
+
+    /// Like [`Saga::resolve_async`].
+    pub async fn resolve_async<D>(self, conn: &mut impl AsyncLink<D>, resolution: Resolution) -> Result<(), Error> {
+        self.perform(&mut *conn.driver(), Operation::Resolve { resolution, force: false }).await
+    }
+
+    async fn perform(self, conn: &mut dyn Driver, operation: Operation) -> Result<(), Error> {
+        let Self { saga, key, seen_move } = self;
+        let id = requests::find_id(conn, saga.name(), &key).await.map_err(saga.naming(&key))?;
+        let performed = operate::perform(conn, &id, seen_move, operation, Some(&saga.code.plan)).await;
+        performed.map_err(saga.naming(&key))
+    }
+
+    async fn signal<Signal: Message>(self, conn: &mut dyn Driver, signal: &Signal) -> Result<(), Error> {
+        let Self { saga, key, .. } = self;
+        let body = signal.encode().map_err(outbox_core::Error::encode(Signal::NAME))?;
+        requests::signal(conn, saga.name(), &key, Signal::NAME, &body).await.map_err(saga.naming(&key))
     }
 }
 
-/// [`resolve`], for a caller that has the saga's code, and so can refuse a missing reply at once.
-pub fn resolve_with_plan(
-    conn: &mut PgConnection,
-    saga: &mut Record,
-    plan: &Plan,
-    resolution: Resolution,
-) -> Result<(), Error> {
-    if let Resolution::Ok(reply) = &resolution
-        && plan.version == saga.plan.version
-        && plan.shape() == saga.plan.shape()
-        && let Some((step, attempt)) = saga.progress.current()
-        && !attempt.undo
-        && let Some(problem) = plan.steps[step].missing_reply(reply.is_some())
-    {
-        return Err(Error::Invalid(format!("the saga {} cannot be resolved: {problem}", saga.id)));
+#[cfg(feature = "diesel")]
+impl AtMove {
+    /// Like [`Saga::cancel`].
+    pub fn cancel(self, conn: &mut diesel::PgConnection) -> Result<(), Error> {
+        blocking(conn, async |conn| self.perform(conn, Operation::Cancel).await)
     }
-    resolve(conn, saga, resolution, false)
+
+    /// Like [`Saga::retry`].
+    pub fn retry(self, conn: &mut diesel::PgConnection) -> Result<(), Error> {
+        blocking(conn, async |conn| self.perform(conn, Operation::Retry).await)
+    }
+
+    /// Like [`Saga::resolve`].
+    pub fn resolve(self, conn: &mut diesel::PgConnection, resolution: Resolution) -> Result<(), Error> {
+        blocking(conn, async |conn| self.perform(conn, Operation::Resolve { resolution, force: false }).await)
+    }
 }
 
-pub fn forget(conn: &mut PgConnection, saga: &mut Record) -> Result<(), Error> {
-    if sql::one(conn, "SELECT outbox.forget_saga($1::uuid)", &[&saga.id])? {
-        return Ok(());
+impl fmt::Debug for AtMove {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AtMove")
+            .field("saga", &self.saga.name())
+            .field("key", &self.key)
+            .field("last_move", &self.seen_move)
+            .finish()
     }
-    Err(Error::Invalid(format!("the saga {} has not ended: cancel it, or let it finish", saga.id)))
-}
-
-/// Fires a step's deadline, unless the saga is busy, or the deadline is held or has moved past `until`.
-pub fn fire(conn: &mut PgConnection, id: &str, step: &str, until: DateTime<Utc>) -> Result<(), Error> {
-    sql::atomically(conn, |conn| {
-        if !sql::one::<bool>(conn, "SELECT outbox.take_deadline($1::uuid, $2, $3)", &[&id, &step, &until])? {
-            return Ok(());
-        }
-        match store::lock(conn, id) {
-            Ok(None) => Ok(()),
-            Ok(Some(mut saga)) => {
-                let event = saga.plan.step_named(step).map_or(Event::Overdue, Event::Timeout);
-                store::apply(conn, &mut saga, event)
-            }
-            // One unreadable saga must not stop the timers of all others.
-            Err(error @ Error::Decode { .. }) => {
-                sql::run(conn, "SELECT outbox.mark_stuck($1::uuid, NULL, 0, $2)", &[&id, &error.to_string()]).map(drop)
-            }
-            Err(error) => Err(error),
-        }
-    })
 }

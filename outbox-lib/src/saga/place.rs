@@ -1,16 +1,28 @@
 //! Where a definition stands. These types decide which of the builder's methods compile.
 
-use super::plan::Kind;
+use outbox_core::saga::plan::Kind;
+
 use crate::BoxError;
 
 type Decoder<Reply> = fn(&[u8]) -> Result<Reply, BoxError>;
 
-/// Where a definition stands before its first step.
+/// Before the first step.
+#[derive(Debug)]
 pub struct Start;
+
+/// In a step before the pivot, which answers `Reply`.
+#[derive(Debug)]
 pub struct BeforePivot<Reply>(pub(super) Decoder<Reply>);
+
+/// In the pivot or a later step, which answers `Reply`.
+#[derive(Debug)]
 pub struct AfterPivot<Reply>(pub(super) Decoder<Reply>);
+
+/// After the last step.
+#[derive(Debug)]
 pub struct Defined;
 
+/// A place where an undo can follow.
 #[diagnostic::on_unimplemented(
     message = "only a step before the pivot can have an undo",
     label = "the pivot, and every step after it, only goes forward"
@@ -19,6 +31,7 @@ pub trait CanUndo {}
 #[diagnostic::do_not_recommend]
 impl<Reply> CanUndo for BeforePivot<Reply> {}
 
+/// A place before the pivot.
 #[diagnostic::on_unimplemented(
     message = "`step` and `pivot` must come before the pivot",
     label = "after the pivot, add steps with `then`"
@@ -29,6 +42,7 @@ impl NoPivotYet for Start {}
 #[diagnostic::do_not_recommend]
 impl<Reply> NoPivotYet for BeforePivot<Reply> {}
 
+/// A place from the pivot on.
 #[diagnostic::on_unimplemented(
     message = "`then` must come after the pivot",
     label = "before the pivot, add steps with `step`"
@@ -37,9 +51,12 @@ pub trait HasPivot {}
 #[diagnostic::do_not_recommend]
 impl<Reply> HasPivot for AfterPivot<Reply> {}
 
+/// A place inside a step.
 #[diagnostic::on_unimplemented(message = "this tunes a step, so it must follow one")]
 pub trait InStep {
+    /// What the step answers.
     type Reply;
+    #[doc(hidden)]
     fn decoder(&self) -> Decoder<Self::Reply>;
 }
 
@@ -60,8 +77,11 @@ impl<Reply> InStep for AfterPivot<Reply> {
 /// A place from which a step can follow on the same side of the pivot.
 #[diagnostic::on_unimplemented(message = "steps must come before `on_completed`, `on_compensated` and `finish`")]
 pub trait Extendable {
+    #[doc(hidden)]
     const KIND: Kind;
+    /// The place in that next step.
     type Next<Reply>;
+    #[doc(hidden)]
     fn next<Reply>(decoder: Decoder<Reply>) -> Self::Next<Reply>;
 }
 

@@ -1,38 +1,104 @@
-//! The one thread of a worker that claims messages and keeps its claims alive.
+//! The one loop of a worker that claims messages and keeps its claims alive.
+//!
+//! A claim is a token and an expiry on an inbox row. It is committed before the handler runs, and
+//! renewed every second. If this process dies, its claims run out, and others take the messages.
+//!
+//! We do not know which message killed a dead process. So its messages become suspects, and each
+//! is retried by itself: other work pauses until the slots are empty, and one suspect then starts.
+//! Only a second death, under that suspect, counts as an attempt.
 
 use std::{
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
 use chrono::{DateTime, Utc};
-use diesel::PgConnection;
+use outbox_core::{
+    Error,
+    database::{Driver, ReadCommitted},
+    inbox::{self, Claimed, Names, Wanted},
+    policy::{
+        claim::{Calls, Load, MAX_BATCH},
+        pace::{self, Pace},
+    },
+    saga::store,
+    schema,
+};
 
-use super::{Handlers, Pool, link, queue::Queue};
+use super::{queue::Queue, registry::Registry, session};
 use crate::{
-    Context, Error,
-    inbox::{self, Names},
-    pace::{self, Pace},
-    saga, schema, sql,
+    drivers::ConnectionPool,
+    handler::erased::{self, Handler},
 };
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A process of another release may have stored its own timings, and then gone.
 const STORE_PLANS_EVERY: Duration = Duration::from_secs(5);
 const IDLE_POLL: Duration = Duration::from_millis(20);
+const RECONNECT_AFTER: Duration = Duration::from_millis(250);
+/// This keeps a database that is full or read-only for the handlers from being hammered.
+const HAND_BACK_DELAY: Duration = Duration::from_millis(200);
 const SLOW_SWEEP: Duration = Duration::from_millis(10);
 /// A row that commits this long after it became ready is still found from the bookmark.
 const BOOKMARK_MARGIN: Duration = Duration::from_millis(50);
-const MAX_BATCH: usize = 256;
-/// A batch is no more work than this, at the handlers' last pace.
-const BATCH_TIME: Duration = Duration::from_millis(400);
 /// How long other work pauses so that suspects run alone. A slow handler must not stop the rest.
-const CLEARING_LIMIT: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: Arc<Queue>, slots: usize) {
+    let mut dispatcher = Dispatcher::new(&registry, &queue, slots);
+    while let Err(error) = dispatcher.serve(&*pool).await {
+        let is_stopping = queue.lock().is_stopping;
+        if !is_stopping && let Ok(Some(too_new)) = too_new(&*pool).await {
+            tracing::error!(error = %too_new, "the worker stops");
+            queue.lock().is_outdated = true;
+            queue.fail(too_new.into());
+        } else {
+            tracing::warn!(%error, "the worker cannot use the database; trying again");
+        }
+        let can_end = {
+            let mut state = queue.lock();
+            state.outages += 1;
+            state.is_stopping && state.is_idle()
+        };
+        if can_end {
+            break;
+        }
+        registry.runtime.sleep(RECONNECT_AFTER).await;
+    }
+    queue.end();
+}
+
+async fn too_new(pool: &dyn ConnectionPool) -> Result<Option<Error>, Error> {
+    schema::too_new(&mut *session::connect(pool).await?).await
+}
+
+/// The dispatcher's connection.
+struct Database {
+    conn: Box<dyn Driver>,
+    isolation: ReadCommitted,
+}
+
+impl Database {
+    async fn claim(&mut self, names: &Names, wanted: Wanted) -> Result<Vec<Claimed>, Error> {
+        let conn = &mut *self.conn;
+        let transaction = self.isolation.begin(conn).await?;
+        let claimed = inbox::claim(conn, names, wanted).await;
+        transaction.end(conn, claimed).await
+    }
+
+    async fn hand_back(&mut self, job: &Claimed) -> Result<(), Error> {
+        let conn = &mut *self.conn;
+        let transaction = self.isolation.begin(conn).await?;
+        let postponed = inbox::postpone(conn, job, HAND_BACK_DELAY).await;
+        transaction.end(conn, postponed).await
+    }
+}
 
 /// Names that are claimed together. A handler with a limit of its own is a group by itself.
 struct Group {
     names: Names,
+    /// The same without the async external handlers, for when too many of those are waiting.
+    names_without_calls: Names,
     limit: Option<usize>,
     /// Where the last batch began.
     bookmark: Option<DateTime<Utc>>,
@@ -40,8 +106,15 @@ struct Group {
 }
 
 impl Group {
-    fn new(names: Names, limit: Option<usize>) -> Self {
-        Self { names, limit, bookmark: None, next_sweep: Instant::now() }
+    fn new(registry: &Registry, handlers: &[&Handler], limit: Option<usize>) -> Self {
+        let in_slots = handlers.iter().filter(|handler| limit.is_some() || !is_call(registry, handler));
+        Self {
+            names: erased::names(handlers.iter().copied()),
+            names_without_calls: erased::names(in_slots.copied()),
+            limit,
+            bookmark: None,
+            next_sweep: Instant::now(),
+        }
     }
 
     fn room(&self, busy: usize) -> usize {
@@ -50,10 +123,11 @@ impl Group {
 
     /// Only a claim from the start of the index finds every late commit. An old snapshot makes
     /// that slow, and then most claims go on from the bookmark instead.
-    fn claim(&mut self, conn: &mut PgConnection, most: usize) -> Result<Vec<Context>, Error> {
+    async fn claim(&mut self, database: &mut Database, most: usize, with_calls: bool) -> Result<Vec<Claimed>, Error> {
         let began = Instant::now();
         let since = self.bookmark.filter(|_| began < self.next_sweep).map(|time| time - BOOKMARK_MARGIN);
-        let jobs = inbox::claim(conn, &self.names, most, false, since)?;
+        let names = if with_calls { &self.names } else { &self.names_without_calls };
+        let jobs = database.claim(names, Wanted::Batch { most, since }).await?;
         if since.is_none() && began.elapsed() > SLOW_SWEEP {
             self.next_sweep = began + began.elapsed() * 10;
         }
@@ -62,169 +136,185 @@ impl Group {
     }
 }
 
+/// Whether this handler waits outside any slot.
+fn is_call(registry: &Registry, handler: &Handler) -> bool {
+    handler.is_external() && registry.runtime.is_async()
+}
+
+/// What is in hand when a claim is made.
+struct Snapshot {
+    load: Load,
+    /// How many messages each group has.
+    busy: Vec<usize>,
+    calls: Calls,
+    has_suspect: bool,
+}
+
 struct Dispatcher<'a> {
+    registry: &'a Registry,
     queue: &'a Queue,
+    slots: usize,
     names: Vec<String>,
     groups: Vec<Group>,
-    sagas: &'a [Arc<saga::Code>],
     plans_stored_at: Instant,
-    threads: usize,
-    /// Set while suspects wait: when the pause for them began.
-    clearing: Option<Instant>,
+    /// Set while suspects wait.
+    pausing_since: Option<Instant>,
     last_claim: Instant,
     next_claim: Instant,
 }
 
-pub fn dispatch(pool: &Pool, queue: &Queue, handlers: &Handlers, sagas: &[Arc<saga::Code>], threads: usize) {
-    let (limited, free): (Vec<_>, Vec<_>) = handlers.values().partition(|handler| handler.concurrency.is_some());
-    let groups = limited
-        .iter()
-        .map(|handler| Group::new(Names::from_iter([*handler]), handler.concurrency))
-        .chain((!free.is_empty()).then(|| Group::new(Names::from_iter(free), None)))
-        .collect();
-    let mut dispatcher = Dispatcher {
-        queue,
-        names: handlers.keys().cloned().collect(),
-        groups,
-        sagas,
-        plans_stored_at: Instant::now(),
-        threads,
-        clearing: None,
-        last_claim: Instant::now(),
-        next_claim: Instant::now(),
-    };
-    while let Err(error) = link::connect(pool).and_then(|mut conn| dispatcher.serve(&mut conn)) {
-        let is_stopping = queue.lock().stopping;
-        if !is_stopping && let Ok(Some(too_new)) = link::connect(pool).and_then(|mut conn| schema::too_new(&mut conn)) {
-            tracing::error!(error = %too_new, "the worker stops");
-            queue.lock().stopped_by = Some(too_new.to_string());
-            queue.stop();
-        } else {
-            tracing::warn!(%error, "the worker cannot use the database; trying again");
+impl<'a> Dispatcher<'a> {
+    fn new(registry: &'a Registry, queue: &'a Queue, slots: usize) -> Self {
+        let (limited, free): (Vec<_>, Vec<_>) =
+            registry.handlers.values().partition(|handler| handler.concurrency.is_some());
+        let limited = limited.into_iter().map(|handler| Group::new(registry, &[handler], handler.concurrency));
+        let free = (!free.is_empty()).then(|| Group::new(registry, &free, None));
+        let now = Instant::now();
+        Self {
+            registry,
+            queue,
+            slots,
+            names: registry.handlers.keys().cloned().collect(),
+            groups: limited.chain(free).collect(),
+            plans_stored_at: now,
+            pausing_since: None,
+            last_claim: now,
+            next_claim: now,
         }
-        let mut state = queue.lock();
-        state.outages += 1;
-        if state.stopping && state.held.len() == state.waiting.len() {
-            break;
-        }
-        drop(state);
-        thread::sleep(Duration::from_millis(250));
     }
-    queue.end();
-}
 
-impl Dispatcher<'_> {
     /// Returns `Ok` once the worker has stopped.
-    fn serve(&mut self, conn: &mut PgConnection) -> Result<(), Error> {
-        let calls = sql::Calls::new(conn)?;
+    async fn serve(&mut self, pool: &dyn ConnectionPool) -> Result<(), Error> {
+        let mut conn = session::connect(pool).await?;
+        let database = &mut Database { isolation: ReadCommitted::new(&mut *conn).await?, conn };
         let mut next_heartbeat = Instant::now();
         let mut pace = Pace::new(IDLE_POLL);
-        loop {
-            if self.hand_back(conn, &calls)? {
-                return Ok(());
-            }
+        while !self.hand_back(database).await? {
             if Instant::now() >= next_heartbeat {
-                calls.run(conn, |conn| self.heartbeat(conn))?;
+                let conn = &mut *database.conn;
+                let transaction = database.isolation.begin(conn).await?;
+                let result = self.heartbeat(conn).await;
+                transaction.end(conn, result).await?;
                 next_heartbeat = Instant::now() + HEARTBEAT;
             }
-            let found = self.claim(conn, &calls)?;
-            self.queue.wait_for_progress(pace.after(found.into()));
-            thread::sleep(self.next_claim.saturating_duration_since(Instant::now()));
+            let has_work = self.claim(database).await?;
+            self.queue.wait_for_progress(pace.after(has_work.into())).await;
+            self.registry.runtime.sleep(self.next_claim.saturating_duration_since(Instant::now())).await;
         }
+        Ok(())
     }
 
     /// Returns whether the worker is stopping, and holds nothing more.
-    fn hand_back(&self, conn: &mut PgConnection, calls: &sql::Calls) -> Result<bool, Error> {
+    async fn hand_back(&self, database: &mut Database) -> Result<bool, Error> {
         loop {
-            let mut state = self.queue.lock();
-            if state.stopping {
-                state.hand_back(|_| true);
-            }
-            let Some((id, claim)) = state.unfinished.pop() else {
-                return Ok(state.stopping && state.held.is_empty());
+            let job = {
+                let mut state = self.queue.lock();
+                if state.is_stopping {
+                    state.hand_back(|_| true);
+                }
+                match state.to_hand_back.pop() {
+                    Some(job) => job,
+                    None => return Ok(state.is_stopping && state.held.is_empty()),
+                }
             };
-            drop(state);
-            // The delay keeps a database that is full or read-only for the handler from being hammered.
-            let delay = Duration::from_millis(200);
-            if let Err(error) = calls.run(conn, |conn| inbox::postpone(conn, id, &claim, delay)) {
-                self.queue.lock().unfinished.push((id, claim));
+            if let Err(error) = database.hand_back(&job.0).await {
+                self.queue.lock().to_hand_back.push(job);
                 return Err(error);
             }
         }
     }
 
-    fn heartbeat(&mut self, conn: &mut PgConnection) -> Result<(), Error> {
+    async fn heartbeat(&mut self, conn: &mut dyn Driver) -> Result<(), Error> {
         self.queue.relieve();
         let (ids, claims): (Vec<_>, Vec<_>) =
-            self.queue.lock().held.iter().map(|(id, held)| (*id, held.claim.clone())).unzip();
+            self.queue.lock().held.iter().map(|(id, held)| (*id, held.job.0.claim.clone())).unzip();
         if !ids.is_empty() {
-            inbox::renew(conn, &ids, &claims)?;
+            inbox::renew(conn, &ids, &claims).await?;
         }
-        if inbox::heartbeat(conn, &self.names)? {
-            self.clearing.get_or_insert_with(Instant::now);
+        if inbox::heartbeat(conn, &self.names).await? {
+            self.pausing_since.get_or_insert_with(Instant::now);
         }
+        self.queue.lock().last_heartbeat = Some(Instant::now());
         if self.plans_stored_at.elapsed() > STORE_PLANS_EVERY {
             self.plans_stored_at = Instant::now();
-            for code in self.sagas {
-                saga::store::store_plan(conn, &code.plan)?;
+            for saga in self.registry.sagas.values() {
+                store::store_plan(conn, &saga.code.plan).await?;
             }
         }
         Ok(())
     }
 
-    /// Returns whether there is any work about.
-    fn claim(&mut self, conn: &mut PgConnection, calls: &sql::Calls) -> Result<bool, Error> {
+    /// `Err` if it is not time to claim. It then says whether any message has finished.
+    fn take_snapshot(&mut self) -> Result<Snapshot, bool> {
         let mut state = self.queue.lock();
-        let finished = std::mem::take(&mut state.finished);
-        let suspect_runs = state.held.values().any(|held| held.suspect);
-        let pausing = self.clearing.is_some_and(|since| since.elapsed() < CLEARING_LIMIT);
-        if state.stopping || !state.runs_low() || pausing && !state.held.is_empty() {
-            state.finished = if state.runs_low() { 0 } else { finished };
-            return Ok(finished > 0);
+        let load = Load { slots: self.slots, since_last_claim: self.last_claim.elapsed(), ..state.load() };
+        if !load.runs_low() {
+            return Err(load.finished > 0);
         }
-        state.low_water = 0;
-        let mut busy = vec![0; self.groups.len()];
-        state.held.values().for_each(|held| busy[held.group] += 1);
-        // Quick handlers earn bigger batches. Slow ones leave the rest to other processes.
-        let spent = std::mem::replace(&mut self.last_claim, Instant::now()).elapsed();
-        let earned = finished as f64 * BATCH_TIME.div_duration_f64(spent).min(2.0);
-        let batch = self.threads.saturating_sub(state.held.len()).max(MAX_BATCH.min(earned as usize));
-        drop(state);
-
-        if self.clearing.is_some() && !suspect_runs && self.claim_suspect(conn, calls, &busy)? {
-            return Ok(true);
+        state.finished = 0;
+        let is_pausing = self.pausing_since.is_some_and(|since| since.elapsed() < LONGEST_PAUSE);
+        if state.is_stopping || is_pausing && !state.held.is_empty() {
+            return Err(load.finished > 0);
         }
-        let mut found = finished > 0;
-        for (index, group) in self.groups.iter_mut().enumerate() {
-            let room = group.room(busy[index]).min(batch);
-            if room > 0 {
-                let jobs = calls.run(conn, |conn| group.claim(conn, room))?;
-                // Each row of a key is ready only once the last is done, so waiting would gather nothing.
-                if jobs.len() < room && group.limit.is_none() && jobs.iter().all(|job| job.ordering_key().is_none()) {
-                    self.next_claim = Instant::now() + pace::linger(jobs.len());
-                }
-                // Under a backlog, the next claim is made while the handlers still have work.
-                if jobs.len() == MAX_BATCH {
-                    self.queue.lock().low_water = MAX_BATCH / 3;
-                }
-                found |= !jobs.is_empty();
-                self.queue.push(index, jobs);
+        state.has_backlog = false;
+        self.last_claim = Instant::now();
+        let mut snapshot =
+            Snapshot { load, busy: vec![0; self.groups.len()], calls: Calls::default(), has_suspect: false };
+        for held in state.held.values() {
+            snapshot.busy[held.group] += 1;
+            snapshot.has_suspect |= held.job.0.suspect;
+            let handler = self.registry.handlers.get(held.job.name());
+            if handler.is_some_and(|handler| handler.concurrency.is_none() && is_call(self.registry, handler)) {
+                snapshot.calls.count += 1;
+                snapshot.calls.bytes += held.job.0.payload.len();
             }
         }
-        Ok(found)
+        Ok(snapshot)
+    }
+
+    /// Returns whether there is any work about.
+    async fn claim(&mut self, database: &mut Database) -> Result<bool, Error> {
+        let Snapshot { load, busy, calls, has_suspect } = match self.take_snapshot() {
+            Ok(snapshot) => snapshot,
+            Err(has_work) => return Ok(has_work),
+        };
+        if self.pausing_since.is_some() && !has_suspect && self.claim_suspect(database, &busy).await? {
+            return Ok(true);
+        }
+        let mut has_work = load.finished > 0;
+        for (index, group) in self.groups.iter_mut().enumerate() {
+            let room = group.room(busy[index]).min(load.batch_size());
+            if room == 0 {
+                continue;
+            }
+            let jobs = group.claim(database, room, calls.have_room_for(room)).await?;
+            // Each row of a key is ready only once the last is done, so waiting would gather nothing.
+            if jobs.len() < room && group.limit.is_none() && jobs.iter().all(|job| job.ordering_key.is_none()) {
+                self.next_claim = Instant::now() + pace::linger(jobs.len());
+            }
+            if jobs.len() == MAX_BATCH {
+                self.queue.lock().has_backlog = true;
+            }
+            has_work |= !jobs.is_empty();
+            self.queue.push(index, jobs);
+        }
+        Ok(has_work)
     }
 
     /// Returns whether there was one. If not, the pause for suspects is over.
-    fn claim_suspect(&mut self, conn: &mut PgConnection, calls: &sql::Calls, busy: &[usize]) -> Result<bool, Error> {
-        for (index, group) in self.groups.iter().enumerate().filter(|(index, group)| group.room(busy[*index]) > 0) {
-            let suspect = calls.run(conn, |conn| inbox::claim(conn, &group.names, 0, true, None))?;
+    async fn claim_suspect(&mut self, database: &mut Database, busy: &[usize]) -> Result<bool, Error> {
+        for (index, group) in self.groups.iter().enumerate() {
+            if group.room(busy[index]) == 0 {
+                continue;
+            }
+            let suspect = database.claim(&group.names, Wanted::OneSuspect).await?;
             if !suspect.is_empty() {
                 self.queue.push(index, suspect);
-                self.clearing = Some(Instant::now());
+                self.pausing_since = Some(Instant::now());
                 return Ok(true);
             }
         }
-        self.clearing = None;
+        self.pausing_since = None;
         Ok(false)
     }
 }

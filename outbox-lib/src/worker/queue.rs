@@ -1,120 +1,187 @@
-//! The claimed messages of one process, shared by its dispatcher and its handler threads.
+//! The claimed messages of one process, shared by its dispatcher and its slots.
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
-use crate::Context;
+use event_listener::Event;
+use futures_lite::future::or;
+use outbox_core::{inbox::Claimed, policy::claim::Load};
 
-/// Taking a connection from the pool costs a round trip, so a thread keeps its own over a short gap.
-const SOON: Duration = Duration::from_millis(10);
+use super::attempt::CallResult;
+use crate::{Context, Error, drivers::runtime::Runtime};
 
-/// After this long, a message that is not begun goes to other processes, and those of a shared
-/// transaction go to other threads. The database has ended that transaction by then.
+/// After this long, a message that has not begun goes to other processes, and those of a shared
+/// transaction go to other slots. The database has ended that transaction by then.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub type Job = Arc<Context>;
 
+/// What a slot does next.
+pub enum Task {
+    Handle(Job),
+    /// Record the result of an async external handler.
+    Record(Job, CallResult),
+    Exit,
+}
+
 /// A claim that this process must renew.
 pub struct Held {
-    pub claim: String,
+    pub job: Job,
+    /// The index of the dispatcher's group that claimed it.
     pub group: usize,
-    pub suspect: bool,
     /// It is a suspect, or a shared transaction has left it out.
-    alone: bool,
+    runs_alone: bool,
     since: Instant,
 }
 
 #[derive(Default)]
 pub struct State {
-    pub waiting: VecDeque<Job>,
+    waiting: VecDeque<Job>,
+    /// How many async external handlers are running outside any slot.
+    calls: usize,
+    results: VecDeque<(Job, CallResult)>,
     /// The messages of each shared transaction, and when it began.
     shared: Vec<(Arc<[Job]>, Instant)>,
-    /// Waiting and running messages, by inbox id.
+    /// Every message from its claim to its end, by inbox id.
     pub held: HashMap<i64, Held>,
     /// Claims to hand back, at no cost, once the database is in reach.
-    pub unfinished: Vec<(i64, String)>,
-    /// How many messages ended since the dispatcher last looked.
+    pub to_hand_back: Vec<Job>,
+    /// See [`Load`] for these two.
     pub finished: usize,
-    /// The dispatcher claims more when no more than this many wait.
-    pub low_water: usize,
+    pub has_backlog: bool,
     /// Rises whenever the dispatcher finds the database out of reach.
     pub outages: u64,
-    pub stopping: bool,
-    /// Why the worker is stopping, if nobody asked it to.
-    pub stopped_by: Option<String>,
-    ended: bool,
+    pub last_heartbeat: Option<Instant>,
+    pub is_stopping: bool,
+    pub is_outdated: bool,
+    has_ended: bool,
+    /// Why the worker has stopped, if nobody asked it to.
+    error: Option<Error>,
 }
 
 impl State {
     /// Gives up the waiting messages that `chosen` picks, at no cost to them.
     pub fn hand_back(&mut self, chosen: impl Fn(&Held) -> bool) {
-        let Self { waiting, held, unfinished, .. } = self;
+        let Self { waiting, held, to_hand_back, .. } = self;
         waiting.retain(|job| {
-            let goes = held.get(&job.id).is_none_or(&chosen);
+            let goes = held.get(&job.0.id).is_none_or(&chosen);
             if goes {
-                held.remove(&job.id);
-                unfinished.push((job.id, job.claim.clone()));
+                held.remove(&job.0.id);
+                to_hand_back.push(job.clone());
             }
             !goes
         });
     }
 
-    pub fn runs_low(&self) -> bool {
-        self.waiting.len() <= self.low_water
+    /// The dispatcher fills in the rest.
+    pub fn load(&self) -> Load {
+        let outside_slots = self.waiting.len() + self.calls + self.results.len();
+        Load {
+            waiting: self.waiting.len(),
+            running: self.held.len().saturating_sub(outside_slots),
+            finished: self.finished,
+            has_backlog: self.has_backlog,
+            ..Load::default()
+        }
+    }
+
+    /// Whether no message has begun and not ended.
+    pub fn is_idle(&self) -> bool {
+        self.held.len() <= self.waiting.len()
+    }
+
+    /// Results come first, so that the outside world's work is soon safe.
+    fn next_task(&mut self) -> Option<Task> {
+        if let Some((job, result)) = self.results.pop_front() {
+            Some(Task::Record(job, result))
+        } else if self.is_stopping {
+            (self.calls == 0).then_some(Task::Exit)
+        } else {
+            self.waiting.pop_front().map(Task::Handle)
+        }
     }
 }
 
-#[derive(Default)]
 pub struct Queue {
+    runtime: Runtime,
     state: Mutex<State>,
-    for_handlers: Condvar,
-    for_dispatcher: Condvar,
+    for_slots: Event,
+    for_dispatcher: Event,
+    on_stop_or_end: Event,
 }
 
 impl Queue {
+    pub fn new(runtime: Runtime) -> Self {
+        Self {
+            runtime,
+            state: Mutex::default(),
+            for_slots: Event::new(),
+            for_dispatcher: Event::new(),
+            on_stop_or_end: Event::new(),
+        }
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn push(&self, group: usize, jobs: Vec<Context>) {
-        let mut state = self.lock();
-        for job in jobs {
-            state.held.insert(
-                job.id,
-                Held {
-                    claim: job.claim.clone(),
-                    group,
-                    suspect: job.suspect,
-                    alone: job.suspect,
-                    since: Instant::now(),
-                },
-            );
-            state.waiting.push_back(job.into());
-            self.for_handlers.notify_one();
+    /// Waits until `ready` gives a value, or for `limit`. With no limit, it works on any executor.
+    async fn wait<T>(
+        &self,
+        event: &Event,
+        limit: Option<Duration>,
+        mut ready: impl FnMut(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        let began = Instant::now();
+        loop {
+            // It listens before it lets go of the lock, so no change can slip in between.
+            let listener = {
+                let mut state = self.lock();
+                match ready(&mut state) {
+                    Some(value) => return Some(value),
+                    None => event.listen(),
+                }
+            };
+            match limit.map(|limit| limit.saturating_sub(began.elapsed())) {
+                None => listener.await,
+                Some(Duration::ZERO) => return None,
+                Some(left) => self.runtime.wait(listener, left).await,
+            }
         }
     }
 
-    /// The next message, or `None` once the worker stops. Calls `before_waiting` if none comes soon.
-    pub fn pop(&self, before_waiting: impl FnOnce()) -> Option<Job> {
-        let idle = |state: &mut State| state.waiting.is_empty() && !state.stopping;
-        let (mut state, _) =
-            self.for_handlers.wait_timeout_while(self.lock(), SOON, idle).unwrap_or_else(PoisonError::into_inner);
-        if idle(&mut state) {
-            drop(state);
-            before_waiting();
-            state = self.for_handlers.wait_while(self.lock(), idle).unwrap_or_else(PoisonError::into_inner);
+    pub fn push(&self, group: usize, claimed: Vec<Claimed>) {
+        let count = claimed.len();
+        let mut state = self.lock();
+        for claimed in claimed {
+            let (id, runs_alone) = (claimed.id, claimed.suspect);
+            let job = Arc::new(Context(claimed));
+            state.held.insert(id, Held { job: job.clone(), group, runs_alone, since: Instant::now() });
+            state.waiting.push_back(job);
         }
-        if state.stopping { None } else { state.waiting.pop_front() }
+        drop(state);
+        self.for_slots.notify_additional(count);
+    }
+
+    /// A slot's next task, or `None` if none comes within `limit`.
+    pub async fn pop(&self, limit: Option<Duration>) -> Option<Task> {
+        self.wait(&self.for_slots, limit, State::next_task).await
+    }
+
+    pub fn has_tasks(&self) -> bool {
+        let state = self.lock();
+        !state.waiting.is_empty() || !state.results.is_empty()
     }
 
     /// `first`, and the waiting messages that may share its transaction. If there are any, call
     /// [`end_sharing`](Self::end_sharing) afterwards.
     pub fn gather(&self, first: &Job) -> Option<Arc<[Job]>> {
         let State { waiting, held, shared, .. } = &mut *self.lock();
-        let may_share = |job: &Job| job.name == first.name && held.get(&job.id).is_some_and(|held| !held.alone);
+        let may_share =
+            |job: &Job| job.name() == first.name() && held.get(&job.0.id).is_some_and(|held| !held.runs_alone);
         if !may_share(first) || !waiting.iter().any(may_share) {
             return None;
         }
@@ -125,66 +192,127 @@ impl Queue {
         Some(jobs)
     }
 
-    /// Those that are not `done` each get a transaction of their own, on any thread. Only the first call counts.
+    /// Those that are not `done` each get a transaction of their own, in any slot. Only the first
+    /// call counts.
     pub fn end_sharing(&self, jobs: &Arc<[Job]>, done: &[i64]) {
         if self.lock().shared.extract_if(.., |(other, _)| Arc::ptr_eq(other, jobs)).count() == 0 {
             return;
         }
         for job in jobs.iter() {
-            if done.contains(&job.id) {
+            if done.contains(&job.0.id) {
                 self.finish(job, false);
-            } else {
-                let mut state = self.lock();
-                state.held.entry(job.id).and_modify(|held| held.alone = true);
-                state.waiting.push_back(job.clone());
-                self.for_handlers.notify_one();
+                continue;
             }
+            let mut state = self.lock();
+            state.held.entry(job.0.id).and_modify(|held| held.runs_alone = true);
+            state.waiting.push_back(job.clone());
+            self.for_slots.notify_additional(1);
         }
     }
 
     /// Frees the messages that a slow one holds up.
     pub fn relieve(&self) {
         let mut state = self.lock();
-        state.hand_back(|held| !held.alone && held.since.elapsed() > PATIENCE);
+        state.hand_back(|held| !held.runs_alone && held.since.elapsed() > PATIENCE);
         let shared = state.shared.clone();
         drop(state);
-        shared.iter().filter(|(_, since)| since.elapsed() > PATIENCE).for_each(|(jobs, _)| self.end_sharing(jobs, &[]));
+        for (jobs, _) in shared.iter().filter(|(_, since)| since.elapsed() > PATIENCE) {
+            self.end_sharing(jobs, &[]);
+        }
+    }
+
+    /// A message leaves its slot, for an async external handler.
+    pub fn begin_call(&self) {
+        let mut state = self.lock();
+        state.calls += 1;
+        self.note_progress(state);
+    }
+
+    /// With no result, the call never began.
+    pub fn end_call(&self, result: Option<(Job, CallResult)>) {
+        let mut state = self.lock();
+        state.calls -= 1;
+        state.results.extend(result);
+        // After the last call of a stopping worker, every slot can exit.
+        self.for_slots.notify_additional(if state.is_stopping { usize::MAX } else { 1 });
     }
 
     /// Stops renewing a claim.
-    pub fn finish(&self, job: &Context, hand_back: bool) {
+    pub fn finish(&self, job: &Job, hand_back: bool) {
         let mut state = self.lock();
         // The row may have been claimed again meanwhile.
-        if state.held.get(&job.id).is_some_and(|held| held.claim == job.claim) {
-            state.held.remove(&job.id);
+        if state.held.get(&job.0.id).is_some_and(|held| Arc::ptr_eq(&held.job, job)) {
+            state.held.remove(&job.0.id);
         }
         if hand_back {
-            state.unfinished.push((job.id, job.claim.clone()));
+            state.to_hand_back.push(job.clone());
         }
+        self.note_progress(state);
+    }
+
+    fn note_progress(&self, mut state: MutexGuard<'_, State>) {
         state.finished += 1;
-        if state.runs_low() {
-            self.for_dispatcher.notify_all();
+        let runs_low = state.load().runs_low();
+        drop(state);
+        if runs_low {
+            self.for_dispatcher.notify(1);
         }
     }
 
-    /// Waits until the handlers run low, or for `limit`.
-    pub fn wait_for_progress(&self, limit: Duration) {
-        let busy = |state: &mut State| state.finished == 0 || !state.runs_low();
-        drop(self.for_dispatcher.wait_timeout_while(self.lock(), limit, busy));
+    /// Waits until the slots run low, or for `limit`.
+    pub async fn wait_for_progress(&self, limit: Duration) {
+        let has_progress = |state: &mut State| (state.finished > 0 && state.load().runs_low()).then_some(());
+        self.wait(&self.for_dispatcher, Some(limit), has_progress).await;
     }
 
+    /// Runs one of the worker's loops or calls. An async one is cancelled when the worker ends.
+    pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) -> Result<(), Error> {
+        let queue = self.clone();
+        let spawned = if self.runtime.is_async() {
+            self.runtime.spawn(Box::pin(async move { or(work, queue.ended()).await }))
+        } else {
+            self.runtime.spawn(Box::pin(work))
+        };
+        spawned.map_err(|error| Error::Invalid(format!("cannot start a thread or task of the worker: {error}")))
+    }
+
+    /// Takes no more messages.
     pub fn stop(&self) {
-        self.lock().stopping = true;
-        self.for_handlers.notify_all();
+        self.lock().is_stopping = true;
+        self.for_slots.notify(usize::MAX);
+        self.on_stop_or_end.notify(usize::MAX);
+    }
+
+    /// Stops, with this as the worker's result.
+    pub fn fail(&self, error: Error) {
+        self.lock().error = Some(error);
+        self.stop();
     }
 
     pub fn end(&self) {
-        self.lock().ended = true;
-        self.for_dispatcher.notify_all();
+        self.lock().has_ended = true;
+        self.stop();
     }
 
-    pub fn wait_until_ended(&self, limit: Duration) -> bool {
-        let waited = self.for_dispatcher.wait_timeout_while(self.lock(), limit, |state| !state.ended);
-        waited.is_ok_and(|(state, _)| state.ended)
+    pub async fn stopping(&self) {
+        self.wait(&self.on_stop_or_end, None, |state| state.is_stopping.then_some(())).await;
+    }
+
+    pub async fn stops_within(&self, limit: Duration) -> bool {
+        self.wait(&self.on_stop_or_end, Some(limit), |state| state.is_stopping.then_some(())).await.is_some()
+    }
+
+    async fn ended(&self) {
+        self.wait(&self.on_stop_or_end, None, |state| state.has_ended.then_some(())).await;
+    }
+
+    pub async fn ends_within(&self, limit: Duration) -> bool {
+        self.wait(&self.on_stop_or_end, Some(limit), |state| state.has_ended.then_some(())).await.is_some()
+    }
+
+    /// Waits for the end, and gives the error that caused it, if one did.
+    pub async fn result(&self) -> Result<(), Error> {
+        self.ended().await;
+        self.lock().error.take().map_or(Ok(()), Err)
     }
 }

@@ -8,10 +8,12 @@ use std::{
 use anyhow::Result;
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
-use outbox_lib::admin::{Filter, audit::Person};
 
 use super::output::{Consent, say};
-use crate::settings::duration;
+use crate::{
+    admin::{Filter, audit::Person},
+    settings::duration,
+};
 
 /// The filters that dead letters and sagas share.
 #[derive(Args)]

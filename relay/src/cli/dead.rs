@@ -3,15 +3,15 @@
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use diesel::PgConnection;
-use outbox_lib::admin::{
-    Filter,
-    dead_letters::{self, DeadLetter, Group, Whole},
-    status::{self, COUNT_LIMIT},
-};
 
 use super::{
     bulk::{Bulk, Common},
     output::{self, Format, Listing, clipped, say, table},
+};
+use crate::admin::{
+    Filter,
+    dead_letters::{self, DeadLetter, Group, Whole},
+    status::{self, COUNT_LIMIT},
 };
 
 const REASONS: [&str; 11] = [

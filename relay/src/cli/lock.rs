@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
 use diesel::PgConnection;
-use outbox_lib::admin::locks::{self, Lock};
 
 use super::{
     bulk::Signature,
     output::{Listing, age, say, table},
 };
+use crate::admin::locks::{self, Lock};
 
 #[derive(Subcommand)]
 pub enum Command {

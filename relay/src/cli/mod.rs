@@ -4,27 +4,30 @@ mod arguments;
 mod bulk;
 mod dead;
 mod lock;
-pub mod output;
+mod logging;
+pub(crate) mod output;
 mod saga;
+mod signals;
 mod status;
 
-use std::{
-    io::{self, IsTerminal},
-    process::ExitCode,
-};
+use std::{io, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 use diesel::PgConnection;
-use outbox_lib::{admin::audit, schema};
+use logging::Logging;
 use output::say;
-use tracing_subscriber::{filter::Targets, prelude::*};
 
 use crate::{
-    amqp::Topology,
-    console, daemon, doctor, http, observe,
-    settings::{self, Connections},
-    subscriptions,
+    admin::audit,
+    connections::Connections,
+    console,
+    daemon::{self, Config, block_on},
+    database::{schema, sql},
+    doctor,
+    duties::subscriptions,
+    http, observe, settings,
+    transport::amqp::Topology,
 };
 
 /// Moves a service's messages between its PostgreSQL database and RabbitMQ.
@@ -45,10 +48,15 @@ enum Command {
         #[arg(long)]
         print_sql: bool,
         #[command(flatten)]
-        logging: settings::Logging,
+        logging: Logging,
     },
     /// Relay messages and keep time for sagas, until stopped
-    Run(settings::Run),
+    Run {
+        #[command(flatten)]
+        logging: Logging,
+        #[command(flatten)]
+        settings: settings::Run,
+    },
     /// Say what waits, and what needs a person
     Status(status::Args),
     /// Look at dead letters, and replay or discard them
@@ -65,7 +73,12 @@ enum Command {
     /// Check both servers for whatever would break a promise
     Doctor(doctor::Args),
     /// Serve the web console
-    Console(console::Args),
+    Console {
+        #[command(flatten)]
+        args: console::Args,
+        #[command(flatten)]
+        logging: Logging,
+    },
     /// Exit with 0 if the relay at OUTBOX_HTTP is healthy, for a container's health check
     Probe {
         #[arg(long, env = "OUTBOX_HTTP", default_value = observe::DEFAULT_ADDRESS, value_name = "ADDRESS")]
@@ -93,7 +106,20 @@ enum TopologyCommand {
     },
 }
 
-pub fn run() -> Result<ExitCode> {
+/// Runs the `outbox-relay` program with this process's arguments and environment.
+pub fn main() -> ExitCode {
+    let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    match run() {
+        Ok(code) => code,
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", output::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> Result<ExitCode> {
     let cli: Cli = match arguments::parse()? {
         Ok(cli) => cli,
         Err(code) => return Ok(code),
@@ -101,22 +127,19 @@ pub fn run() -> Result<ExitCode> {
     let connections = &cli.connections;
     match cli.command {
         Command::Migrate { print_sql, logging } => {
-            start_logging(&logging);
+            logging::start(&logging);
             migrate(connections, print_sql)?;
         }
-        Command::Run(settings) => {
-            start_logging(&settings.logging);
-            block_on(daemon::run(
-                connections.database()?,
-                connections.broker()?,
-                connections.service().map(Into::into),
-                settings,
-            ))?;
+        Command::Run { logging, settings } => {
+            logging::start(&logging);
+            let config = Config { listen_by_default: true, ..Config::new(connections, settings)? };
+            block_on(async { daemon::run(config, signals::termination()?).await })?;
         }
-        Command::Console(args) => {
-            start_logging(&args.logging);
-            let service = schema::check(&mut connections.database()?.connect()?, connections.service())?;
-            block_on(console::run(connections.database()?, service, &args))?;
+        Command::Console { args, logging } => {
+            logging::start(&logging);
+            let address = connections.database()?;
+            let service = schema::check(&mut address.connect()?, connections.service())?;
+            block_on(async { console::run(address, service, &args, signals::termination()?).await })?;
         }
         Command::Doctor(args) => return block_on(doctor::run(connections, &args)),
         Command::Audit(listing) => {
@@ -161,30 +184,11 @@ fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
         let service = connections
             .service()
             .context("with no DATABASE_URL, the script needs the service's name: set OUTBOX_SERVICE")?;
-        return say(&schema::script(0, service)?);
+        return say(&outbox_core::schema::script(0, service)?);
     }
     let conn = &mut connections.database()?.connect()?;
-    let database: String = outbox_lib::sql::one(conn, "SELECT current_database()::text", &[])?;
-    say(&schema::script(schema::version(conn)?, connections.service().unwrap_or(&database))?)
-}
-
-fn start_logging(logging: &settings::Logging) {
-    // Other crates stay silent at every level: their traces hold passwords and payloads.
-    let ours = Targets::new().with_targets(["outbox_relay", "outbox_lib"].map(|target| (target, logging.log)));
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-    let lines = match logging.log_format {
-        settings::LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
-        settings::LogFormat::Json => lines.json().flatten_event(true).boxed(),
-    };
-    tracing_subscriber::registry().with(lines).with(ours).init();
-}
-
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ended = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A thread may be stuck on a frozen connection.
-    runtime.shutdown_background();
-    ended
+    let database: String = sql::one(conn, "SELECT current_database()::text", &[])?;
+    say(&outbox_core::schema::script(schema::version(conn)?, connections.service().unwrap_or(&database))?)
 }
 
 fn audit_table(entries: &[audit::Entry]) -> String {

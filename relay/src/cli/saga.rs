@@ -3,17 +3,15 @@
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use diesel::PgConnection;
-use outbox_lib::{
-    admin::{
-        Filter,
-        sagas::{self, Action, STATES, Summary, Whole},
-    },
-    saga::Resolution,
-};
+use outbox_core::saga::operate::{Operation, Resolution};
 
 use super::{
     bulk::{Bulk, Common, Signature},
     output::{self, Format, Listing, clipped, printable, say, table},
+};
+use crate::admin::{
+    Filter,
+    sagas::{self, STATES, Summary, Whole},
 };
 
 #[derive(Subcommand)]
@@ -94,10 +92,10 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
             listing.print(sagas::list(conn, &filters.filter(), listing.limit)?, "sagas", list)
         }
         Command::Show { id, format } => format.print(&sagas::show(conn, &id)?, show),
-        Command::Retry(choice) => act(conn, &choice, Action::Retry, "retry", &["stuck"]),
-        Command::Cancel(choice) => act(conn, &choice, Action::Cancel, "undo", &["stuck", "running"]),
+        Command::Retry(choice) => act(conn, &choice, Operation::Retry, "retry", &["stuck"]),
+        Command::Cancel(choice) => act(conn, &choice, Operation::Cancel, "undo", &["stuck", "running"]),
         Command::Forget(choice) => {
-            act(conn, &choice, Action::Forget, "delete, for good,", &["completed", "compensated"])
+            act(conn, &choice, Operation::Forget, "delete, for good,", &["completed", "compensated"])
         }
         Command::Resolve { id, ok, force, at_move, signature, .. } => {
             let saga = sagas::as_seen(conn, &id, at_move)?;
@@ -117,7 +115,7 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
                 saga.key,
                 standing(&saga)
             ))?;
-            match sagas::act_and_watch(conn, &saga, Action::Resolve { resolution, force }, &signature.person())? {
+            match sagas::act_and_watch(conn, &saga, Operation::Resolve { resolution, force }, &signature.person())? {
                 Some(after) => say(&format!("The saga is now {}.", standing(&after))),
                 None => say("The saga will move when a worker has read the reply. `saga show` tells if it could not."),
             }
@@ -129,7 +127,7 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
 fn act(
     conn: &mut PgConnection,
     Choice { ids, at_move, bulk, filters }: &Choice,
-    action: Action,
+    action: Operation,
     verb: &str,
     states: &[&str],
 ) -> Result<()> {
@@ -145,14 +143,14 @@ fn act(
         )?);
     }
     // So that the question, and a dry run, speak only of what can be done.
-    let ask = chooses || !matches!(action, Action::Retry);
+    let ask = chooses || !matches!(action, Operation::Retry);
     let needs_rehearsal = ask || bulk.dry_run || chosen.len() > 1;
     let (mut allowed, mut objections) = (Vec::new(), Vec::new());
     for saga in chosen {
         match if needs_rehearsal { sagas::rehearse(conn, &saga, action.clone()) } else { Ok(()) } {
             Ok(()) => allowed.push(saga),
-            Err(outbox_lib::Error::Invalid(objection)) if chooses => objections.push(objection),
-            Err(outbox_lib::Error::NotFound) if chooses => {}
+            Err(objection @ outbox_core::Error::NotAllowed { .. }) if chooses => objections.push(objection),
+            Err(outbox_core::Error::NoRow) if chooses => {}
             Err(error) => return Err(error.into()),
         }
     }
@@ -173,7 +171,7 @@ fn act(
     })?;
     match (done, chosen.as_slice()) {
         (None, _) => Ok(()),
-        (Some(1), [saga]) if !matches!(action, Action::Forget) => {
+        (Some(1), [saga]) if !matches!(action, Operation::Forget) => {
             say(&format!("The saga is now {}.", standing(&sagas::find(conn, &saga.id)?)))
         }
         (Some(done), _) if done < chosen.len() => {

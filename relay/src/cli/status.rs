@@ -4,11 +4,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use diesel::PgConnection;
-use outbox_lib::admin::status::{self, COUNT_LIMIT, Retrying, Status};
 use serde::Serialize;
 
 use super::output::{Format, age, clipped, printable, table};
-use crate::advice;
+use crate::{
+    admin::status::{self, COUNT_LIMIT, Retrying, Status},
+    advice,
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,11 +6,6 @@ use axum::{
     response::Redirect,
 };
 use maud::{Markup, html};
-use outbox_lib::admin::{
-    Filter,
-    audit::Person,
-    dead_letters::{self, DeadLetter, Group, Whole},
-};
 use serde::Deserialize;
 
 use super::{
@@ -19,7 +14,14 @@ use super::{
     layout::{self, action, badge, facts, number, table, when},
     link,
 };
-use crate::cli::output::clipped;
+use crate::{
+    admin::{
+        Filter,
+        audit::Person,
+        dead_letters::{self, DeadLetter, Group, Whole},
+    },
+    cli::output::clipped,
+};
 
 const REPLAY: &str = "Each goes back in its old place, with fresh attempts. If the cause is still there, it dies again, and nothing is lost.";
 const DISCARD: &str = "Each is deleted for good, and the messages behind it go on without it.";

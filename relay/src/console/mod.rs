@@ -18,13 +18,12 @@ use axum::{
 };
 use clap::builder::BoolishValueParser;
 use diesel::PgConnection;
-use outbox_lib::{Error, schema};
+use outbox_core::Error;
 use tokio::{net::TcpListener, sync::Semaphore};
 
 use crate::{
-    daemon,
-    database::{Address, Database},
-    settings::{Logging, secret},
+    database::{Address, Database, schema},
+    settings::secret,
 };
 
 /// How many things one click acts on, so that the page answers soon.
@@ -48,8 +47,6 @@ pub struct Args {
     /// Host names that the console is reached by, with commas between them
     #[arg(long, env = "OUTBOX_CONSOLE_HOSTS", value_delimiter = ',', value_name = "NAMES")]
     hosts: Vec<String>,
-    #[command(flatten)]
-    pub logging: Logging,
 }
 
 struct Console {
@@ -64,7 +61,12 @@ struct Console {
 
 type Shared = axum::extract::State<Arc<Console>>;
 
-pub async fn run(address: Address, service: String, args: &Args) -> Result<()> {
+pub async fn run(
+    address: Address,
+    service: String,
+    args: &Args,
+    shutdown: impl Future<Output = ()> + Send + 'static,
+) -> Result<()> {
     let password = secret("OUTBOX_CONSOLE_PASSWORD", &args.password, &args.password_file)?;
     let listener = TcpListener::bind(&args.listen)
         .await
@@ -90,7 +92,7 @@ pub async fn run(address: Address, service: String, args: &Args) -> Result<()> {
         .layer(middleware::from_fn_with_state(console.clone(), guard::guard))
         .with_state(console);
     tracing::info!("the console is at http://{listening}");
-    Ok(axum::serve(listener, routes).with_graceful_shutdown(daemon::termination()?).await?)
+    Ok(axum::serve(listener, routes).with_graceful_shutdown(shutdown).await?)
 }
 
 impl Console {
@@ -104,7 +106,7 @@ impl Console {
         // A newer release may have migrated the schema since the console started.
         let body = |conn: &mut PgConnection| schema::too_new(conn)?.map_or_else(|| body(conn), Err);
         database.call_as_it_is(body).await.map_err(|error| {
-            let status = if matches!(error.downcast_ref(), Some(Error::Invalid(_))) {
+            let status = if matches!(error.downcast_ref(), Some(Error::Invalid(_) | Error::NotAllowed { .. })) {
                 StatusCode::UNPROCESSABLE_ENTITY
             } else {
                 StatusCode::SERVICE_UNAVAILABLE

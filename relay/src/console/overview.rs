@@ -5,11 +5,6 @@ use axum::{
     response::{IntoResponse, Redirect, Response},
 };
 use maud::{Markup, html};
-use outbox_lib::admin::{
-    Filter, audit, dead_letters,
-    sagas::{self, StuckGroup},
-    status::{self, COUNT_LIMIT, Slice, Status},
-};
 use serde::Deserialize;
 
 use super::{
@@ -18,6 +13,11 @@ use super::{
     link,
 };
 use crate::{
+    admin::{
+        Filter, audit, dead_letters,
+        sagas::{self, StuckGroup},
+        status::{self, COUNT_LIMIT, Slice, Status},
+    },
     advice,
     cli::output::{age, clipped},
 };

@@ -8,16 +8,7 @@ use axum::{
 };
 use chrono::{DateTime, Utc};
 use maud::{Markup, html};
-use outbox_lib::{
-    admin::{
-        Filter,
-        audit::Person,
-        sagas::{self, Action, STATES, Summary, Whole},
-        timeline::{Leg, StepView},
-    },
-    saga::Resolution,
-    sql,
-};
+use outbox_core::saga::operate::{Operation, Resolution};
 use serde::Deserialize;
 
 use super::{
@@ -26,7 +17,16 @@ use super::{
     layout::{self, action, badge, table, when},
     link,
 };
-use crate::cli::output::{age, clipped};
+use crate::{
+    admin::{
+        Filter,
+        audit::Person,
+        sagas::{self, STATES, Summary, Whole},
+        timeline::{Leg, StepView},
+    },
+    cli::output::{age, clipped},
+    database::sql,
+};
 
 const RETRY: &str =
     "The stuck step is sent again, with a fresh budget of retries. A step that has taken effect never runs twice.";
@@ -185,10 +185,10 @@ pub async fn act(
         reply.map_err(|error| Problem(StatusCode::UNPROCESSABLE_ENTITY, format!("The reply is not JSON: {error}")))?;
     let force = order.force.is_some();
     let action = match order.action {
-        Verb::Retry => Action::Retry,
-        Verb::Cancel => Action::Cancel,
-        Verb::Ok => Action::Resolve { resolution: Resolution::Ok(reply), force },
-        Verb::Refused => Action::Resolve { resolution: Resolution::Refused, force },
+        Verb::Retry => Operation::Retry,
+        Verb::Cancel => Operation::Cancel,
+        Verb::Ok => Operation::Resolve { resolution: Resolution::Ok(reply), force },
+        Verb::Refused => Operation::Resolve { resolution: Resolution::Refused, force },
     };
     let act = move |conn: &mut _| {
         let saga = sagas::as_seen(conn, &id.replace('\0', ""), order.seen.or(Some(NO_MOVE)))?;
@@ -207,7 +207,7 @@ pub async fn retry_many(
         let mut stuck = sagas::list(conn, &Filter { state: Some("stuck".into()), ..filter }, PER_CLICK / 5)?;
         // The person has not seen the moves that came after the page was drawn.
         stuck.retain(|saga| Some(saga.updated_at) <= order.listed_at);
-        sagas::act_on_each(conn, &stuck, &Action::Retry, &Person::new(who, order.why))
+        sagas::act_on_each(conn, &stuck, &Operation::Retry, &Person::new(who, order.why))
     };
     console.ask(retry).await.map(done)
 }

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::{Args, Findings, Level, database::Known, policies};
 use crate::{
-    amqp::{Broker, COMMANDS, DEAD, DLX, EVENTS, Publisher, Topology},
-    settings::Connections,
+    connections::Connections,
+    transport::amqp::{Broker, COMMANDS, DEAD, DLX, EVENTS, Publisher, Topology},
 };
 
 const SET_UP: &str = "start the relay, which declares what is missing; or have `outbox-relay topology print` applied by an administrator";

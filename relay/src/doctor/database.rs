@@ -2,10 +2,13 @@
 
 use anyhow::Result;
 use diesel::PgConnection;
-use outbox_lib::{schema, sql};
 
 use super::{Findings, Level};
-use crate::{settings::Connections, subscriptions};
+use crate::{
+    connections::Connections,
+    database::{schema, sql},
+    duties::subscriptions,
+};
 
 /// What the broker's checks need from the database.
 pub struct Known {

@@ -11,7 +11,8 @@ use serde::Serialize;
 
 use crate::{
     cli::output::{Format, printable},
-    settings::{Connections, Layout},
+    connections::Connections,
+    settings::Layout,
 };
 
 #[derive(clap::Args)]

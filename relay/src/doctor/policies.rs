@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 
 use super::{Findings, Level, database::Known};
-use crate::{amqp::Broker, http};
+use crate::{http, transport::amqp::Broker};
 
 pub fn check(url: &str, broker: &Broker, known: Option<&Known>, findings: &mut Findings) {
     if let Err(error) = ask(url, broker, known, findings) {

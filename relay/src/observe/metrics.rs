@@ -2,7 +2,6 @@
 
 use std::sync::atomic::AtomicU64;
 
-use outbox_lib::admin::status::Status;
 use prometheus_client::{
     encoding::text,
     metrics::{
@@ -13,6 +12,8 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+
+use crate::admin::status::Status;
 
 type ByReason = Family<[(&'static str, String); 1], Counter>;
 

@@ -1,6 +1,5 @@
 //! `/healthz`, `/readyz` and `/metrics`.
 
-pub mod health;
 mod metrics;
 
 use std::{
@@ -16,16 +15,18 @@ use axum::{
     response::IntoResponse,
     routing::get,
 };
-pub use health::Health;
 pub use metrics::Metrics;
-use outbox_lib::admin::status::{self, Status};
 use tokio::{
     net::TcpListener,
     sync::Mutex,
     time::{Instant, sleep, timeout},
 };
 
-use crate::database::{Address, Database};
+use crate::{
+    admin::status::{self, Status},
+    database::{Address, Database},
+    health::Health,
+};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:9187";
 /// However many scrape, the database is asked no more often than this.
@@ -40,8 +41,8 @@ pub struct Observed {
     last_status: Mutex<Option<(Instant, Option<Status>)>>,
 }
 
-/// Serves in the background.
-pub async fn serve(listen: Option<&str>, database: &Address) -> Result<Arc<Observed>> {
+/// Serves in the background: on `listen`, or else on the default address if that is wanted.
+pub async fn serve(listen: Option<&str>, by_default: bool, database: &Address) -> Result<Arc<Observed>> {
     let observed = Arc::new(Observed {
         health: Health::default(),
         metrics: Metrics::new(),
@@ -56,7 +57,8 @@ pub async fn serve(listen: Option<&str>, database: &Address) -> Result<Arc<Obser
         Some(address) => Some(TcpListener::bind(address).await.with_context(|| {
             format!("cannot listen on OUTBOX_HTTP, {address:?}: write it as host:port, with a free port")
         })?),
-        None => None,
+        None if by_default => None,
+        None => return Ok(observed),
     };
     tokio::spawn(async move {
         let listener = match chosen {

@@ -11,7 +11,7 @@ use outbox_dev::{
 use outbox_lib::{Saga, Worker, saga::State};
 use serde_json::json;
 
-use crate::{sagas::Do, send, start, texts};
+use crate::{send, start, suite::sagas::Do, texts};
 
 fn purchase() -> Saga<i64> {
     Saga::<i64>::named("purchase").step("pay", |_| Do("pay".into())).finish()

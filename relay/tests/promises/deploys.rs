@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
-    sagas::{Do, Stage, says},
     start,
+    suite::sagas::{Do, Stage, says},
 };
 
 /// [`Do`], after a release has moved it to another service.

@@ -13,7 +13,7 @@ use outbox_dev::{
     servers::{Addresses, postgres_program},
     wait_until,
 };
-use outbox_lib::{Command, Context, Failure, Message, Saga, Worker, saga::State, schema};
+use outbox_lib::{Command, Context, Failure, Message, Saga, Worker, saga::State};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -78,7 +78,7 @@ pub fn definitions(sandbox: &Sandbox) -> Value {
 #[test]
 fn every_recorded_format_opens_and_its_work_goes_on() {
     let fresh = Sandbox::new("orders");
-    let current = fresh.with_conn(schema::version).unwrap();
+    let current = fresh.schema_version();
     let is_released = env!("CARGO_PKG_VERSION_PRE").is_empty();
     assert!(!is_released || formats().join(current.to_string()).is_dir(), "record the format {current}");
     for folder in fs::read_dir(formats()).unwrap().map(|entry| entry.unwrap().path()) {
@@ -182,7 +182,7 @@ fn record_the_current_format() {
     send(&sandbox, "pending", "later", ", deliver_at => '2100-01-01'");
     sandbox.run("ALTER TABLE ticks DROP CONSTRAINT lucky");
 
-    let folder = formats().join(sandbox.with_conn(schema::version).unwrap().to_string());
+    let folder = formats().join(sandbox.schema_version().to_string());
     fs::create_dir_all(&folder).unwrap();
     let dump = output(postgres_program("pg_dump").args(["--inserts", "--no-owner", &sandbox.database_url]));
     let is_sql = |line: &&str| !line.starts_with('\\') && !line.starts_with("-- Dumped");

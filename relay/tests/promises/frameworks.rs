@@ -12,9 +12,9 @@ use serde_json::json;
 use crate::{
     Tick,
     identity::counting_relay,
-    record, recorded,
-    sagas::{Stage, says},
-    start, ticking,
+    record, recorded, start,
+    suite::sagas::{Stage, says},
+    ticking,
 };
 
 #[derive(Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use outbox_dev::{Sandbox, sandbox::unique_name};
 use outbox_lib::{Error, Saga};
 use serde_json::json;
 
-use crate::sagas::Do;
+use crate::suite::sagas::Do;
 
 /// Has a running saga lock the rows that `select` passes to `outbox.lock_row`.
 fn lock(sandbox: &Sandbox, select: &str) {

@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
-    Tick, record, recorded,
-    sagas::{Stage, says},
-    start, ticking,
+    Tick, record, recorded, start,
+    suite::sagas::{Stage, says},
+    ticking,
 };
 
 /// A relay, and a wait for its count of dropped messages.

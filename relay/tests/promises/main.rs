@@ -1,38 +1,36 @@
 //! The promises, on real PostgreSQL and RabbitMQ. Each test has its own database and virtual host.
 
+mod async_handlers;
 mod backups;
 mod barrier;
-mod batches;
 mod cli;
 mod clones;
 mod deploys;
-mod drivers;
+mod embedded;
 mod foreign;
 mod formats;
 mod frameworks;
 mod growth;
 mod guard;
-mod handlers;
 mod identity;
 mod infrastructure;
 mod limits;
-mod locks;
 mod night;
 mod operators;
 mod ordering;
 mod outages;
 mod publishing;
-mod sagas;
-mod signals;
-mod steps;
+mod suite;
 mod upgrades;
 mod version;
 mod watching;
-mod wrapped_errors;
 
 use diesel::{PgConnection, RunQueryDsl, sql_types::BigInt};
-use outbox_dev::Sandbox;
-use outbox_lib::{Context, Failure, Message, Running};
+use outbox_dev::{
+    Sandbox,
+    drivers::{AnyWorker, Working},
+};
+use outbox_lib::{Context, Failure, Message};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -73,15 +71,7 @@ fn wait_until_sent(sandbox: &Sandbox) {
         .wait_for_count("(SELECT FROM outbox.message UNION ALL SELECT FROM outbox.parked WHERE state <> 'dead') t", 0);
 }
 
-/// Stops its worker at the end of the test, before the database goes.
-struct Working(Option<Running>);
-
-fn start(worker: outbox_lib::Worker) -> Working {
-    Working(Some(worker.start().unwrap()))
-}
-
-impl Drop for Working {
-    fn drop(&mut self) {
-        self.0.take().map(|running| running.stop(std::time::Duration::from_secs(5)));
-    }
+/// It stops at the end of the test, before the database goes.
+fn start(worker: impl Into<AnyWorker>) -> Working {
+    worker.into().start().unwrap()
 }

@@ -11,8 +11,8 @@ use outbox_lib::{Failure, Saga, Worker, saga::State};
 use serde_json::json;
 
 use crate::{
-    sagas::{Stage, says},
     start,
+    suite::sagas::{Stage, says},
 };
 
 fn two_steps() -> Saga<Vec<i64>> {

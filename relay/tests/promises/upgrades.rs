@@ -9,6 +9,7 @@ use std::{
 };
 
 use diesel::{Connection, connection::SimpleConnection};
+use outbox_core::schema;
 use outbox_dev::{
     Sandbox,
     process::{Folder, Process, output},
@@ -16,7 +17,7 @@ use outbox_dev::{
     servers::{Addresses, pgbouncer, postgres_program},
     wait_for, wait_until,
 };
-use outbox_lib::{Saga, Worker, saga::State, schema};
+use outbox_lib::{Saga, Worker, saga::State};
 use serde_json::json;
 
 use crate::{
@@ -40,7 +41,7 @@ fn with_no_work() -> Sandbox {
 }
 
 fn version(sandbox: &Sandbox) -> usize {
-    sandbox.with_conn(schema::version).unwrap()
+    sandbox.schema_version()
 }
 
 /// As the relay of either version stores it.
@@ -358,19 +359,18 @@ fn grants_ownership_and_protected_tables_survive() {
 #[test]
 fn a_running_worker_and_relay_stop_when_the_schema_no_longer_serves_them() {
     let sandbox = ticking();
-    let running = Worker::new(sandbox.pool()).event(record).start().unwrap();
+    let worker = Worker::new(sandbox.pool()).event(record);
+    let (health, running) = (worker.health(), worker.start().unwrap());
     let relays = [sandbox.relay(), sandbox.spawn_relay(&[])];
     relays[1].wait_for_log("standing by");
     sandbox.run("INSERT INTO outbox.migration (version) SELECT max(version) + 1 FROM outbox.migration");
-    crate::handlers::receive(&sandbox, "tick", 1..=1);
+    crate::suite::handlers::receive(&sandbox, "tick", 1..=1);
 
     for mut relay in relays {
         assert!(!wait_for("the relay to exit", || relay.exit_status()).success());
         assert!(relay.log().contains("upgrade this program"), "{}", relay.log());
     }
-    wait_until("the worker to stop", || {
-        running.check().is_err_and(|error| error.to_string().contains("upgrade this program"))
-    });
+    wait_until("the worker to stop", || health.check() == Err(outbox_lib::Unhealthy::Outdated));
     assert!(running.stop(Duration::from_secs(60)));
     assert_eq!(sandbox.count("outbox.inbox WHERE claim IS NULL AND attempts = 0"), 1);
 }

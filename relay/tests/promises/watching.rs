@@ -15,9 +15,8 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::prelude::*;
 
 use crate::{
-    Tick,
-    sagas::{Do, says},
-    send, start,
+    Tick, send, start,
+    suite::sagas::{Do, says},
 };
 
 fn get(address: &str, path: &str) -> Option<(u16, String)> {

@@ -4,5 +4,5 @@ use shop::billing;
 fn main() -> anyhow::Result<()> {
     let pool = service::pool()?;
     service::make_tables(&pool, billing::TABLES)?;
-    service::run(|| billing::handlers(Worker::new(pool.clone())), None)
+    service::run(billing::handlers(Worker::new(pool)), None)
 }

@@ -22,7 +22,7 @@ fn main() -> anyhow::Result<()> {
         .route("/orders/{id}", get(look))
         .with_state((pool.clone(), saga.clone()));
     let address = env::var("SHOP_HTTP").unwrap_or("127.0.0.1:8080".into());
-    service::run(|| Worker::new(pool.clone()).saga(&saga), Some((address, routes)))
+    service::run(Worker::new(pool).saga(&saga), Some((address, routes)))
 }
 
 async fn place(State((pool, saga)): App, body: axum::body::Bytes) -> Result<StatusCode, Problem> {

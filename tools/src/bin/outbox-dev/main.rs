@@ -10,6 +10,7 @@ use std::{panic, process::Command, thread};
 use clap::{Parser, Subcommand};
 use outbox_dev::{
     Sandbox,
+    drivers::Driver,
     process::{Process, clean_up_and_exit},
     servers::Servers,
 };
@@ -26,8 +27,8 @@ struct Cli {
 enum Task {
     /// Run an example, and tell what happens
     Demo {
-        #[arg(default_value = "shop", value_parser = ["shop", "bank"])]
-        example: String,
+        #[arg(default_value = "shop")]
+        example: demo::Example,
         /// Leave the shop running under light traffic, with its console
         #[arg(long)]
         stay: bool,
@@ -41,8 +42,12 @@ enum Task {
     Bench(bench::Args),
     /// Strike with faults under load, then check the promises
     Soak(soak::Args),
+    /// The receiving service of the soak `delivery`
     #[command(hide = true)]
-    SoakWorker,
+    SoakWorker { driver: Driver },
+    /// One of the shop's services, with a sqlx worker
+    #[command(hide = true)]
+    ShopOnSqlx { service: String },
     /// Package both crates, and use them from outside the checkout
     Packages,
     /// Keep the servers up, with an empty database to try things on
@@ -52,12 +57,14 @@ enum Task {
 fn main() {
     let task = Cli::parse().task;
     let passed = panic::catch_unwind(|| match task {
-        Task::Demo { example, .. } if example == "bank" => demo::bank(),
-        Task::Demo { stay, .. } => demo::shop(stay),
+        Task::Demo { example, stay } => demo::run(example, stay),
         Task::Test { arguments } => test(&arguments),
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),
-        Task::SoakWorker => soak::delivery::worker(),
+        Task::SoakWorker { driver } => soak::delivery::worker(driver),
+        Task::ShopOnSqlx { service } => {
+            soak::shop_on_sqlx::run(&service).inspect_err(|error| eprintln!("{error:#}")).is_ok()
+        }
         Task::Packages => packages::check(),
         Task::Servers => servers(),
     });
@@ -68,6 +75,8 @@ fn test(arguments: &[String]) -> bool {
     let servers = Servers::start();
     let mut cargo = Command::new("cargo");
     cargo.args(["test", "--workspace"]).args(arguments).envs(servers.addresses.variables());
+    // `sqlx::test` makes its databases through this.
+    cargo.env("DATABASE_URL", &servers.addresses.database);
     // The tests mostly wait, so more of them than there are cores can run at once.
     if std::env::var_os("RUST_TEST_THREADS").is_none() {
         cargo.env("RUST_TEST_THREADS", "6");

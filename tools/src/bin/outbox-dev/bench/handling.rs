@@ -7,8 +7,14 @@ use std::{
 };
 
 use diesel::r2d2::ConnectionManager;
-use outbox_dev::{Sandbox, process::Process, wait_up_to};
-use outbox_lib::{Command, Message, Pool, Running, Saga, Worker, saga::State};
+use outbox_dev::{
+    Sandbox,
+    drivers::{AnyPool, AnyWorker, Conn, Driver, SagaOnAny, Working},
+    on_worker,
+    process::Process,
+    wait_up_to,
+};
+use outbox_lib::{Command, Failure, Message, Pool, Saga, saga::State};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -16,6 +22,7 @@ use super::{
     report::{Report, Series},
 };
 
+const SLOTS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 /// A step that does nothing but count, as the peer's does.
@@ -31,65 +38,119 @@ impl<const REMOTE: bool> Command for Increment<REMOTE> {
     type Reply = i64;
 }
 
-/// With its connections open, as a running service has them.
-fn warm_pool(url: &str, size: u32) -> Pool {
-    Pool::builder().max_size(size).build(ConnectionManager::new(url)).expect("a pool")
+/// r2d2 opens its connections now, as a running service has them. The others open theirs at once
+/// when they are asked.
+fn pool(driver: Driver, url: &str, size: usize) -> AnyPool {
+    let size = size as u32;
+    match driver {
+        Driver::Diesel => {
+            AnyPool::Diesel(Pool::builder().max_size(size).build(ConnectionManager::new(url)).expect("a pool"))
+        }
+        _ => AnyPool::new(driver, url, size),
+    }
 }
 
-/// From the queue to a committed handler that does nothing, in messages a second.
-pub fn inbox_rate(bench: &Bench, count: u32, threads: Option<usize>, delay: Duration) -> f64 {
-    let sandbox = bench.sandbox("orders");
-    let links = Links::new(&sandbox, delay);
-    let sender = sandbox.neighbour("sender");
-    bench.relay(&sandbox).stop();
-    sender.run(&format!(
+/// Every driver gets the same number of connections.
+fn worker(driver: Driver, url: &str, slots: usize) -> AnyWorker {
+    AnyWorker::new(pool(driver, url, slots + 1)).slots(slots)
+}
+
+static HANDLED: AtomicU64 = AtomicU64::new(0);
+
+fn increment<const REMOTE: bool>(Increment(number): Increment<REMOTE>) -> Result<i64, Failure> {
+    HANDLED.fetch_add(1, SeqCst);
+    Ok(number + 1)
+}
+
+fn participant<const REMOTE: bool>(worker: AnyWorker) -> AnyWorker {
+    async fn handle<Connection, const REMOTE: bool>(
+        _: &mut Connection,
+        command: Increment<REMOTE>,
+    ) -> Result<i64, Failure> {
+        increment(command)
+    }
+    on_worker!(worker, |w| w.command(|_, command, _| increment::<REMOTE>(command)), w.command(handle::<Own, REMOTE>))
+}
+
+fn external_participant(worker: AnyWorker) -> AnyWorker {
+    on_worker!(
+        worker,
+        |w| w.external_command(|command, _| increment::<false>(command)),
+        w.external_command(async |command: Increment<false>| increment(command))
+    )
+}
+
+/// A handler that does nothing, behind a full queue.
+pub struct Inbox {
+    pub driver: Driver,
+    pub slots: usize,
+    /// On each link, each way.
+    pub delay: Duration,
+    pub is_external: bool,
+}
+
+impl Default for Inbox {
+    fn default() -> Self {
+        Self { driver: Driver::Diesel, slots: SLOTS, delay: Duration::ZERO, is_external: false }
+    }
+}
+
+impl Inbox {
+    /// From the queue to the handler's commit, in messages a second.
+    pub fn rate(self, bench: &Bench, count: u32) -> f64 {
+        let sandbox = bench.sandbox("orders");
+        let links = Links::new(&sandbox, self.delay);
+        let sender = sandbox.neighbour("sender");
+        bench.relay(&sandbox).stop();
+        sender.run(&format!(
         "SELECT count(outbox.enqueue('orders', rpad(n::text, 256), 'outbox.commands', properties => '{{\"type\": \"increment\"}}'))
          FROM generate_series(1, {count}) n"
     ));
-    let publisher = bench.relay(&sender);
-    wait_up_to(PATIENCE, "the queue to fill", || (sender.count("outbox.message") == 0).then_some(()));
-    drop(publisher);
+        let publisher = bench.relay(&sender);
+        wait_up_to(PATIENCE, "the queue to fill", || (sender.count("outbox.message") == 0).then_some(()));
+        drop(publisher);
 
-    static HANDLED: AtomicU64 = AtomicU64::new(0);
-    HANDLED.store(0, SeqCst);
-    let worker = Worker::new(warm_pool(&links.database_url, 1 + threads.unwrap_or(4) as u32))
-        .command(|_, _: Increment<false>, _| Ok(HANDLED.fetch_add(1, SeqCst) as i64));
-    let running = threads.into_iter().fold(worker, Worker::threads).start().expect("a worker");
-    let (_relay, start) = (bench.relay_over(&sandbox, &links), Instant::now());
-    wait_up_to(PATIENCE, "the handlers", || {
-        (HANDLED.load(SeqCst) >= count.into() && sandbox.count("outbox.inbox") == 0).then_some(())
-    });
-    let rate = f64::from(count) / start.elapsed().as_secs_f64();
-    running.stop(PATIENCE);
-    assert_eq!(sandbox.count("outbox.seen"), i64::from(count));
-    rate
+        HANDLED.store(0, SeqCst);
+        let worker = worker(self.driver, &links.database_url, self.slots);
+        let worker = if self.is_external { external_participant(worker) } else { participant::<false>(worker) };
+        let mut running = worker.start().expect("a worker");
+        let (_relay, start) = (bench.relay_over(&sandbox, &links), Instant::now());
+        wait_up_to(PATIENCE, "the handlers", || {
+            (HANDLED.load(SeqCst) >= count.into() && sandbox.count("outbox.inbox") == 0).then_some(())
+        });
+        let rate = f64::from(count) / start.elapsed().as_secs_f64();
+        running.stop(PATIENCE);
+        assert_eq!(sandbox.count("outbox.seen"), i64::from(count));
+        rate
+    }
 }
 
 pub fn inbox(bench: &Bench, report: &mut Report) {
-    let rate = Series::from_iter((0..bench.rounds).map(|_| inbox_rate(bench, 20_000, None, Duration::ZERO)))
+    let rate = Series::from_iter((0..bench.rounds).map(|_| Inbox::default().rate(bench, 20_000)))
         .show("queue to inbox to handler committed", "/s");
     report.at_least("messages handled a second", rate, 5000.0);
 }
 
 /// Services that run sagas of counting steps.
 pub struct Sagas {
-    workers: Vec<Running>,
+    _workers: Vec<Working>,
     _relays: Vec<Process>,
     saga: Saga<i64>,
     steps: i64,
     started: AtomicU64,
-    pool: Pool,
-    _links: [Links; 2],
+    driver: Driver,
+    pool: AnyPool,
+    links: [Links; 2],
     pub orders: Sandbox,
     _other: Sandbox,
 }
 
 impl Sagas {
     pub fn new<const REMOTE: bool>(bench: &Bench, steps: i64) -> Self {
-        Self::with_delay::<REMOTE>(bench, steps, Duration::ZERO)
+        Self::on::<REMOTE>(bench, Driver::Diesel, steps, Duration::ZERO)
     }
 
-    pub fn with_delay<const REMOTE: bool>(bench: &Bench, steps: i64, delay: Duration) -> Self {
+    pub fn on<const REMOTE: bool>(bench: &Bench, driver: Driver, steps: i64, delay: Duration) -> Self {
         let step = |number: &i64| Increment::<REMOTE>(*number);
         let first = Saga::<i64>::named("count").step("0", step).on_reply(|number, reply| *number = reply);
         let saga = (1..steps)
@@ -98,15 +159,15 @@ impl Sagas {
         let orders = bench.sandbox("orders");
         let other = orders.neighbour("other");
         let links = [&orders, &other].map(|service| Links::new(service, delay));
-        let worker = |service: usize| Worker::new(warm_pool(&links[service].database_url, 5));
-        let participant = |worker: Worker| worker.command(|_, Increment::<REMOTE>(number), _| Ok(number + 1));
+        let worker = |service: usize| worker(driver, &links[service].database_url, SLOTS);
+        let participant = participant::<REMOTE>;
         let workers = if REMOTE {
             vec![worker(0).saga(&saga), participant(worker(1))]
         } else {
             vec![participant(worker(0).saga(&saga))]
         };
         Self {
-            workers: workers.into_iter().map(|worker| worker.start().expect("a worker")).collect(),
+            _workers: workers.into_iter().map(|worker| worker.start().expect("a worker")).collect(),
             _relays: [&orders, &other]
                 .iter()
                 .zip(&links)
@@ -116,21 +177,27 @@ impl Sagas {
             saga,
             steps,
             started: AtomicU64::new(0),
-            pool: warm_pool(&links[0].database_url, 4),
-            _links: links,
+            driver,
+            pool: pool(driver, &links[0].database_url, 1),
+            links,
             orders,
             _other: other,
         }
     }
 
+    fn connect(&self) -> Conn<'static> {
+        Conn::open(self.driver, &self.links[0].database_url)
+    }
+
     /// Sagas a second, from the first start to the last end.
     pub fn rate(&self, count: u64) -> f64 {
-        let (start, mut connections) = (Instant::now(), [(); 4].map(|()| self.pool.get().expect("a connection")));
+        let mut connections = [(); 4].map(|()| self.connect());
+        let start = Instant::now();
         thread::scope(|scope| {
             for conn in &mut connections {
                 scope.spawn(|| {
                     (0..count / 4).for_each(|_| {
-                        drop(self.saga.start(conn, self.started.fetch_add(1, SeqCst), &0).expect("a start"))
+                        drop(self.saga.start_on(conn, self.started.fetch_add(1, SeqCst), &0).expect("a start"))
                     })
                 });
             }
@@ -145,20 +212,14 @@ impl Sagas {
 
     /// The median milliseconds of one saga at a time.
     pub fn alone(&self) -> f64 {
-        let pool = &self.pool;
+        let (conn, pool) = (&mut self.connect(), &self.pool);
         let waits = (0..50).map(|_| {
             let (key, start) = (self.started.fetch_add(1, SeqCst), Instant::now());
-            self.saga.start(&mut pool.get().expect("a connection"), key, &0).expect("a start");
-            assert_eq!(self.saga.wait(pool, key, PATIENCE).expect("the saga").state, State::Completed);
+            self.saga.start_on(conn, key, &0).expect("a start");
+            assert_eq!(self.saga.wait_on(pool, key, PATIENCE).expect("the saga").state, State::Completed);
             start.elapsed().as_secs_f64() * 1000.0
         });
         Series::from_iter(waits).median()
-    }
-}
-
-impl Drop for Sagas {
-    fn drop(&mut self) {
-        self.workers.drain(..).for_each(|worker| _ = worker.stop(PATIENCE));
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod chart;
 mod drain;
+mod drivers;
 mod growth;
 mod handling;
 mod latency;
@@ -33,7 +34,7 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 13] = [
+const BENCHMARKS: [(&str, Benchmark); 14] = [
     ("drain", drain::against_peers),
     ("latency", latency::steady),
     ("idle", latency::idle),
@@ -41,6 +42,7 @@ const BENCHMARKS: [(&str, Benchmark); 13] = [
     ("version", writer::versioned_update),
     ("inbox", handling::inbox),
     ("sagas", handling::sagas),
+    ("drivers", drivers::run),
     ("neighbours", latency::neighbours),
     ("failover", latency::failover),
     ("growth", growth::rates),

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use diesel::Connection;
 use lapin::types::FieldTable;
 use outbox_dev::client::{table, text};
+use outbox_dev::drivers::Driver;
 use outbox_lib::Outgoing;
 
 use super::{
     Bench, Links,
     drain::{self, Backlog},
-    handling::{Sagas, inbox_rate},
+    handling::{Inbox, Sagas},
     latency::{every, probe},
     report::{Report, Series},
 };
@@ -67,11 +68,11 @@ pub fn run(bench: &Bench, _: &mut Report) {
             let count = if delay.is_zero() { 10_000 } else { (300 * threads).min(10_000) as u32 };
             show(
                 &format!("queue to handler, {threads} threads{links}"),
-                inbox_rate(bench, count, Some(threads), delay),
+                Inbox { slots: threads, delay, ..Inbox::default() }.rate(bench, count),
             );
         }
     }
-    let far = Sagas::with_delay::<true>(bench, 3, cloud);
+    let far = Sagas::on::<true>(bench, Driver::Diesel, 3, cloud);
     show("sagas across two services, 1 ms each way", far.rate(600));
     Series::from_iter([far.alone()]).show("    one at a time", "ms");
     drop(far);

@@ -13,17 +13,24 @@ use std::{
     time::Duration,
 };
 
-use diesel::{RunQueryDsl, connection::SimpleConnection, sql_types::BigInt};
+use diesel::{
+    QueryResult, RunQueryDsl,
+    connection::SimpleConnection,
+    pg::Pg,
+    query_builder::{BoxedSqlQuery, SqlQuery},
+    sql_types::BigInt,
+};
+use diesel_async::AsyncPgConnection;
 use futures_util::StreamExt;
 use lapin::{options::*, types::AMQPValue};
 use outbox_dev::{
     Sandbox,
     client::{Client, block_on, table, text},
+    drivers::{AnyPool, AnyWorker, Driver},
     process::program,
-    sandbox::pool,
     wait_until, wait_up_to,
 };
-use outbox_lib::{Message, Worker};
+use outbox_lib::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -48,17 +55,27 @@ impl Message for Numbered {
 }
 
 /// The receiving service, as a process of its own.
-pub fn worker() -> ! {
-    let worker = Worker::new(pool(&std::env::var("DATABASE_URL").expect("DATABASE_URL"), 5)).event(
-        |conn, Numbered(key, n), _| {
-            diesel::sql_query("INSERT INTO handled (key, n) VALUES ($1, $2)")
-                .bind::<BigInt, _>(key)
-                .bind::<BigInt, _>(n)
-                .execute(conn)?;
-            Ok(())
-        },
-    );
-    worker.start().expect("the worker to start").wait()
+pub fn worker(driver: Driver) -> ! {
+    const INSERT: &str = "INSERT INTO handled (key, n) VALUES ($1, $2)";
+    fn insert(Numbered(key, n): Numbered) -> BoxedSqlQuery<'static, Pg, SqlQuery> {
+        diesel::sql_query(INSERT).into_boxed().bind::<BigInt, _>(key).bind::<BigInt, _>(n)
+    }
+    async fn on_diesel_async(tx: &mut AsyncPgConnection, message: Numbered) -> QueryResult<()> {
+        diesel_async::RunQueryDsl::execute(insert(message), tx).await.map(drop)
+    }
+    async fn on_sqlx(tx: &mut sqlx::PgConnection, Numbered(key, n): Numbered) -> sqlx::Result<()> {
+        sqlx::query(INSERT).bind(key).bind(n).execute(tx).await.map(drop)
+    }
+    let url = std::env::var("DATABASE_URL").expect("DATABASE_URL");
+    let worker = match AnyWorker::new(AnyPool::new(driver, &url, 5)).slots(4) {
+        AnyWorker::Diesel(w) => w.event(|conn, message, _| Ok(insert(message).execute(conn).map(drop)?)).into(),
+        AnyWorker::DieselAsync(w) => AnyWorker::DieselAsync(w.event(on_diesel_async)),
+        AnyWorker::Sqlx(w) => AnyWorker::Sqlx(w.event(on_sqlx)),
+    };
+    let _working = worker.start().expect("the worker to start");
+    loop {
+        thread::park();
+    }
 }
 
 #[derive(Default)]
@@ -106,7 +123,7 @@ pub fn run(args: &Args) -> bool {
     rig.add_relays(&sender, &[]);
     for _ in 0..2 {
         let mut command = program("outbox-dev");
-        command.arg("soak-worker");
+        command.args(["soak-worker", args.driver.name()]);
         rig.add_service(&receiver, command);
     }
     let tap = table([

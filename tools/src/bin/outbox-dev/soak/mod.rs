@@ -3,7 +3,10 @@
 mod bank;
 mod chaos;
 pub mod delivery;
+mod marketplace;
+mod orders;
 mod sagas;
+pub mod shop_on_sqlx;
 mod upgrade;
 
 use std::{
@@ -14,14 +17,16 @@ use std::{
 
 use chaos::Rig;
 use clap::ValueEnum;
-use outbox_dev::Sandbox;
+use outbox_dev::{Sandbox, drivers::Driver};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Name {
     /// Many writers, two services, and every kind of fault
     Delivery,
-    /// The shop's orders, and payouts through a provider
+    /// The shop's orders, across three services
     Sagas,
+    /// The marketplace's orders, and its payments through a provider
+    Marketplace,
     /// Transfers both ways between few accounts, under locks
     Bank,
     /// The shop on release 0.1.0, upgraded one service at a time, with no faults
@@ -43,6 +48,9 @@ pub struct Args {
     /// RabbitMQ nodes [default: 3 for delivery, else 1]
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..=5))]
     nodes: Option<u8>,
+    /// The workers' driver: any for delivery, and diesel or sqlx for sagas
+    #[arg(long, default_value = "diesel")]
+    driver: Driver,
     /// Decides the faults and the load [default: a new one]
     #[arg(long, default_value_t = fastrand::u64(..1_000_000), hide_default_value = true)]
     seed: u64,
@@ -51,11 +59,21 @@ pub struct Args {
 pub fn run(args: &Args) -> bool {
     println!("seed {}", args.seed);
     match args.name {
+        Name::Sagas if args.driver == Driver::DieselAsync => refuse("the shop has no diesel-async workers"),
+        Name::Marketplace | Name::Bank | Name::Upgrade if args.driver != Driver::Diesel => {
+            refuse("this soak runs its example as it is")
+        }
         Name::Delivery => delivery::run(args),
         Name::Sagas => sagas::run(args),
+        Name::Marketplace => marketplace::run(args),
         Name::Bank => bank::run(args),
         Name::Upgrade => upgrade::run(args),
     }
+}
+
+fn refuse(reason: &str) -> bool {
+    eprintln!("{reason}: leave --driver out");
+    false
 }
 
 /// Prints each count of things that went wrong, and returns whether all are zero.

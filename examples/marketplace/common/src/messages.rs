@@ -1,0 +1,60 @@
+//! What the orders service and the warehouse say to each other.
+
+use outbox_lib::{Command, Message};
+use serde::{Deserialize, Serialize};
+
+/// Sets one item aside.
+#[derive(Serialize, Deserialize)]
+pub struct Reserve {
+    pub order: i64,
+    pub sku: String,
+}
+
+impl Message for Reserve {
+    const NAME: &str = "warehouse.reserve";
+}
+
+impl Command for Reserve {
+    const SERVICE: &str = "warehouse";
+    type Reply = ();
+}
+
+/// Puts a reserved item back.
+#[derive(Serialize, Deserialize)]
+pub struct Release {
+    pub order: i64,
+}
+
+impl Message for Release {
+    const NAME: &str = "warehouse.release";
+}
+
+impl Command for Release {
+    const SERVICE: &str = "warehouse";
+    type Reply = ();
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Ship {
+    pub order: i64,
+}
+
+impl Message for Ship {
+    const NAME: &str = "warehouse.ship";
+}
+
+impl Command for Ship {
+    const SERVICE: &str = "warehouse";
+    type Reply = ();
+}
+
+/// An event: a parcel has left.
+#[derive(Serialize, Deserialize)]
+pub struct Shipped {
+    pub order: i64,
+    pub tracking: String,
+}
+
+impl Message for Shipped {
+    const NAME: &str = "order.shipped";
+}

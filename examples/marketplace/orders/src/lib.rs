@@ -1,0 +1,10 @@
+//! The marketplace's orders and wallets. Its relay's service is `orders`.
+
+pub mod checkout;
+pub mod http;
+pub mod orders;
+pub mod payments;
+pub mod wallets;
+pub mod worker;
+
+pub const TABLES: &str = include_str!("../tables.sql");

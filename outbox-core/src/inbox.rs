@@ -1,0 +1,246 @@
+//! The inbox's SQL functions, as a worker calls them.
+//!
+//! `sql/claims.sql` explains claims, and `sql/barrier.sql` the barrier.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde_json::Value;
+
+use crate::{
+    Error,
+    database::{self, Driver, seconds, storable},
+    row, schema,
+};
+
+/// How long a claim lasts unless it is renewed.
+const CLAIM_SECONDS: f64 = 10.0;
+
+row! {
+    /// The SQL type `outbox.call_id`. Only `outbox.parse_call` reads a call id's text.
+    pub struct CallId {
+        /// The saga's id, or the request's.
+        pub id: String,
+        pub step: String,
+        pub direction: String,
+        pub generation: i32,
+    }
+}
+
+row! {
+    /// What a command has if its sender wants an answer.
+    pub struct Awaited {
+        pub call: CallId,
+        pub undone_key: Option<String>,
+    }
+}
+
+row! {
+    /// What has happened to one of this service's sagas.
+    pub struct SagaEvent {
+        pub saga: String,
+        /// `advance`, `reply` or `resolve`.
+        pub kind: String,
+        /// What a reply or a resolution is about.
+        pub call: Option<CallId>,
+        pub outcome: Option<String>,
+        pub has_locks: Option<bool>,
+    }
+}
+
+row! {
+    /// An inbox row that this process has claimed.
+    pub struct Claimed {
+        pub id: i64,
+        /// The token that every later statement about this row must show.
+        pub claim: String,
+        pub name: String,
+        pub payload: Vec<u8>,
+        pub content_type: Option<String>,
+        pub headers: Option<Value>,
+        pub properties: Option<Value>,
+        pub sender: String,
+        pub message_id: String,
+        pub ordering_key: Option<String>,
+        pub attempt: i32,
+        pub idempotency_key: String,
+        pub awaited: Option<Awaited>,
+        pub event: Option<SagaEvent>,
+        /// A worker died while it had this row.
+        pub suspect: bool,
+        /// When the oldest row of its batch became ready.
+        pub ready_at: Option<DateTime<Utc>>,
+    }
+}
+
+pub async fn subscribe(conn: &mut dyn Driver, exchange: &str, pattern: &str) -> Result<(), Error> {
+    database::run(conn, "SELECT outbox.subscribe($1, $2)", &[&exchange, &pattern]).await
+}
+
+/// Says that a worker with these names is alive. Returns whether suspects wait.
+pub async fn heartbeat(conn: &mut dyn Driver, names: &[String]) -> Result<bool, Error> {
+    let heartbeat = "SELECT outbox.heartbeat($1) FROM outbox.check_served($2)";
+    database::one(conn, heartbeat, &[&names, &schema::VERSION]).await
+}
+
+/// The names that one claim asks for.
+#[derive(Default)]
+pub struct Names {
+    pub all: Vec<String>,
+    /// Those whose handlers answer.
+    pub commands: Vec<String>,
+}
+
+/// Which rows one claim takes.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    /// Up to `most` rows, of those that became ready from `since` on.
+    Batch {
+        most: usize,
+        since: Option<DateTime<Utc>>,
+    },
+    OneSuspect,
+}
+
+pub async fn claim(conn: &mut dyn Driver, names: &Names, wanted: Wanted) -> Result<Vec<Claimed>, Error> {
+    let (most, since, alone) = match wanted {
+        Wanted::Batch { most, since } => (i32::try_from(most).unwrap_or(i32::MAX), since, false),
+        Wanted::OneSuspect => (0, None, true),
+    };
+    // A claim that a crash loses no longer stands, so its commit need not wait for the disk.
+    database::all(
+        conn,
+        "SELECT id, claim::text, name, payload, content_type, headers, properties,
+             sender, message_id, ordering_key, attempt, idempotency_key,
+             (call).id::text, (call).step, (call).direction, (call).generation, undone_key,
+             saga_id::text, event_kind, (event_call).id::text, (event_call).step,
+             (event_call).direction, (event_call).generation, event_outcome, event_has_locks,
+             suspect, ready_at
+         FROM set_config('synchronous_commit', 'off', true), outbox.check_served($7),
+             outbox.claim($1, $2, make_interval(secs => $3), $4, $5, $6, protocol => 2)
+         ORDER BY 1",
+        &[&names.all, &most, &CLAIM_SECONDS, &alone, &since, &names.commands, &schema::VERSION],
+    )
+    .await
+}
+
+pub async fn renew(conn: &mut dyn Driver, ids: &[i64], claims: &[String]) -> Result<(), Error> {
+    let renew = "SELECT outbox.renew($1, $2::uuid[], make_interval(secs => $3))";
+    database::run(conn, renew, &[&ids, &claims, &CLAIM_SECONDS]).await
+}
+
+/// Gives a row back, to run after `delay`. It uses no attempt.
+pub async fn postpone(conn: &mut dyn Driver, job: &Claimed, delay: Duration) -> Result<(), Error> {
+    let postpone = "SELECT outbox.postpone($1, $2::uuid, make_interval(secs => $3))";
+    database::run(conn, postpone, &[&job.id, &job.claim, &seconds(delay)]).await
+}
+
+/// Asks the barrier. Returns whether the handler should run.
+pub async fn begin_handling(conn: &mut dyn Driver, job: &Claimed, external: bool) -> Result<bool, Error> {
+    let begin = "SELECT outbox.begin_handling($1, $2::uuid, $3)";
+    database::one(conn, begin, &[&job.id, &job.claim, &external]).await
+}
+
+/// Limits the handler's waits for locks if it undoes a step that may still be answered.
+/// Returns whether it did.
+pub async fn give_way_to_answer(conn: &mut dyn Driver, job: &Claimed) -> Result<bool, Error> {
+    if job.awaited.as_ref().is_none_or(|awaited| awaited.undone_key.is_none()) {
+        return Ok(false);
+    }
+    let give_way = "SELECT outbox.give_way_to_answer(outbox.parse_call($1))";
+    database::one(conn, give_way, &[&job.idempotency_key]).await
+}
+
+/// Marks a row as done. With no reply, its answer is deferred.
+pub async fn complete(conn: &mut dyn Driver, job: &Claimed, reply: Option<&[u8]>) -> Result<(), Error> {
+    let Some(reply) = reply else {
+        return database::run(conn, "SELECT outbox.defer($1, $2::uuid)", &[&job.id, &job.claim]).await;
+    };
+    // From here to the commit, the relay may have to wait for this row. A pause must not last.
+    let complete = "SELECT outbox.complete($1, $2::uuid, $3),
+        set_config('idle_in_transaction_session_timeout', '3s', true)";
+    database::run(conn, complete, &[&job.id, &job.claim, &reply]).await
+}
+
+/// Marks sagas' events as done, which needs no reply.
+pub async fn complete_saga_events(conn: &mut dyn Driver, jobs: &[&Claimed]) -> Result<(), Error> {
+    let ids = Vec::from_iter(jobs.iter().map(|job| job.id));
+    let claims = Vec::from_iter(jobs.iter().map(|job| job.claim.as_str()));
+    let complete = "SELECT outbox.complete_saga_events($1, $2::uuid[])";
+    database::run(conn, complete, &[&ids, &claims]).await
+}
+
+pub async fn refuse(conn: &mut dyn Driver, job: &Claimed, reason: &str) -> Result<(), Error> {
+    let refuse = "SELECT outbox.refuse($1, $2::uuid, $3)";
+    database::run(conn, refuse, &[&job.id, &job.claim, &storable(reason)]).await
+}
+
+pub async fn wait_for_lock(conn: &mut dyn Driver, job: &Claimed, resource: &str) -> Result<(), Error> {
+    let wait = "SELECT outbox.wait_for_lock($1, $2::uuid, $3)";
+    database::run(conn, wait, &[&job.id, &job.claim, &resource]).await
+}
+
+/// How often, and how soon, a failed message is tried again. `None` follows the relay's settings.
+#[derive(Clone, Copy, Default)]
+pub struct RetryPolicy {
+    pub max_attempts: Option<i32>,
+    pub retry_base: Option<Duration>,
+}
+
+impl RetryPolicy {
+    pub const NO_RETRY: Self = Self { max_attempts: Some(1), retry_base: None };
+}
+
+/// Counts an attempt.
+pub async fn fail(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    reason: &str,
+    error: &str,
+    policy: RetryPolicy,
+) -> Result<(), Error> {
+    database::run(
+        conn,
+        "SELECT outbox.fail($1, $2::uuid, $3, $4, $5, make_interval(secs => $6))",
+        &[&job.id, &job.claim, &storable(error), &reason, &policy.max_attempts, &policy.retry_base.map(seconds)],
+    )
+    .await
+}
+
+/// Gives a deferred or external command its `ok`. Returns false if it had its answer already.
+pub async fn reply_later(conn: &mut dyn Driver, token: &str, reply: &[u8]) -> Result<bool, Error> {
+    database::one(conn, "SELECT outbox.reply($1, 'ok', $2)", &[&storable(token), &reply]).await
+}
+
+/// Like [`reply_later`], with a refusal.
+pub async fn refuse_later(conn: &mut dyn Driver, token: &str, reason: &str) -> Result<bool, Error> {
+    let refuse = "SELECT outbox.reply($1, 'refused', $2, 'text/plain')";
+    database::one(conn, refuse, &[&storable(token), &reason.as_bytes()]).await
+}
+
+/// Lets another connection find a handler's transaction, and end it.
+///
+/// Closing a connection does not stop its statement, which keeps its locks until it next writes to
+/// the socket. Behind a pooler, each transaction may have another process id. So the transaction
+/// holds an advisory lock with a random key, and is found by that.
+#[derive(Clone, Copy)]
+pub struct TransactionTag(i64);
+
+impl TransactionTag {
+    pub fn random() -> Self {
+        Self(fastrand::i64(1..))
+    }
+
+    /// The statement that tags the current transaction.
+    pub fn statement(self) -> String {
+        format!("SELECT pg_advisory_xact_lock_shared({})", self.0)
+    }
+
+    /// Ends the session of the tagged transaction, if that is still open.
+    pub async fn terminate(self, conn: &mut dyn Driver) -> Result<(), Error> {
+        let terminate = "SELECT pg_terminate_backend(pid) FROM pg_locks
+            WHERE locktype = 'advisory' AND objsubid = 1
+              AND (classid::bigint << 32 | objid::bigint) = $1";
+        database::run(conn, terminate, &[&self.0]).await
+    }
+}

@@ -1,0 +1,4 @@
+//! Pure decisions about what to claim and when to poll.
+
+pub mod claim;
+pub mod pace;

@@ -1,0 +1,207 @@
+//! The statements with which the test kit stands in for the relay, the broker and the clock.
+
+use chrono::{DateTime, Utc};
+use serde_json::Value;
+
+use crate::{
+    Error,
+    database::{self, Driver},
+    inbox::Claimed,
+    row,
+    saga::{operate, progress::State, store::from_stored},
+};
+
+row! {
+    /// A message that has been enqueued.
+    #[derive(Clone, Debug)]
+    #[non_exhaustive]
+    pub struct Sent {
+        /// Its id.
+        pub id: String,
+        /// Its name.
+        pub name: String,
+        /// Its exchange.
+        pub exchange: String,
+        /// Its routing key.
+        pub routing_key: String,
+        /// Its ordering key.
+        pub ordering_key: Option<String>,
+        /// Its headers.
+        pub headers: Option<Value>,
+        /// Its body.
+        pub payload: Vec<u8>,
+        call: Option<String>,
+    }
+}
+
+/// The correlation id of a saga's command.
+pub fn call_of(message: &Sent) -> Option<&str> {
+    message.call.as_deref()
+}
+
+/// Undoes what a handler has set for its transaction, since the test's transaction goes on.
+pub async fn reset_settings(conn: &mut dyn Driver) -> Result<(), Error> {
+    let reset = "SELECT set_config('idle_in_transaction_session_timeout', '0', true),
+        set_config('outbox.acting', '', true)";
+    database::run(conn, reset, &[]).await
+}
+
+/// Takes the messages that are due, and adds them to `sent`. Those with one of the `handled` names
+/// go to the inbox, and the others are dropped.
+pub async fn publish(conn: &mut dyn Driver, handled: &[String], sent: &mut Vec<Sent>) -> Result<(), Error> {
+    let own_commands = take_own_commands(conn, handled, sent).await?;
+    sent.extend(own_commands);
+    let due: Vec<Sent> = database::all(
+        conn,
+        "SELECT message_id, coalesce(nullif(name, ''), nullif(routing_key, ''), exchange),
+             exchange, routing_key, ordering_key, headers, payload,
+             CASE WHEN properties ? 'saga_command' THEN properties ->> 'correlation_id' END
+         FROM outbox.message WHERE due <= clock_timestamp()
+         ORDER BY greatest(due, created_at), position",
+        &[],
+    )
+    .await?;
+    for message in due {
+        deliver(conn, &message, handled.contains(&message.name)).await?;
+        sent.push(message);
+    }
+    Ok(())
+}
+
+/// A command to the database's own service skips the outbox. A test must see it all the same,
+/// since one database plays every service, whatever name it has recorded.
+async fn take_own_commands(conn: &mut dyn Driver, handled: &[String], sent: &[Sent]) -> Result<Vec<Sent>, Error> {
+    let known_ids = Vec::from_iter(sent.iter().map(|message| message.id.as_str()));
+    let known_names = Vec::from_iter(sent.iter().map(|message| message.name.as_str()));
+    database::all(
+        conn,
+        "WITH own AS (
+             SELECT i.* FROM outbox.inbox i JOIN outbox.service s ON s.name = i.routing_key
+             WHERE exchange = 'outbox.commands' AND sender = s.name
+               AND NOT starts_with(i.name, 'outbox.') AND run_at <= clock_timestamp()
+               AND (call).direction IS DISTINCT FROM 'undo-again'
+               AND (message_id, i.name) NOT IN (SELECT * FROM unnest($2, $3))),
+         dropped AS (
+             DELETE FROM outbox.inbox WHERE id IN (SELECT id FROM own WHERE name <> ALL ($1)))
+         SELECT message_id, name, exchange, routing_key, ordering_key, headers, payload,
+             CASE WHEN (call).origin = 'saga' THEN outbox.format_call(call) END
+         FROM own ORDER BY id",
+        &[&handled, &known_ids, &known_names],
+    )
+    .await
+}
+
+async fn deliver(conn: &mut dyn Driver, message: &Sent, is_handled: bool) -> Result<(), Error> {
+    // `receive` would take a command of a saga in this same database for its reply.
+    database::run(
+        conn,
+        "WITH m AS (
+             DELETE FROM outbox.message WHERE position = (
+                 SELECT position FROM outbox.message
+                 WHERE message_id = $1 AND due <= clock_timestamp()
+                 ORDER BY greatest(due, created_at), position LIMIT 1)
+             RETURNING *, (SELECT name FROM outbox.service) AS sender),
+         command AS (
+             INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange,
+                 routing_key, content_type, headers, properties, payload)
+             SELECT clock_timestamp(), outbox.parse_call($3), sender, message_id, name, exchange,
+                 routing_key, content_type, headers, properties, payload
+             FROM m WHERE $2 AND $3 IS NOT NULL)
+         SELECT outbox.receive(sender, message_id, $4, exchange, routing_key, ordering_key,
+             content_type, headers, properties, payload)
+         FROM m WHERE $2 AND $3 IS NULL",
+        &[&message.id, &is_handled, &message.call, &message.name],
+    )
+    .await
+}
+
+/// Answers a saga's command in its participant's place.
+pub async fn answer(conn: &mut dyn Driver, call: &str, outcome: &str, body: &[u8]) -> Result<(), Error> {
+    let post = "SELECT outbox.post_reply(outbox.parse_call($1), $2, $3)";
+    database::run(conn, post, &[&call, &outcome, &body]).await
+}
+
+/// The errors of handlers that have failed and not yet succeeded, and of all dead letters.
+pub async fn errors(conn: &mut dyn Driver) -> Result<Vec<String>, Error> {
+    let errors = "SELECT name || ': ' || error FROM outbox.inbox WHERE error IS NOT NULL AND NOT dead
+        UNION ALL SELECT name || ': ' || error FROM outbox.dead_letter";
+    database::all(conn, errors, &[]).await
+}
+
+/// Fires the earliest deadline that has passed. Returns whether there was one.
+pub async fn fire_deadline(conn: &mut dyn Driver) -> Result<bool, Error> {
+    let earliest = "SELECT saga_id::text, step, deadline FROM outbox.saga_call c
+        WHERE deadline <= clock_timestamp() AND NOT outbox.is_held(c) ORDER BY deadline LIMIT 1";
+    let due: Option<(String, String, DateTime<Utc>)> = database::optional(conn, earliest, &[]).await?;
+    let Some((saga, step, deadline)) = due else { return Ok(false) };
+    operate::fire(conn, &saga, &step, deadline).await?;
+    Ok(true)
+}
+
+/// Seconds until something falls due.
+pub async fn next_timer(conn: &mut dyn Driver, handled: &[String]) -> Result<Option<f64>, Error> {
+    // An inbox row with no handler counts until it is due, since then it is published.
+    database::optional(
+        conn,
+        "SELECT greatest(extract(epoch FROM at - clock_timestamp())::float8, 0)
+         FROM (SELECT deadline FROM outbox.saga_call c WHERE NOT outbox.is_held(c)
+               UNION ALL SELECT run_at FROM outbox.inbox
+                   WHERE name = ANY ($1) OR run_at > clock_timestamp()
+               UNION ALL SELECT due FROM outbox.message) timers (at)
+         WHERE isfinite(at) ORDER BY at LIMIT 1",
+        &[&handled],
+    )
+    .await
+}
+
+/// Lets time pass. The clock cannot be moved, so all that is timed moves the other way.
+pub async fn shift_time(conn: &mut dyn Driver, seconds: f64) -> Result<(), Error> {
+    database::run(
+        conn,
+        "WITH shift AS (SELECT make_interval(secs => $1) AS by),
+         calls AS (
+             UPDATE outbox.saga_call SET deadline = deadline - by, expires_at = expires_at - by
+             FROM shift),
+         messages AS (UPDATE outbox.message SET due = due - by FROM shift)
+         UPDATE outbox.inbox
+         SET run_at = run_at - by, wait_until = wait_until - by,
+             headers = headers || jsonb_strip_nulls(jsonb_build_object('outbox-expires',
+                 outbox.rfc3339((headers ->> 'outbox-expires')::timestamptz - by)))
+         FROM shift",
+        &[&seconds],
+    )
+    .await
+}
+
+/// A saga's state, and whether it turned back because a step or its own deadline ran out.
+pub async fn saga_state(conn: &mut dyn Driver, id: &str) -> Result<(State, bool), Error> {
+    let read = "SELECT to_jsonb(state), (progress -> 'undoing' ?| '{gave_up,deadline}') IS TRUE
+        FROM outbox.saga WHERE id = $1::uuid";
+    let (state, has_given_up) = database::one(conn, read, &[&id]).await?;
+    Ok((from_stored(state)?, has_given_up))
+}
+
+pub async fn drop_message(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Error> {
+    database::run(conn, "SELECT outbox.remove_from_inbox($1)", &[&job.id]).await
+}
+
+pub async fn duplicate_message(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Error> {
+    let copy = "INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange,
+            routing_key, content_type, headers, properties, payload)
+        SELECT clock_timestamp(), call, sender, message_id, name, exchange,
+            routing_key, content_type, headers, properties, payload
+        FROM outbox.inbox WHERE id = $1";
+    database::run(conn, copy, &[&job.id]).await
+}
+
+/// Holds a message back until [`release_delayed`].
+pub async fn delay_message(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Error> {
+    let hold = "UPDATE outbox.inbox
+        SET claim = NULL, run_at = 'infinity', headers = headers - 'outbox-expires' WHERE id = $1";
+    database::run(conn, hold, &[&job.id]).await
+}
+
+pub async fn release_delayed(conn: &mut dyn Driver) -> Result<(), Error> {
+    let release = "UPDATE outbox.inbox SET run_at = clock_timestamp() WHERE run_at = 'infinity'";
+    database::run(conn, release, &[]).await
+}

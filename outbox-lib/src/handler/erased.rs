@@ -1,0 +1,149 @@
+//! A handler with its types erased, so that one worker runs blocking and async ones alike.
+
+use std::{
+    any::{Any, TypeId, type_name},
+    sync::Arc,
+    time::Duration,
+};
+
+use outbox_core::{
+    Error,
+    database::{BoxFuture, Driver},
+    inbox::{Names, RetryPolicy},
+};
+use serde::Serialize;
+
+use super::{
+    context::Context,
+    failure::{Answer, Failure},
+};
+use crate::{Message, messages::reply};
+
+/// How long an async handler may run, unless it has a timeout of its own.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
+/// The encoded reply, or `None` if it is deferred.
+pub type Reply = Option<Vec<u8>>;
+pub type Handling<'a> = BoxFuture<'a, Result<Reply, Failure>>;
+
+type Transactional = dyn for<'a> Fn(&'a mut dyn Driver, &'a Context, &'a AppState) -> Handling<'a> + Send + Sync;
+type External = dyn for<'a> Fn(&'a Context, &'a AppState) -> Handling<'a> + Send + Sync;
+
+#[derive(Clone)]
+pub enum Body {
+    Transactional(Arc<Transactional>),
+    External(Arc<External>),
+}
+
+#[derive(Clone)]
+pub struct Handler {
+    pub name: String,
+    pub body: Body,
+    /// The exchange to subscribe to.
+    pub exchange: Option<&'static str>,
+    /// Whether it answers a message's `reply_to`.
+    pub is_command: bool,
+    pub retries: RetryPolicy,
+    pub concurrency: Option<usize>,
+    pub timeout: Duration,
+}
+
+impl Handler {
+    pub fn transactional(
+        name: &str,
+        body: impl for<'a> Fn(&'a mut dyn Driver, &'a Context, &'a AppState) -> Handling<'a> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(name, Body::Transactional(Arc::new(body)))
+    }
+
+    pub fn external(
+        name: &str,
+        body: impl for<'a> Fn(&'a Context, &'a AppState) -> Handling<'a> + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(name, Body::External(Arc::new(body)))
+    }
+
+    fn new(name: &str, body: Body) -> Self {
+        Self {
+            name: name.into(),
+            body,
+            exchange: None,
+            is_command: false,
+            retries: RetryPolicy::default(),
+            concurrency: None,
+            timeout: DEFAULT_TIMEOUT,
+        }
+    }
+
+    pub fn answering(self) -> Self {
+        Self { is_command: true, ..self }
+    }
+
+    pub fn subscribed<M: Message>(self) -> Self {
+        Self { exchange: Some(M::EXCHANGE), ..self }
+    }
+
+    pub fn is_external(&self) -> bool {
+        matches!(self.body, Body::External(_))
+    }
+}
+
+pub fn names<'a>(handlers: impl IntoIterator<Item = &'a Handler>) -> Names {
+    let mut names = Names::default();
+    for handler in handlers {
+        names.all.push(handler.name.clone());
+        names.commands.extend(handler.is_command.then(|| handler.name.clone()));
+    }
+    names
+}
+
+pub fn decode<M: Message>(cx: &Context) -> Result<M, Failure> {
+    M::decode(&cx.0.payload).map_err(Error::decode(M::NAME)).map_err(Failure::of_ours)
+}
+
+pub fn encode(answer: Answer<impl Serialize>) -> Result<Reply, Failure> {
+    match answer {
+        Answer::Now(reply) => Ok(Some(reply::encode(&reply)?)),
+        Answer::Deferred => Ok(None),
+    }
+}
+
+/// The driver's own connection, for a handler.
+pub fn lend<Connection: Any>(conn: &mut dyn Driver) -> Result<&mut Connection, Failure> {
+    crate::drivers::lend(conn).map_err(Failure::of_ours)
+}
+
+/// A type that is checked when a worker starts, since a `Saga<Data>` does not carry it.
+#[derive(Clone, Copy, PartialEq)]
+pub struct RuntimeType {
+    id: TypeId,
+    pub name: &'static str,
+}
+
+impl RuntimeType {
+    pub fn of<T: Any>() -> Self {
+        Self { id: TypeId::of::<T>(), name: type_name::<T>() }
+    }
+
+    pub fn is<T: Any>(self) -> bool {
+        self.id == TypeId::of::<T>()
+    }
+}
+
+/// What [`Worker::state`](crate::Worker::state) was given.
+pub struct AppState {
+    value: Box<dyn Any + Send + Sync>,
+    pub of_type: RuntimeType,
+}
+
+impl AppState {
+    pub fn new<S: Send + Sync + 'static>(value: S) -> Self {
+        Self { value: Box::new(value), of_type: RuntimeType::of::<S>() }
+    }
+
+    /// Code that takes no state asks for `()`, which is always there.
+    pub fn get<S: Any>(&self) -> Result<&S, Failure> {
+        let state = self.value.downcast_ref().or((&() as &dyn Any).downcast_ref());
+        state.ok_or_else(|| format!("the worker has no state of the type {}", type_name::<S>()).into())
+    }
+}

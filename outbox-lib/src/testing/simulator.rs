@@ -1,0 +1,137 @@
+//! What both kits do: stand in for the relay, the broker and the clock.
+
+use std::{any::Any, marker::PhantomData, mem, pin::Pin, time::Duration};
+
+use outbox_core::{
+    database::{self, Driver},
+    inbox::{self, Claimed, Names, Wanted},
+    schema,
+    simulation::{self, Sent},
+};
+
+use crate::{
+    BoxError, Context, Error, FailureKind, Message, drivers,
+    handler::erased,
+    worker::{attempt::Handling, registry::Registry, session::Session},
+};
+
+/// More rounds than any test needs, unless its messages keep causing each other.
+const MOST_ROUNDS: usize = 100_000;
+
+/// A test's closure that plays the outside world.
+trait Outside {
+    fn act<'a>(&'a mut self, conn: &'a mut dyn Driver) -> Pin<Box<dyn Future<Output = Result<(), BoxError>> + 'a>>;
+}
+
+impl<Connection: Any, F, E> Outside for (F, PhantomData<(Connection, E)>)
+where
+    F: AsyncFnMut(&mut Connection) -> Result<(), E>,
+    E: Into<BoxError>,
+{
+    fn act<'a>(&'a mut self, conn: &'a mut dyn Driver) -> Pin<Box<dyn Future<Output = Result<(), BoxError>> + 'a>> {
+        Box::pin(async { self.0(drivers::lend(conn)?).await.map_err(Into::into) })
+    }
+}
+
+pub struct Simulator<'a> {
+    registry: Registry,
+    pub names: Names,
+    pub sent: Vec<Sent>,
+    outside: Option<Box<dyn Outside + 'a>>,
+}
+
+impl<'a> Simulator<'a> {
+    pub async fn new(conn: &mut dyn Driver, registry: Registry) -> Result<Self, Error> {
+        registry.check()?;
+        let service = (schema::version(conn).await? == 0).then_some("test");
+        schema::all_at_once(conn, service).await?;
+        registry.record(conn).await?;
+        let names = erased::names(registry.handlers.values());
+        Ok(Self { registry, names, sent: Vec::new(), outside: None })
+    }
+
+    pub fn when_quiet<Connection: Any, E: Into<BoxError> + 'a>(
+        &mut self,
+        act: impl AsyncFnMut(&mut Connection) -> Result<(), E> + 'a,
+    ) {
+        self.outside = Some(Box::new((act, PhantomData)));
+    }
+
+    pub async fn publish(&mut self, conn: &mut dyn Driver) -> Result<(), Error> {
+        Ok(simulation::publish(conn, &self.names.all, &mut self.sent).await?)
+    }
+
+    pub async fn sent_of_type<M: Message>(&mut self, conn: &mut dyn Driver) -> Result<Vec<M>, Error> {
+        self.publish(conn).await?;
+        let of_type = self.sent.iter().filter(|sent| sent.name == M::NAME);
+        of_type.map(|sent| Ok(M::decode(&sent.payload).map_err(outbox_core::Error::decode(M::NAME))?)).collect()
+    }
+
+    /// Answers the last command of this name that a saga sent, and runs.
+    pub async fn answer(&mut self, conn: &mut dyn Driver, name: &str, outcome: &str, body: &[u8]) -> Result<(), Error> {
+        self.run(conn).await?;
+        let Some(call) = self.sent.iter().rev().filter(|sent| sent.name == name).find_map(simulation::call_of) else {
+            return Err(Error::Invalid(format!("no saga has sent {name}, so there is nothing to answer")));
+        };
+        simulation::answer(conn, call, outcome, body).await?;
+        self.run(conn).await
+    }
+
+    pub async fn advance(&mut self, conn: &mut dyn Driver, time: Duration) -> Result<(), Error> {
+        let mut left = database::seconds(time);
+        self.run(conn).await?;
+        while let Some(wait) = simulation::next_timer(conn, &self.names.all).await?.filter(|wait| *wait <= left) {
+            left -= wait;
+            simulation::shift_time(conn, wait).await?;
+            self.run(conn).await?;
+        }
+        Ok(simulation::shift_time(conn, left).await?)
+    }
+
+    pub async fn run(&mut self, conn: &mut dyn Driver) -> Result<(), Error> {
+        self.run_with(conn, async |_, _| Ok(true)).await
+    }
+
+    /// `intercept` sees each claimed message first, and says whether its handler should run.
+    pub async fn run_with(
+        &mut self,
+        conn: &mut dyn Driver,
+        mut intercept: impl AsyncFnMut(&mut dyn Driver, &Claimed) -> Result<bool, Error>,
+    ) -> Result<(), Error> {
+        let mut outside_has_acted = false;
+        for _ in 0..MOST_ROUNDS {
+            simulation::reset_settings(conn).await?;
+            self.publish(conn).await?;
+            if let Some(job) = inbox::claim(conn, &self.names, Wanted::Batch { most: 1, since: None }).await?.pop() {
+                outside_has_acted = false;
+                if intercept(conn, &job).await? {
+                    self.handle(conn, &Context(job)).await?;
+                }
+            } else if simulation::fire_deadline(conn).await? {
+                outside_has_acted = false;
+            } else if let Some(outside) = &mut self.outside
+                && !mem::replace(&mut outside_has_acted, true)
+            {
+                outside.act(conn).await.map_err(|error| match error.downcast() {
+                    Ok(ours) => *ours,
+                    Err(other) => Error::Invalid(format!("`when_quiet` failed: {other:#}")),
+                })?;
+            } else {
+                return Ok(());
+            }
+        }
+        Err(Error::Invalid("the handlers never go quiet: look for messages that keep causing each other".into()))
+    }
+
+    /// A panic is most often a failed assertion, or a runtime that is misused. Retrying it quietly,
+    /// as a worker does, would let the test pass.
+    async fn handle(&self, conn: &mut dyn Driver, cx: &Context) -> Result<(), Error> {
+        let Some(handler) = self.registry.handlers.get(cx.name()) else { return Ok(()) };
+        let handling = Handling { registry: &self.registry, handler, cx };
+        let failure = handling.run(&mut Session::on(conn)).await?;
+        match failure.filter(|failure| failure.kind() == FailureKind::Panic) {
+            Some(panic) => Err(Error::Invalid(format!("the handler of {} {panic}", cx.name()))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! Runs one claimed message through its handler, and records how that went.
+//!
+//! A transactional handler has one transaction: the barrier's check, the handler's writes, and the
+//! mark "done". An external handler has three parts, and holds no connection during the second:
+//! [`begin_call`], [`call`] and [`record_call`].
+//!
+//! In each function, `Err` means that nothing could be recorded, so the message is still claimed.
+
+use std::{panic::AssertUnwindSafe, time::Duration};
+
+use futures_lite::FutureExt;
+use outbox_core::{
+    Error, ErrorClass,
+    database::Driver,
+    inbox::{self, RetryPolicy},
+};
+use tracing::Instrument;
+
+use super::{registry::Registry, session::Session};
+use crate::{
+    Context, Done, Failure,
+    handler::{
+        cause,
+        erased::{Body, Handler, Reply},
+        failure::Kind,
+        middleware::{Attempt, Rest, Running},
+    },
+    noted::Notes,
+    trace,
+};
+
+/// Tries at once after a version conflict or a deadlock, before an attempt is counted.
+const FREE_TRIES: u32 = 5;
+/// How soon a message is tried again after it gave way to another transaction.
+const BUSY_DELAY: Duration = Duration::from_millis(50);
+const OUTAGE_DELAY: Duration = Duration::from_secs(1);
+const RECORD_AGAIN_AFTER: Duration = Duration::from_millis(250);
+/// Middleware gets this much longer than its handler, so that it can report a timeout.
+const MIDDLEWARE_GRACE: Duration = Duration::from_secs(5);
+
+/// One message, and the code that handles it.
+#[derive(Clone, Copy)]
+pub struct Handling<'a> {
+    pub registry: &'a Registry,
+    pub handler: &'a Handler,
+    pub cx: &'a Context,
+}
+
+/// A failure, and the conflict, lock or outage behind it.
+pub struct Failed {
+    pub failure: Failure,
+    pub cause: Option<ErrorClass>,
+}
+
+pub type CallResult = Result<Reply, Failed>;
+
+impl Handling<'_> {
+    /// Handles the message from start to end. Returns its failure, if one was recorded.
+    pub async fn run(self, session: &mut Session<'_>) -> Result<Option<Failure>, Error> {
+        if !self.handler.is_external() {
+            let result = self.in_transaction(session).await?;
+            return self.record(session, result).await;
+        }
+        if !self.begin_call(session, false).await? {
+            return Ok(None);
+        }
+        session.release().await;
+        let result = self.call().await;
+        self.record_call(session, result).await
+    }
+
+    async fn in_transaction(self, session: &mut Session<'_>) -> Result<Result<(), Failed>, Error> {
+        let mut free_tries = FREE_TRIES;
+        loop {
+            let conn = session.begin().await?;
+            let gives_way = match self.ask_barrier(conn).await {
+                Ok(Some(gives_way)) => gives_way,
+                Ok(None) => return session.commit(true).await.map(Ok),
+                Err(error) => {
+                    session.roll_back().await;
+                    let cause = error.class();
+                    match cause {
+                        Some(ErrorClass::Contention) if free_tries > 0 => free_tries -= 1,
+                        _ => return Ok(Err(Failed { failure: Failure::of_ours(error), cause })),
+                    }
+                    continue;
+                }
+            };
+            let mut attempt = InTransaction { handling: self, session, has_committed: false };
+            let result = self.through_middleware(&mut attempt).await;
+            let (Err(failed), false) = (result, attempt.has_committed) else { return Ok(Ok(())) };
+            // A middleware may have failed without running the handler.
+            end_failed(session, &failed.failure).await;
+            match failed.cause {
+                // It did not wait for its lock as long as it might have, so this is not its fault.
+                Some(ErrorClass::Contention) if gives_way => {
+                    return Ok(Err(Failed { failure: Failure::later(BUSY_DELAY), cause: None }));
+                }
+                Some(ErrorClass::Contention) if free_tries > 0 => free_tries -= 1,
+                _ => return Ok(Err(failed)),
+            }
+        }
+    }
+
+    /// `None` if the barrier has dealt with the message. Otherwise, whether the handler's waits
+    /// for locks have been cut short.
+    async fn ask_barrier(self, conn: &mut dyn Driver) -> Result<Option<bool>, Error> {
+        let job = &self.cx.0;
+        if job.awaited.is_some() && !inbox::begin_handling(conn, job, false).await? {
+            return Ok(None);
+        }
+        inbox::give_way_to_answer(conn, job).await.map(Some)
+    }
+
+    /// Records that an external handler is about to run. Returns whether it should.
+    pub async fn begin_call(self, session: &mut Session<'_>, keeps_connection: bool) -> Result<bool, Error> {
+        let should_run = inbox::begin_handling(session.begin().await?, &self.cx.0, true).await;
+        match should_run {
+            Ok(_) => session.commit(keeps_connection).await?,
+            Err(_) => session.roll_back().await,
+        }
+        should_run
+    }
+
+    pub async fn call(self) -> CallResult {
+        let mut attempt = Call { handling: self, reply: None };
+        let result = self.through_middleware(&mut attempt).await;
+        // The outside world has changed, whatever a middleware says afterwards.
+        attempt.reply.map_or_else(|| result.map(|_| None), Ok)
+    }
+
+    /// The outside world has changed, so this waits out an outage, and outlives its claim.
+    pub async fn record_call(self, session: &mut Session<'_>, result: CallResult) -> Result<Option<Failure>, Error> {
+        let reply = match result {
+            Ok(reply) => reply,
+            Err(failed) => return self.record(session, Err(failed)).await,
+        };
+        loop {
+            let Err(error) = self.record_reply(session, reply.as_deref()).await else { return Ok(None) };
+            let cause = error.class();
+            if !matches!(cause, Some(ErrorClass::Outage | ErrorClass::Contention)) {
+                return self.record(session, Err(Failed { failure: Failure::of_ours(error), cause })).await;
+            }
+            session.release().await;
+            self.registry.runtime.sleep(RECORD_AGAIN_AFTER).await;
+        }
+    }
+
+    async fn record_reply(self, session: &mut Session<'_>, reply: Option<&[u8]>) -> Result<(), Error> {
+        let job = &self.cx.0;
+        let completed = inbox::complete(session.begin().await?, job, reply).await;
+        match (session.end(completed).await, reply) {
+            (Err(error), Some(reply)) if error.class() == Some(ErrorClass::ClaimLost) && job.awaited.is_some() => {
+                let replied = inbox::reply_later(session.begin().await?, &job.idempotency_key, reply).await;
+                session.end(replied).await.map(drop)
+            }
+            (completed, _) => completed,
+        }
+    }
+
+    async fn through_middleware(self, attempt: &mut dyn Attempt) -> Result<Done, Failed> {
+        let Self { registry, handler, cx } = self;
+        let rest = Rest { layers: &registry.middleware, attempt, cx, state: &registry.state };
+        let layers = self.guarded(handler.timeout.saturating_add(MIDDLEWARE_GRACE), async { rest.run().await });
+        let mut notes = Notes::default();
+        let result = notes.during(layers).instrument(trace::handling(&cx.0)).await;
+        result.map_err(|failure| Failed { cause: cause::of(&failure, &notes), failure })
+    }
+
+    /// Turns a panic or a timeout into a failure.
+    async fn guarded<T>(self, limit: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        let work = self.registry.runtime.timeout(limit, work);
+        match AssertUnwindSafe(work).catch_unwind().await {
+            Ok(Some(result)) => result,
+            Ok(None) => Err(Failure(Kind::Timeout(limit))),
+            Err(panic) => Err(Failure::panic(&*panic)),
+        }
+    }
+
+    /// Call it after the handler's own transaction has ended.
+    pub async fn record(self, session: &mut Session<'_>, result: Result<(), Failed>) -> Result<Option<Failure>, Error> {
+        let Err(failed) = result else { return Ok(None) };
+        let recorded = self.record_failure(session.begin().await?, &failed).await;
+        session.end(recorded).await?;
+        Ok(Some(failed.failure))
+    }
+
+    async fn record_failure(self, conn: &mut dyn Driver, Failed { failure, cause }: &Failed) -> Result<(), Error> {
+        let (job, retries) = (&self.cx.0, self.handler.retries);
+        match cause {
+            Some(ErrorClass::Locked(resource)) => return inbox::wait_for_lock(conn, job, resource).await,
+            Some(ErrorClass::ClaimLost) => return Ok(()),
+            Some(ErrorClass::SagaBusy) => return inbox::postpone(conn, job, BUSY_DELAY).await,
+            Some(ErrorClass::Outage) if !self.handler.is_external() => {
+                return inbox::postpone(conn, job, OUTAGE_DELAY).await;
+            }
+            _ => {}
+        }
+        let (reason, retries) = match &failure.0 {
+            Kind::Refused(reason) => return inbox::refuse(conn, job, reason).await,
+            Kind::Later(delay) => return inbox::postpone(conn, job, *delay).await,
+            Kind::Error(error) if matches!(error.downcast_ref(), Some(crate::Error::Decode { .. })) => {
+                ("undecodable", retries)
+            }
+            Kind::Never(_) => ("handler_failed", RetryPolicy::NO_RETRY),
+            // A saga's closures only compute, so they would panic again.
+            Kind::Panic(_) if job.event.is_some() => ("handler_failed", RetryPolicy::NO_RETRY),
+            Kind::Error(_) | Kind::Panic(_) | Kind::Timeout(_) => ("handler_failed", retries),
+        };
+        // The error's text may quote the payload, so it goes to the database and not to the log.
+        tracing::warn!(
+            name = job.name,
+            id = job.message_id,
+            attempt = job.attempt,
+            reason,
+            "a message failed; `outbox-relay status` shows the error"
+        );
+        inbox::fail(conn, job, reason, &failure.to_string(), retries).await
+    }
+
+    /// The handler alone. `conn` is its transaction, if it has one.
+    async fn run_handler(self, conn: Option<&mut dyn Driver>) -> Result<Reply, Failure> {
+        let Self { registry, handler, cx } = self;
+        let body = async {
+            match (&handler.body, conn) {
+                (Body::Transactional(body), Some(conn)) => body(conn, cx, &registry.state).await,
+                (Body::Transactional(_), None) => Err("the handler has no connection".into()),
+                (Body::External(body), _) => body(cx, &registry.state).await,
+            }
+        };
+        self.guarded(handler.timeout, body).await
+    }
+}
+
+async fn end_failed(session: &mut Session<'_>, failure: &Failure) {
+    match failure.0 {
+        Kind::Timeout(_) => session.abort().await,
+        _ => session.roll_back().await,
+    }
+}
+
+struct InTransaction<'a, 's> {
+    handling: Handling<'a>,
+    session: &'a mut Session<'s>,
+    /// Once it has, no middleware can turn that into a failure.
+    has_committed: bool,
+}
+
+impl InTransaction<'_, '_> {
+    async fn handle_and_commit(&mut self) -> Result<Done, Failure> {
+        let reply = self.handling.run_handler(self.session.connection()).await?;
+        let conn = self.session.begin().await.map_err(Failure::of_ours)?;
+        // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
+        inbox::complete(conn, &self.handling.cx.0, reply.as_deref()).await.map_err(Failure::of_ours)?;
+        self.session.commit(true).await.map_err(Failure::of_ours)?;
+        self.has_committed = true;
+        Ok(Done(()))
+    }
+}
+
+impl Attempt for InTransaction<'_, '_> {
+    fn connection(&mut self) -> Option<&mut dyn Driver> {
+        self.session.connection()
+    }
+
+    fn run(&mut self) -> Running<'_> {
+        Box::pin(async {
+            let result = self.handle_and_commit().await;
+            // Middleware that reports the failure must not hold the handler's locks meanwhile.
+            if let Err(failure) = &result {
+                end_failed(self.session, failure).await;
+            }
+            result
+        })
+    }
+}
+
+struct Call<'a> {
+    handling: Handling<'a>,
+    reply: Option<Reply>,
+}
+
+impl Attempt for Call<'_> {
+    fn connection(&mut self) -> Option<&mut dyn Driver> {
+        None
+    }
+
+    fn run(&mut self) -> Running<'_> {
+        Box::pin(async {
+            self.reply = Some(self.handling.run_handler(None).await?);
+            Ok(Done(()))
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! The part of a worker's API that is the same on every driver.
+
+use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+
+use outbox_core::database::Backend;
+
+use super::{health::Health, lifecycle::Setup, queue::Queue, registry::Registry, saga_moves};
+use crate::{
+    Error, Saga,
+    drivers::{ConnectionPool, Diesel, runtime::Runtime},
+    handler::erased::{Handler, RuntimeType},
+};
+
+/// Handles this service's commands, events and sagas. Any number of processes may run one.
+///
+/// A handler's writes, the messages it sends and the mark "done" commit together, so they happen
+/// once, however often the message arrives.
+///
+/// `D` is the driver, and `State` is what async handlers share.
+///
+/// ```no_run
+/// use outbox_lib::{Context, Message, Worker};
+///
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct OrderPlaced {
+///     id: i64,
+/// }
+///
+/// impl Message for OrderPlaced {
+///     const NAME: &str = "order.placed";
+/// }
+///
+/// async fn confirm(tx: &mut sqlx::PgConnection, order: OrderPlaced) -> anyhow::Result<()> {
+///     let confirm = sqlx::query("UPDATE orders SET confirmed = true WHERE id = $1");
+///     confirm.bind(order.id).execute(tx).await?;
+///     Ok(())
+/// }
+///
+/// # async fn example(pool: sqlx::PgPool, token: tokio_util::sync::CancellationToken) -> anyhow::Result<()> {
+/// Worker::sqlx(pool).event(confirm).run_until(token.cancelled()).await?;
+/// # Ok(()) }
+/// ```
+#[must_use = "nothing runs until `run_until` or `start` is called"]
+pub struct Worker<D = Diesel, State = ()> {
+    pub(crate) setup: Setup,
+    /// The handlers that `max_attempts` and the like tune: one, or a saga's.
+    last_added: Vec<String>,
+    types: PhantomData<fn() -> (D, State)>,
+}
+
+impl<D: Backend, State> Worker<D, State> {
+    pub(super) fn on(pool: impl ConnectionPool, runtime: Runtime) -> Self {
+        let setup = Setup {
+            pool: Arc::new(pool),
+            registry: Registry::new(runtime, RuntimeType::of::<D::Connection>()),
+            queue: Arc::new(Queue::new(runtime)),
+            slots: None,
+            waits_for_schema: false,
+            shutdown_timeout: Duration::from_secs(20),
+        };
+        Self { setup, last_added: Vec::new(), types: PhantomData }
+    }
+}
+
+impl<D, State> Worker<D, State> {
+    /// Moves the sagas of this name and version. Call it once for each version still in use.
+    pub fn saga<Data, At>(mut self, saga: &Saga<Data, At>) -> Self {
+        let definition = &saga.definition;
+        let handler = saga_moves::handler(definition.clone());
+        self.setup.registry.sagas.insert(handler.name.clone(), definition.clone());
+        self = self.with(handler);
+        for step in &definition.local_steps {
+            self.last_added.push(step.name.clone());
+            self.setup.registry.add(step.clone());
+        }
+        self
+    }
+
+    /// How many tries the handler added last gets, in place of `OUTBOX_MAX_ATTEMPTS`.
+    pub fn max_attempts(self, attempts: u16) -> Self {
+        self.tune("max_attempts", attempts == 0, |last| last.retries.max_attempts = Some(attempts.into()))
+    }
+
+    /// The first retry delay of the handler added last, in place of `OUTBOX_RETRY_BASE`.
+    pub fn retry_base(self, delay: Duration) -> Self {
+        self.tune("retry_base", delay.is_zero(), |last| last.retries.retry_base = Some(delay))
+    }
+
+    /// How many messages the handler added last may have at once, in this process.
+    pub fn concurrency(self, most: usize) -> Self {
+        self.tune("concurrency", most == 0, |last| last.concurrency = Some(most))
+    }
+
+    /// Waits at the start while the database is out of reach, or its schema is missing or old.
+    ///
+    /// Use it where the relay migrates the schema, and may start a moment after the service.
+    pub fn wait_for_schema(mut self) -> Self {
+        self.setup.waits_for_schema = true;
+        self
+    }
+
+    /// How long [`run_until`](Self::run_until) waits for running handlers at the end; 20 s by default.
+    pub fn shutdown_timeout(mut self, limit: Duration) -> Self {
+        self.setup.shutdown_timeout = limit;
+        self
+    }
+
+    /// A handle for the service's own probe.
+    pub fn health(&self) -> Health {
+        Health::of(self.setup.queue.clone())
+    }
+
+    /// Runs the worker until `shutdown` resolves. For a `CancellationToken`, pass its `cancelled()`.
+    ///
+    /// It then takes no more messages, hands back those not begun, and waits for the running
+    /// handlers. At the [`shutdown_timeout`](Self::shutdown_timeout) it cancels the async ones,
+    /// and returns. Their transactions roll back, and another worker takes their messages.
+    /// Dropping this future stops the worker in the same way, in the background.
+    ///
+    /// It fails if the worker cannot start. It also fails, with [`Error::Schema`], when a newer
+    /// release migrates the schema and that no longer serves this program.
+    pub async fn run_until(self, shutdown: impl Future) -> Result<(), Error> {
+        self.setup.run_until(shutdown).await
+    }
+
+    pub(super) fn with(mut self, handler: Handler) -> Self {
+        self.last_added = vec![handler.name.clone()];
+        self.setup.registry.add(handler);
+        self
+    }
+
+    pub(super) fn with_types<NewState>(self) -> Worker<D, NewState> {
+        Worker { setup: self.setup, last_added: self.last_added, types: PhantomData }
+    }
+
+    /// Changes the handler added last. For a saga, that is the one that moves it.
+    fn tune(self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
+        self.tune_first(1, method, is_zero, change)
+    }
+
+    /// Also changes a saga's local steps.
+    pub(super) fn tune_all(self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
+        self.tune_first(usize::MAX, method, is_zero, change)
+    }
+
+    fn tune_first(mut self, count: usize, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
+        let registry = &mut self.setup.registry;
+        if self.last_added.is_empty() {
+            registry.note_mistake(format!("`{method}` tunes a handler: put it after one"));
+        } else if is_zero {
+            registry.note_mistake(format!("`{method}` must be above zero"));
+        }
+        for name in self.last_added.iter().take(count) {
+            registry.handlers.get_mut(name).into_iter().for_each(&change);
+        }
+        self
+    }
+}
+
+impl<D, State> fmt::Debug for Worker<D, State> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").field("handlers", &self.setup.registry.handlers.keys()).finish_non_exhaustive()
+    }
+}

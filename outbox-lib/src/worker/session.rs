@@ -1,0 +1,173 @@
+//! A slot's connection, and its transaction.
+//!
+//! Taking a connection from the pool costs a round trip, and so does a `BEGIN`. So a busy slot
+//! keeps its connection for a short turn, and each commit also begins the next transaction.
+
+use std::time::{Duration, Instant};
+
+use outbox_core::{
+    Error,
+    database::{Driver, Transaction},
+    inbox::TransactionTag,
+};
+
+use crate::drivers::{self, ConnectionPool};
+
+/// A paused process keeps a handler's locks no longer than this.
+pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
+/// A busy slot keeps its connection this long, then lets the rest of the service have a turn.
+const TURN: Duration = Duration::from_millis(50);
+
+pub async fn connect(pool: &dyn ConnectionPool) -> Result<Box<dyn Driver>, Error> {
+    pool.connect(Some(Duration::from_secs(2))).await
+}
+
+pub struct Session<'a> {
+    source: Source<'a>,
+    /// The open transaction. Between messages, it is an empty one that the last commit began.
+    transaction: Option<Transaction>,
+    /// Set if a handler can be cancelled in the middle of a statement.
+    tag: Option<TransactionTag>,
+    /// What each transaction runs first.
+    setup: String,
+}
+
+enum Source<'a> {
+    Pool {
+        pool: &'a dyn ConnectionPool,
+        /// Whether another message waits for this slot.
+        has_more: &'a (dyn Fn() -> bool + Sync),
+        /// The connection, and when its turn began.
+        held: Option<(Box<dyn Driver>, Instant)>,
+    },
+    /// The test kit's connection, on which each transaction is a savepoint.
+    Lent(&'a mut dyn Driver),
+}
+
+impl<'a> Session<'a> {
+    pub fn on_pool(pool: &'a dyn ConnectionPool, can_cancel: bool, has_more: &'a (dyn Fn() -> bool + Sync)) -> Self {
+        Self::new(Source::Pool { pool, has_more, held: None }, can_cancel.then(TransactionTag::random))
+    }
+
+    pub fn on(conn: &'a mut dyn Driver) -> Self {
+        drivers::note_errors(conn);
+        Self::new(Source::Lent(conn), None)
+    }
+
+    fn new(source: Source<'a>, tag: Option<TransactionTag>) -> Self {
+        let statements = std::iter::once(Transaction::limit_idling(IDLE_LIMIT)).chain(tag.map(|tag| tag.statement()));
+        Self { source, transaction: None, tag, setup: Vec::from_iter(statements).join("; ") }
+    }
+
+    /// Begins a transaction, unless the last commit has done so.
+    pub async fn begin(&mut self) -> Result<&mut dyn Driver, Error> {
+        let conn = self.source.connect().await?;
+        if self.transaction.is_none() {
+            self.transaction = Some(Transaction::begin_with(conn, &self.setup).await?);
+        }
+        Ok(conn)
+    }
+
+    /// The connection, if there is one in hand.
+    pub fn connection(&mut self) -> Option<&mut dyn Driver> {
+        self.source.connection()
+    }
+
+    /// Commits if the work succeeded, and rolls back if it failed.
+    pub async fn end<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
+        match result {
+            Ok(_) => self.commit(true).await?,
+            Err(_) => self.roll_back().await,
+        }
+        result
+    }
+
+    /// If it `may_chain` and more messages wait, it also begins the next transaction.
+    pub async fn commit(&mut self, may_chain: bool) -> Result<(), Error> {
+        let chains = may_chain && self.source.goes_on();
+        let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection()) else {
+            return Ok(());
+        };
+        if chains {
+            self.transaction = transaction.commit_and_chain(conn, &self.setup).await?;
+            return Ok(());
+        }
+        transaction.commit(conn).await
+    }
+
+    pub async fn roll_back(&mut self) {
+        if let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection()) {
+            transaction.roll_back(conn).await;
+        }
+    }
+
+    /// Ends a transaction whose handler was cancelled, perhaps in the middle of a statement.
+    ///
+    /// A rollback would wait for that statement. So the connection is closed, and its session is
+    /// ended from another.
+    pub async fn abort(&mut self) {
+        let (Source::Pool { held, .. }, Some(tag)) = (&mut self.source, self.tag) else {
+            return self.roll_back().await;
+        };
+        self.transaction = None;
+        *held = None;
+        let terminate = async { tag.terminate(self.source.connect().await?).await };
+        if let Err(error) = terminate.await {
+            tracing::warn!(%error, "cannot end the session of a cancelled handler; it ends with its statement");
+        }
+    }
+
+    pub async fn is_broken(&mut self) -> bool {
+        match self.source.connection() {
+            Some(conn) => conn.batch("SELECT 1").await.is_err(),
+            None => false,
+        }
+    }
+
+    /// Call it between messages.
+    pub async fn end_turn_if_due(&mut self) {
+        let is_due = matches!(&self.source, Source::Pool { held: Some((_, since)), .. } if since.elapsed() > TURN);
+        if is_due && self.transaction.is_none() {
+            self.release().await;
+        }
+    }
+
+    /// Gives the connection back, if it is a pool's.
+    pub async fn release(&mut self) {
+        self.roll_back().await;
+        if let Source::Pool { held, .. } = &mut self.source {
+            *held = None;
+        }
+    }
+}
+
+impl Source<'_> {
+    async fn connect(&mut self) -> Result<&mut dyn Driver, Error> {
+        match self {
+            Self::Lent(conn) => Ok(*conn),
+            Self::Pool { pool, held, .. } => {
+                let taken = match held.take() {
+                    Some(taken) => taken,
+                    None => {
+                        let mut conn = connect(*pool).await?;
+                        drivers::note_errors(&mut *conn);
+                        (conn, Instant::now())
+                    }
+                };
+                Ok(&mut *held.insert(taken).0)
+            }
+        }
+    }
+
+    fn connection(&mut self) -> Option<&mut dyn Driver> {
+        match self {
+            Self::Lent(conn) => Some(*conn),
+            Self::Pool { held, .. } => Some(&mut *held.as_mut()?.0),
+        }
+    }
+
+    /// Whether this connection will handle another message at once.
+    fn goes_on(&self) -> bool {
+        matches!(self, Self::Pool { held: Some((_, since)), has_more, .. } if since.elapsed() < TURN && has_more())
+    }
+}

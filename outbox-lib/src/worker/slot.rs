@@ -1,0 +1,145 @@
+//! A slot: a thread or a task that takes messages from the queue, one at a time.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use outbox_core::{Error, ErrorClass};
+
+use super::{
+    attempt::{Failed, Handling},
+    queue::{Job, Queue, Task},
+    registry::Registry,
+    saga_moves,
+    session::{IDLE_LIMIT, Session},
+};
+use crate::drivers::ConnectionPool;
+
+/// A slot keeps its connection over a gap this short.
+const SHORT_GAP: Duration = Duration::from_millis(10);
+/// By then the dispatcher has noticed an outage, if there is one.
+const OUTAGE_SHOWS_WITHIN: Duration = Duration::from_millis(250);
+const IDLED: &str = "the database ended the handler's transaction, as it does after 30 s of idling: \
+    make slow calls in an `external_event` or `external_command` handler, and none in a saga's closures";
+
+pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: Arc<Queue>) {
+    let has_more = || queue.has_tasks();
+    let session = Session::on_pool(&*pool, registry.runtime.is_async(), &has_more);
+    let mut slot = Slot { registry: &registry, queue: &queue, session };
+    loop {
+        let mut task = queue.pop(Some(SHORT_GAP)).await;
+        if task.is_none() {
+            slot.session.release().await;
+            task = queue.pop(None).await;
+        }
+        match task {
+            Some(Task::Handle(job)) => slot.handle(job).await,
+            Some(Task::Record(job, result)) => {
+                let Some(handling) = handling(&registry, &job) else { continue };
+                let before = slot.before();
+                let recorded = handling.record_call(&mut slot.session, result).await;
+                slot.finish(handling, &job, before, recorded.map(drop)).await;
+            }
+            Some(Task::Exit) | None => return slot.session.release().await,
+        }
+        slot.session.end_turn_if_due().await;
+    }
+}
+
+fn handling<'a>(registry: &'a Registry, job: &'a Job) -> Option<Handling<'a>> {
+    Some(Handling { registry, handler: registry.handlers.get(job.name())?, cx: job })
+}
+
+struct Slot<'a> {
+    registry: &'a Arc<Registry>,
+    queue: &'a Arc<Queue>,
+    session: Session<'a>,
+}
+
+/// How things stood when a message began.
+struct Before {
+    time: Instant,
+    outages: u64,
+}
+
+impl Slot<'_> {
+    fn before(&self) -> Before {
+        Before { time: Instant::now(), outages: self.queue.lock().outages }
+    }
+
+    async fn handle(&mut self, job: Job) {
+        let registry = self.registry;
+        let Some(handling) = handling(registry, &job) else { return };
+        if let Some(saga) = registry.sagas.get(job.name())
+            && let Some(jobs) = self.queue.gather(&job)
+        {
+            let done = saga_moves::apply_together(&mut self.session, saga, &jobs).await;
+            if done.is_err() {
+                self.session.release().await;
+            }
+            // After an error, each message is tried alone, and that finds the one at fault.
+            return self.queue.end_sharing(&jobs, &done.unwrap_or_default());
+        }
+        let before = self.before();
+        let recorded = if handling.handler.is_external() && registry.runtime.is_async() {
+            match handling.begin_call(&mut self.session, true).await {
+                Ok(true) => return self.spawn_call(job),
+                other => other.map(drop),
+            }
+        } else {
+            handling.run(&mut self.session).await.map(drop)
+        };
+        self.finish(handling, &job, before, recorded).await;
+    }
+
+    /// The handler waits in a task of its own, and this slot goes on to the next message.
+    fn spawn_call(&self, job: Job) {
+        let (registry, queue, called) = (self.registry.clone(), self.queue.clone(), job.clone());
+        self.queue.begin_call();
+        let spawned = self.queue.spawn(async move {
+            let result = match handling(&registry, &called) {
+                Some(handling) => Some((called.clone(), handling.call().await)),
+                None => None,
+            };
+            queue.end_call(result);
+        });
+        if spawned.is_err() {
+            self.queue.end_call(None);
+            self.queue.finish(&job, true);
+        }
+    }
+
+    async fn finish(&mut self, handling: Handling<'_>, job: &Job, before: Before, recorded: Result<(), Error>) {
+        let hand_back = match recorded {
+            Ok(()) => false,
+            Err(error) if error.class() == Some(ErrorClass::ClaimLost) => false,
+            Err(Error::NoConnection(error)) => {
+                tracing::warn!(%error, "a handler got no connection: if the database is up, enlarge the pool");
+                true
+            }
+            Err(error) => {
+                tracing::warn!(name = job.name(), id = job.message_id(), %error, "cannot record a handler's result");
+                !self.blame_handler(handling, before).await
+            }
+        };
+        self.queue.finish(job, hand_back);
+    }
+
+    /// Returns whether the handler has broken its own connection. That is so if the dispatcher has
+    /// noticed no outage.
+    ///
+    /// Such a handler would be retried for ever if its message were handed back. So its claim is
+    /// left to run out, as a dead process's would.
+    async fn blame_handler(&mut self, handling: Handling<'_>, before: Before) -> bool {
+        let is_broken = self.session.is_broken().await;
+        self.session.release().await;
+        self.registry.runtime.sleep(OUTAGE_SHOWS_WITHIN).await;
+        let is_to_blame = is_broken && self.queue.lock().outages == before.outages;
+        if is_to_blame && before.time.elapsed() > IDLE_LIMIT {
+            // If this fails too, the claim runs out.
+            drop(handling.record(&mut self.session, Err(Failed { failure: IDLED.into(), cause: None })).await);
+        }
+        is_to_blame
+    }
+}

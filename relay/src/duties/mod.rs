@@ -1,0 +1,11 @@
+//! What the active relay does. Each duty is one loop, which is started afresh after a failure.
+
+pub mod alerts;
+pub mod announce;
+pub mod consume;
+pub mod ownership;
+pub mod publish;
+pub mod retention;
+pub mod subscriptions;
+pub mod timers;
+pub mod troubles;

@@ -1,0 +1,125 @@
+//! A message that has been read from the outbox.
+
+use chrono::{DateTime, TimeDelta, Utc};
+use outbox_core::row;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::{
+    database::sql::Timestamp,
+    transport::envelope::{Envelope, from_column},
+};
+
+/// A saga's command that waited longer than this gets the time back.
+const LATE: TimeDelta = TimeDelta::milliseconds(250);
+
+row! {
+    /// The SQL type `outbox.outgoing`.
+    pub struct Outgoing {
+        route: String,
+        due: Timestamp,
+        position: i64,
+        created_at: Timestamp,
+        mandatory: bool,
+        message_id: String,
+        name: Option<String>,
+        exchange: String,
+        routing_key: String,
+        ordering_key: Option<String>,
+        content_type: Option<String>,
+        headers: Option<Value>,
+        properties: Option<Value>,
+        size: i32,
+        payload: Vec<u8>,
+    }
+}
+
+/// Where a row is, and enough to tell it from another that is given the same position.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub due: Timestamp,
+    pub position: i64,
+    pub created_at: Timestamp,
+    pub parked: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    Send,
+    /// Its key is blocked.
+    Park,
+    /// A person discarded it.
+    Drop,
+    /// No message, but the place where those that are ready end.
+    End,
+}
+
+pub struct Row {
+    pub place: Place,
+    pub route: Route,
+    pub size: usize,
+    /// Boxed, since a row is moved many times.
+    pub envelope: Box<Envelope>,
+    /// How long a saga's command had waited when it was published, if that was long.
+    pub late_by: Option<TimeDelta>,
+
+    age_when_read: TimeDelta,
+    read_at: Instant,
+}
+
+impl Row {
+    pub fn new(row: Outgoing, parked: bool, now: Timestamp, read_at: Instant) -> Self {
+        Self {
+            place: Place { due: row.due, position: row.position, created_at: row.created_at, parked },
+            route: match row.route.as_str() {
+                "p" => Route::Park,
+                "d" => Route::Drop,
+                "e" => Route::End,
+                _ => Route::Send,
+            },
+            size: row.size.unsigned_abs() as usize,
+            envelope: Box::new(Envelope {
+                message_id: row.message_id,
+                name: row.name,
+                exchange: row.exchange,
+                routing_key: row.routing_key,
+                ordering_key: row.ordering_key,
+                content_type: row.content_type,
+                headers: from_column(row.headers),
+                properties: from_column(row.properties),
+                timestamp: (row.created_at.unix_micros() / 1_000_000).unsigned_abs(),
+                mandatory: row.mandatory,
+                payload: row.payload,
+            }),
+            late_by: None,
+            age_when_read: TimeDelta::microseconds(now.0.saturating_sub(row.created_at.max(row.due).0)),
+            read_at,
+        }
+    }
+
+    pub fn key(&self) -> Option<&String> {
+        self.envelope.ordering_key.as_ref()
+    }
+
+    /// How long it has been ready to go.
+    pub fn age(&self) -> TimeDelta {
+        self.age_when_read + TimeDelta::from_std(self.read_at.elapsed()).unwrap_or_default()
+    }
+
+    pub fn is_saga_command(&self) -> bool {
+        self.envelope.properties.contains_key("saga_command")
+    }
+
+    /// A saga's deadline is put off while its command is unsent, so the command's expiry is too.
+    pub fn put_off_expiry(&mut self) {
+        if !self.is_saga_command() || self.age() < LATE {
+            return;
+        }
+        let age = *self.late_by.insert(self.age());
+        if let Some(header) = self.envelope.headers.get_mut("outbox-expires")
+            && let Some(expires) = header.as_str().and_then(|time| time.parse::<DateTime<Utc>>().ok())
+        {
+            *header = (expires + age).to_rfc3339_opts(chrono::SecondsFormat::Micros, true).into();
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Takes deliveries from the service's queue, on a connection that publishes nothing.
+
+use std::{sync::Mutex, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::{FutureExt, StreamExt, stream::Fuse};
+use lapin::{
+    AsyncTcpStream, Channel, Connection,
+    options::{
+        BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, QueueBindOptions,
+        QueueDeclareOptions,
+    },
+    tcp::AMQPUriTcpExt,
+    types::FieldTable,
+};
+
+use super::{Broker, NOT_FOUND, code_of, convert, filter::Filter, request};
+use crate::transport::envelope::Envelope;
+
+const BATCH: usize = 500;
+const LARGE: usize = 1 << 20;
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+const TAG: &str = "outbox-relay";
+
+/// Dropping it requeues, in order, whatever it has not acked.
+pub struct Consumer {
+    connection: Connection,
+    channel: Channel,
+    queue: String,
+    filter: Filter,
+}
+
+/// Deliveries in the order they came.
+pub struct Delivery {
+    pub messages: Vec<Envelope>,
+    /// More may be waiting.
+    pub is_full: bool,
+    pub receipt: Receipt,
+}
+
+pub struct Receipt {
+    last_tag: u64,
+    count: usize,
+}
+
+/// Fused, because lapin reports the end only once, and that may be while a batch is being gathered.
+pub struct Deliveries(Fuse<lapin::Consumer>);
+
+impl Consumer {
+    pub async fn connect(broker: &Broker) -> Result<Self> {
+        let (connection, filter) = broker
+            .connect("consumer", async |node, properties| {
+                let runtime = async_rs::Runtime::tokio_current();
+                let (filter, socket) =
+                    Filter::new(node.uri.connect_with_config_async(node.tls()?.as_ref(), &runtime).await?)?;
+                let socket = Mutex::new(Some(socket));
+                let hand_over = async move |_, _| {
+                    let socket = socket.lock().ok().and_then(|mut socket| socket.take());
+                    Ok(AsyncTcpStream::Plain(socket.ok_or(std::io::Error::from(std::io::ErrorKind::NotConnected))?))
+                };
+                Ok((Connection::connector(node.uri.clone(), runtime, hand_over, properties).await?, filter))
+            })
+            .await?;
+        broker.topology.declare(&connection).await?;
+        let channel = request(connection.create_channel()).await?;
+        Ok(Self { connection, channel, queue: broker.topology.queue.clone(), filter })
+    }
+
+    /// Subscribes, with at most `prefetch` deliveries unacked.
+    pub async fn start(&self, prefetch: u16) -> Result<Deliveries> {
+        request(self.channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+        let consume = self.channel.basic_consume(
+            self.queue.as_str().into(),
+            TAG.into(),
+            BasicConsumeOptions::default(),
+            FieldTable::default(),
+        );
+        request(consume)
+            .await
+            .map(|consumer| Deliveries(consumer.fuse()))
+            .with_context(|| format!("cannot consume the queue {:?}", self.queue))
+    }
+
+    /// Returns once the queue has lost this consumer with no word. The broker does not always tell
+    /// a consumer that its queue has been deleted.
+    pub async fn forgotten(&self) -> anyhow::Error {
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+            let look = async {
+                let channel = request(self.connection.create_channel()).await?;
+                request(channel.queue_declare(self.queue.as_str().into(), passive, FieldTable::default())).await
+            };
+            // Other errors say nothing of the queue: this user may not be allowed to look.
+            if look.await.map_or_else(|error| code_of(&error) == Some(NOT_FOUND), |queue| queue.consumer_count() == 0) {
+                return anyhow!("the queue {:?} has lost this consumer: it may have been deleted", self.queue);
+            }
+        }
+    }
+
+    /// Asks for no more. What is on its way still arrives, and then the deliveries end.
+    pub async fn cancel(&self) -> Result<()> {
+        request(self.channel.basic_cancel(TAG.into(), BasicCancelOptions::default())).await
+    }
+
+    pub async fn ack(&self, receipt: Receipt) -> Result<()> {
+        self.filter.settle(receipt.count);
+        request(self.channel.basic_ack(receipt.last_tag, BasicAckOptions { multiple: true })).await
+    }
+
+    /// Adds or removes a binding of the queue.
+    pub async fn bind(&self, exchange: &str, pattern: &str, wanted: bool) -> Result<()> {
+        // A refusal closes the channel, so this cannot share the deliveries' one.
+        let channel = request(self.connection.create_channel()).await?;
+        let (queue, exchange, pattern) =
+            (self.queue.as_str().into(), convert::short(exchange), convert::short(pattern));
+        if wanted {
+            request(channel.queue_bind(queue, exchange, pattern, QueueBindOptions::default(), FieldTable::default()))
+                .await
+        } else {
+            request(channel.queue_unbind(queue, exchange, pattern, FieldTable::default())).await
+        }
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        ensure!(self.connection.status().connected(), "the link to the broker is closed");
+        request(self.connection.close(200, "stopping".into())).await
+    }
+}
+
+impl Deliveries {
+    /// Waits for a delivery, and takes those that have come with it. `None` after a cancel.
+    pub async fn next(&mut self) -> Result<Option<Delivery>> {
+        let (mut messages, mut last_tag) = (Vec::new(), 0);
+        let mut next = self.0.next().await;
+        while let Some(delivery) = next {
+            let delivery = delivery.map_err(|error| anyhow!("the link to the broker failed: {error}"))?;
+            last_tag = delivery.delivery_tag;
+            messages.push(convert::to_envelope(
+                &delivery.exchange,
+                &delivery.routing_key,
+                &delivery.properties,
+                delivery.data,
+            ));
+            next = if messages.len() < BATCH { self.0.next().now_or_never().flatten() } else { None };
+        }
+        let bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
+        let receipt = Receipt { last_tag, count: messages.len() };
+        Ok((!messages.is_empty()).then_some(Delivery {
+            is_full: messages.len() == BATCH || bytes >= LARGE,
+            messages,
+            receipt,
+        }))
+    }
+}

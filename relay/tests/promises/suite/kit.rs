@@ -1,0 +1,144 @@
+//! The test kit. The examples' own tests show the rest of it.
+
+use std::time::Duration;
+
+use outbox_dev::{
+    Sandbox,
+    drivers::{AnyWorker, Conn, DefineOnAny, SagaOnAny, wait},
+    on_each_driver,
+};
+use outbox_lib::{
+    BoxError, Command, Context, DieselAsync, Error, Message, Saga, Sqlx,
+    saga::State,
+    testing::{AsyncKit, Broken, Kit},
+};
+use tokio::task::block_in_place;
+
+use super::sagas::Do;
+use crate::Tick;
+
+on_each_driver!(
+    the_databases_recorded_name_makes_no_difference,
+    a_handler_that_panics_fails_the_run,
+    every_fault_is_tried_on_local_steps_and_hooks,
+);
+
+enum AnyKit<'a> {
+    Diesel(Kit<'a>),
+    DieselAsync(AsyncKit<'a, DieselAsync>),
+    Sqlx(AsyncKit<'a, Sqlx>),
+}
+
+/// Makes the same call on any kit, and waits for it.
+macro_rules! call {
+    ($kit:ident.$($call:tt)*) => {
+        match $kit {
+            AnyKit::Diesel(kit) => kit.$($call)*,
+            AnyKit::DieselAsync(kit) => wait(kit.$($call)*),
+            AnyKit::Sqlx(kit) => wait(kit.$($call)*),
+        }
+    };
+}
+
+impl<'a> AnyKit<'a> {
+    fn new(conn: &'a mut Conn, worker: AnyWorker) -> Self {
+        match (conn, worker) {
+            (Conn::Diesel(held), AnyWorker::Diesel(worker)) => {
+                Self::Diesel(Kit::new((**held).borrow_mut(), worker).unwrap())
+            }
+            (Conn::DieselAsync(held), AnyWorker::DieselAsync(worker)) => {
+                Self::DieselAsync(wait(AsyncKit::new((**held).borrow_mut(), worker)).unwrap())
+            }
+            (Conn::Sqlx(held), AnyWorker::Sqlx(worker)) => {
+                Self::Sqlx(wait(AsyncKit::new((**held).borrow_mut(), worker)).unwrap())
+            }
+            _ => unreachable!("both are of the current driver"),
+        }
+    }
+
+    fn conn(&mut self) -> Conn<'_> {
+        match self {
+            Self::Diesel(kit) => kit.conn().into(),
+            Self::DieselAsync(kit) => kit.conn().into(),
+            Self::Sqlx(kit) => kit.conn().into(),
+        }
+    }
+
+    fn try_faults(
+        &mut self,
+        start: impl Fn(&mut Conn) -> Result<String, Error>,
+        invariant: impl Fn(&mut Conn, State) -> Result<(), BoxError>,
+    ) -> Result<usize, Broken> {
+        macro_rules! in_place {
+            ($kit:ident) => {
+                wait($kit.try_faults(
+                    async |c| block_in_place(|| start(&mut c.into())),
+                    async |c, state| block_in_place(|| invariant(&mut c.into(), state)),
+                ))
+            };
+        }
+        match self {
+            Self::Diesel(kit) => kit.try_faults(|c| start(&mut c.into()), |c, state| invariant(&mut c.into(), state)),
+            Self::DieselAsync(kit) => in_place!(kit),
+            Self::Sqlx(kit) => in_place!(kit),
+        }
+    }
+}
+
+fn the_databases_recorded_name_makes_no_difference() {
+    let minute = Duration::from_secs(60);
+    let saga = Saga::<i64>::named("trip").step("a", |_| Do("a".into())).on_reply(|n, reply| *n = reply);
+    let saga = saga.timeout(minute).finish();
+    for name in ["orders", Do::SERVICE] {
+        let sandbox = Sandbox::new(name);
+        let conn = &mut sandbox.conn();
+        let kit = &mut AnyKit::new(conn, sandbox.worker().saga(&saga));
+        saga.start_on(&mut kit.conn(), 1, &0).unwrap();
+        call!(kit.advance(minute)).unwrap();
+        assert_eq!(call!(kit.sent::<Do>()).unwrap().len(), 2, "{name}: it was sent again");
+        call!(kit.reply::<Do>(&7)).unwrap();
+        let ended = saga.get_on(&mut kit.conn(), 1).unwrap();
+        assert_eq!((ended.state, ended.data), (State::Completed, 7), "{name}");
+
+        let broken = kit.try_faults(|conn| saga.start_on(conn, 2, &0), |_, _| Ok(())).unwrap_err();
+        assert!(broken.to_string().contains("the kit has no handler for do"), "{name}: {broken}");
+    }
+}
+
+fn a_handler_that_panics_fails_the_run() {
+    let sandbox = Sandbox::new("orders");
+    let conn = &mut sandbox.conn();
+    let nested_runtime = |_: Tick, _: &Context| {
+        let runtime = || tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let (outer, inner) = (runtime(), runtime());
+        outer.block_on(async { inner.block_on(async { Ok(()) }) })
+    };
+    let kit = &mut AnyKit::new(conn, sandbox.worker().external_event(nested_runtime));
+    kit.conn().enqueue(Tick(1).outgoing()).unwrap();
+    let error = call!(kit.run()).unwrap_err().to_string();
+    assert!(error.starts_with("the handler of tick panicked: Cannot start a runtime"), "{error}");
+    assert_eq!(call!(kit.errors()).unwrap().len(), 1, "the attempt is recorded all the same");
+}
+
+fn every_fault_is_tried_on_local_steps_and_hooks() {
+    let sandbox = Sandbox::new("orders");
+    sandbox.run("CREATE TABLE till (cents int); INSERT INTO till VALUES (0)");
+    let add = |conn: &mut Conn, cents: i64| conn.run(&format!("UPDATE till SET cents = cents + {cents}"));
+    let tries = |version: u16, refund: i64| {
+        let saga = Saga::<i64>::named("trip").version(version).local_any("pay", move |conn, _| Ok(add(conn, 5)?));
+        let saga = saga.undo_local_any(move |conn, _| Ok(add(conn, -refund)?)).retries(1);
+        let saga = saga.on_completed_any(move |conn, _| add(conn, 100));
+        let conn = &mut sandbox.conn();
+        AnyKit::new(conn, sandbox.worker().saga(&saga)).try_faults(
+            |conn| saga.start_on(conn, 1, &0),
+            |conn, state| {
+                let cents = if state == State::Completed { 105 } else { 0 };
+                Ok(conn.run(&format!("SELECT 1 / (cents = {cents})::int FROM till"))?)
+            },
+        )
+    };
+    assert!(tries(1, 5).unwrap() > 8);
+    let report = tries(2, 4).unwrap_err().to_string();
+    assert!(report.contains("schedule: pay has every reply dropped") && report.contains("pay: undone"), "{report}");
+    assert_eq!(sandbox.count("outbox.saga"), 0);
+}

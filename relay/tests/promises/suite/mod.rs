@@ -1,0 +1,26 @@
+//! The tests of workers, the barrier, sagas and locks. Each runs on all three drivers.
+//!
+//! `outbox_dev::drivers` explains how. A test that is named in `on_each_driver!` has no `#[test]`.
+
+mod accounts;
+mod barrier;
+mod batches;
+pub mod handlers;
+mod kit;
+mod lifecycle;
+mod locks;
+mod middleware;
+mod requests;
+pub mod sagas;
+mod signals;
+mod steps;
+mod wrapped_errors;
+
+use outbox_dev::drivers::Conn;
+use outbox_lib::{Context, Failure};
+
+use crate::Tick;
+
+fn record(conn: &mut Conn, tick: Tick, _: &Context) -> Result<(), Failure> {
+    Ok(conn.run(&format!("INSERT INTO ticks (n) VALUES ({})", tick.0))?)
+}
