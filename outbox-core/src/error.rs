@@ -17,7 +17,11 @@ pub enum Error {
     #[error("cannot decode {what}: {cause}")]
     Decode { what: String, cause: BoxError },
     #[error("the saga {saga} {key:?} cannot do that: {reason}")]
-    NotAllowed { saga: String, key: String, reason: Objection },
+    NotAllowed {
+        saga: String,
+        key: String,
+        reason: Objection,
+    },
     /// A statement that must give a row gave none.
     #[error("not found")]
     NoRow,
@@ -30,15 +34,24 @@ pub enum Error {
 
 impl Error {
     pub fn encode<E: Into<BoxError>>(what: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::Encode { what: what.into(), cause: cause.into() }
+        move |cause| Self::Encode {
+            what: what.into(),
+            cause: cause.into(),
+        }
     }
 
     pub fn decode<E: Into<BoxError>>(what: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::Decode { what: what.into(), cause: cause.into() }
+        move |cause| Self::Decode {
+            what: what.into(),
+            cause: cause.into(),
+        }
     }
 
     pub fn no_schema() -> Self {
-        Self::Schema("this database has no outbox schema: start the relay, or run `outbox-relay migrate`".into())
+        Self::Schema(
+            "this database has no outbox schema: start the relay, or run `outbox-relay migrate`"
+                .into(),
+        )
     }
 
     pub fn sqlstate(&self) -> Option<&str> {
@@ -93,7 +106,9 @@ impl ServerReport {
             // A serialization failure, a deadlock, or a lock that was not available.
             "40001" | "40P01" | "55P03" => Some(ErrorClass::Contention),
             // Read-only, out of disk or connections, shutting down or starting, or an I/O error.
-            "25006" | "53100" | "53300" | "57P01" | "57P02" | "57P03" | "58030" => Some(ErrorClass::Outage),
+            "25006" | "53100" | "53300" | "57P01" | "57P02" | "57P03" | "58030" => {
+                Some(ErrorClass::Outage)
+            }
             "OB001" => Some(ErrorClass::Fenced),
             "OB002" => Some(ErrorClass::ClaimLost),
             "OB003" => Some(ErrorClass::Locked(self.table.clone())),
@@ -106,7 +121,10 @@ impl ServerReport {
 impl From<DatabaseError> for Error {
     /// Recognises the errors that the schema raises, and those of a schema that is missing or old.
     fn from(error: DatabaseError) -> Self {
-        let Some(ServerReport { sqlstate, message, .. }) = &error.report else {
+        let Some(ServerReport {
+            sqlstate, message, ..
+        }) = &error.report
+        else {
             return Self::Database(error.into());
         };
         match sqlstate.as_str() {

@@ -74,7 +74,12 @@ row! {
 }
 
 pub async fn subscribe(conn: &mut dyn Driver, exchange: &str, pattern: &str) -> Result<(), Error> {
-    database::run(conn, "SELECT outbox.subscribe($1, $2)", &[&exchange, &pattern]).await
+    database::run(
+        conn,
+        "SELECT outbox.subscribe($1, $2)",
+        &[&exchange, &pattern],
+    )
+    .await
 }
 
 /// Says that a worker with these names is alive. Returns whether suspects wait.
@@ -102,7 +107,11 @@ pub enum Wanted {
     OneSuspect,
 }
 
-pub async fn claim(conn: &mut dyn Driver, names: &Names, wanted: Wanted) -> Result<Vec<Claimed>, Error> {
+pub async fn claim(
+    conn: &mut dyn Driver,
+    names: &Names,
+    wanted: Wanted,
+) -> Result<Vec<Claimed>, Error> {
     let (most, since, alone) = match wanted {
         Wanted::Batch { most, since } => (i32::try_from(most).unwrap_or(i32::MAX), since, false),
         Wanted::OneSuspect => (0, None, true),
@@ -119,7 +128,15 @@ pub async fn claim(conn: &mut dyn Driver, names: &Names, wanted: Wanted) -> Resu
          FROM set_config('synchronous_commit', 'off', true), outbox.check_served($7),
              outbox.claim($1, $2, make_interval(secs => $3), $4, $5, $6, protocol => 2)
          ORDER BY 1",
-        &[&names.all, &most, &CLAIM_SECONDS, &alone, &since, &names.commands, &schema::VERSION],
+        &[
+            &names.all,
+            &most,
+            &CLAIM_SECONDS,
+            &alone,
+            &since,
+            &names.commands,
+            &schema::VERSION,
+        ],
     )
     .await
 }
@@ -136,7 +153,11 @@ pub async fn postpone(conn: &mut dyn Driver, job: &Claimed, delay: Duration) -> 
 }
 
 /// Asks the barrier. Returns whether the handler should run.
-pub async fn begin_handling(conn: &mut dyn Driver, job: &Claimed, external: bool) -> Result<bool, Error> {
+pub async fn begin_handling(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    external: bool,
+) -> Result<bool, Error> {
     let begin = "SELECT outbox.begin_handling($1, $2::uuid, $3)";
     database::one(conn, begin, &[&job.id, &job.claim, &external]).await
 }
@@ -144,7 +165,11 @@ pub async fn begin_handling(conn: &mut dyn Driver, job: &Claimed, external: bool
 /// Limits the handler's waits for locks if it undoes a step that may still be answered.
 /// Returns whether it did.
 pub async fn give_way_to_answer(conn: &mut dyn Driver, job: &Claimed) -> Result<bool, Error> {
-    if job.awaited.as_ref().is_none_or(|awaited| awaited.undone_key.is_none()) {
+    if job
+        .awaited
+        .as_ref()
+        .is_none_or(|awaited| awaited.undone_key.is_none())
+    {
         return Ok(false);
     }
     let give_way = "SELECT outbox.give_way_to_answer(outbox.parse_call($1))";
@@ -152,9 +177,18 @@ pub async fn give_way_to_answer(conn: &mut dyn Driver, job: &Claimed) -> Result<
 }
 
 /// Marks a row as done. With no reply, its answer is deferred.
-pub async fn complete(conn: &mut dyn Driver, job: &Claimed, reply: Option<&[u8]>) -> Result<(), Error> {
+pub async fn complete(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    reply: Option<&[u8]>,
+) -> Result<(), Error> {
     let Some(reply) = reply else {
-        return database::run(conn, "SELECT outbox.defer($1, $2::uuid)", &[&job.id, &job.claim]).await;
+        return database::run(
+            conn,
+            "SELECT outbox.defer($1, $2::uuid)",
+            &[&job.id, &job.claim],
+        )
+        .await;
     };
     // From here to the commit, the relay may have to wait for this row. A pause must not last.
     let complete = "SELECT outbox.complete($1, $2::uuid, $3),
@@ -175,7 +209,11 @@ pub async fn refuse(conn: &mut dyn Driver, job: &Claimed, reason: &str) -> Resul
     database::run(conn, refuse, &[&job.id, &job.claim, &storable(reason)]).await
 }
 
-pub async fn wait_for_lock(conn: &mut dyn Driver, job: &Claimed, resource: &str) -> Result<(), Error> {
+pub async fn wait_for_lock(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    resource: &str,
+) -> Result<(), Error> {
     let wait = "SELECT outbox.wait_for_lock($1, $2::uuid, $3)";
     database::run(conn, wait, &[&job.id, &job.claim, &resource]).await
 }
@@ -188,7 +226,10 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    pub const NO_RETRY: Self = Self { max_attempts: Some(1), retry_base: None };
+    pub const NO_RETRY: Self = Self {
+        max_attempts: Some(1),
+        retry_base: None,
+    };
 }
 
 /// Counts an attempt.
@@ -202,14 +243,26 @@ pub async fn fail(
     database::run(
         conn,
         "SELECT outbox.fail($1, $2::uuid, $3, $4, $5, make_interval(secs => $6))",
-        &[&job.id, &job.claim, &storable(error), &reason, &policy.max_attempts, &policy.retry_base.map(seconds)],
+        &[
+            &job.id,
+            &job.claim,
+            &storable(error),
+            &reason,
+            &policy.max_attempts,
+            &policy.retry_base.map(seconds),
+        ],
     )
     .await
 }
 
 /// Gives a deferred or external command its `ok`. Returns false if it had its answer already.
 pub async fn reply_later(conn: &mut dyn Driver, token: &str, reply: &[u8]) -> Result<bool, Error> {
-    database::one(conn, "SELECT outbox.reply($1, 'ok', $2)", &[&storable(token), &reply]).await
+    database::one(
+        conn,
+        "SELECT outbox.reply($1, 'ok', $2)",
+        &[&storable(token), &reply],
+    )
+    .await
 }
 
 /// Like [`reply_later`], with a refusal.

@@ -38,11 +38,18 @@ impl Acting {
     pub async fn begin(conn: &mut dyn Driver, saga: &str, stage: &str) -> Result<Self, Error> {
         let begin = "SELECT before, outbox.act_for($1::uuid, $2)
             FROM (SELECT concat(current_setting('outbox.acting', true)) OFFSET 0) t (before)";
-        Ok(Self { before: database::one(conn, begin, &[&saga, &stage]).await? })
+        Ok(Self {
+            before: database::one(conn, begin, &[&saga, &stage]).await?,
+        })
     }
 
     /// After a failure, roll back instead.
     pub async fn end(self, conn: &mut dyn Driver) -> Result<(), Error> {
-        database::run(conn, "SELECT set_config('outbox.acting', $1, true)", &[&self.before]).await
+        database::run(
+            conn,
+            "SELECT set_config('outbox.acting', $1, true)",
+            &[&self.before],
+        )
+        .await
     }
 }

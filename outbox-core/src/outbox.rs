@@ -39,7 +39,14 @@ pub async fn enqueue(conn: &mut dyn Driver, m: NewMessage) -> Result<String, Err
         database::run(
             conn,
             "SELECT outbox.put($1, $2, $3, $4, $5, NULL, NULL, NULL, $6, true)",
-            &[&m.routing_key, &m.payload, &m.content_type, &m.exchange, &m.ordering_key, &m.id],
+            &[
+                &m.routing_key,
+                &m.payload,
+                &m.content_type,
+                &m.exchange,
+                &m.ordering_key,
+                &m.id,
+            ],
         )
         .await?;
         return Ok(m.id);
@@ -101,7 +108,9 @@ struct Batch {
 }
 
 impl Batch {
-    fn take_from(messages: &mut impl Iterator<Item = Result<NewMessage, Error>>) -> Result<Self, Error> {
+    fn take_from(
+        messages: &mut impl Iterator<Item = Result<NewMessage, Error>>,
+    ) -> Result<Self, Error> {
         let (mut batch, mut bytes) = (Self::default(), 0);
         while batch.ids.len() < BATCH_ROWS
             && bytes < BATCH_BYTES
@@ -157,7 +166,9 @@ impl NewMessage {
     /// field, and its own forms of `enqueue` have a fixed content type.
     fn check_text(&self) -> Result<(), Error> {
         if self.content_type.len() > 255 {
-            return Err(Error::Invalid("outbox: content_type is too long: shorten it to 255 bytes or fewer".into()));
+            return Err(Error::Invalid(
+                "outbox: content_type is too long: shorten it to 255 bytes or fewer".into(),
+            ));
         }
         let zero = |text: &String| text.contains('\0');
         let fields = [
@@ -171,7 +182,8 @@ impl NewMessage {
         ];
         match fields.into_iter().find(|(_, bad)| *bad) {
             Some((field, _)) => Err(Error::Invalid(format!(
-                "outbox: {field} has a zero character, which only the payload may have: remove or encode it"
+                "outbox: {field} has a zero character, which only the payload may have: \
+                 remove or encode it"
             ))),
             None => Ok(()),
         }
@@ -187,5 +199,7 @@ fn has_zero(object: &Map<String, Value>) -> bool {
             _ => false,
         }
     }
-    object.iter().any(|(name, value)| name.contains('\0') || in_value(value))
+    object
+        .iter()
+        .any(|(name, value)| name.contains('\0') || in_value(value))
 }

@@ -48,7 +48,11 @@ pub async fn reset_settings(conn: &mut dyn Driver) -> Result<(), Error> {
 
 /// Takes the messages that are due, and adds them to `sent`. Those with one of the `handled` names
 /// go to the inbox, and the others are dropped.
-pub async fn publish(conn: &mut dyn Driver, handled: &[String], sent: &mut Vec<Sent>) -> Result<(), Error> {
+pub async fn publish(
+    conn: &mut dyn Driver,
+    handled: &[String],
+    sent: &mut Vec<Sent>,
+) -> Result<(), Error> {
     let own_commands = take_own_commands(conn, handled, sent).await?;
     sent.extend(own_commands);
     let due: Vec<Sent> = database::all(
@@ -70,7 +74,11 @@ pub async fn publish(conn: &mut dyn Driver, handled: &[String], sent: &mut Vec<S
 
 /// A command to the database's own service skips the outbox. A test must see it all the same,
 /// since one database plays every service, whatever name it has recorded.
-async fn take_own_commands(conn: &mut dyn Driver, handled: &[String], sent: &[Sent]) -> Result<Vec<Sent>, Error> {
+async fn take_own_commands(
+    conn: &mut dyn Driver,
+    handled: &[String],
+    sent: &[Sent],
+) -> Result<Vec<Sent>, Error> {
     let known_ids = Vec::from_iter(sent.iter().map(|message| message.id.as_str()));
     let known_names = Vec::from_iter(sent.iter().map(|message| message.name.as_str()));
     database::all(
@@ -116,14 +124,20 @@ async fn deliver(conn: &mut dyn Driver, message: &Sent, is_handled: bool) -> Res
 }
 
 /// Answers a saga's command in its participant's place.
-pub async fn answer(conn: &mut dyn Driver, call: &str, outcome: &str, body: &[u8]) -> Result<(), Error> {
+pub async fn answer(
+    conn: &mut dyn Driver,
+    call: &str,
+    outcome: &str,
+    body: &[u8],
+) -> Result<(), Error> {
     let post = "SELECT outbox.post_reply(outbox.parse_call($1), $2, $3)";
     database::run(conn, post, &[&call, &outcome, &body]).await
 }
 
 /// The errors of handlers that have failed and not yet succeeded, and of all dead letters.
 pub async fn errors(conn: &mut dyn Driver) -> Result<Vec<String>, Error> {
-    let errors = "SELECT name || ': ' || error FROM outbox.inbox WHERE error IS NOT NULL AND NOT dead
+    let errors =
+        "SELECT name || ': ' || error FROM outbox.inbox WHERE error IS NOT NULL AND NOT dead
         UNION ALL SELECT name || ': ' || error FROM outbox.dead_letter";
     database::all(conn, errors, &[]).await
 }
@@ -132,8 +146,11 @@ pub async fn errors(conn: &mut dyn Driver) -> Result<Vec<String>, Error> {
 pub async fn fire_deadline(conn: &mut dyn Driver) -> Result<bool, Error> {
     let earliest = "SELECT saga_id::text, step, deadline FROM outbox.saga_call c
         WHERE deadline <= clock_timestamp() AND NOT outbox.is_held(c) ORDER BY deadline LIMIT 1";
-    let due: Option<(String, String, DateTime<Utc>)> = database::optional(conn, earliest, &[]).await?;
-    let Some((saga, step, deadline)) = due else { return Ok(false) };
+    let due: Option<(String, String, DateTime<Utc>)> =
+        database::optional(conn, earliest, &[]).await?;
+    let Some((saga, step, deadline)) = due else {
+        return Ok(false);
+    };
     operate::fire(conn, &saga, &step, deadline).await?;
     Ok(true)
 }

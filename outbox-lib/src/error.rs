@@ -162,9 +162,18 @@ impl From<CoreError> for Error {
             CoreError::NoConnection(error) => Self::from_driver(error),
             CoreError::Database(error) => match error.report {
                 // `outbox.raise_locked` names the lock in these fields.
-                Some(ServerReport { sqlstate, table, column, constraint, .. }) if sqlstate == "OB003" => {
-                    Self::Locked { resource: table, saga: column, saga_id: constraint }.noted()
+                Some(ServerReport {
+                    sqlstate,
+                    table,
+                    column,
+                    constraint,
+                    ..
+                }) if sqlstate == "OB003" => Self::Locked {
+                    resource: table,
+                    saga: column,
+                    saga_id: constraint,
                 }
+                .noted(),
                 _ => Self::from_driver(error.original).noted(),
             },
         }
@@ -192,7 +201,9 @@ impl From<sqlx::Error> for Error {
 }
 
 /// An error, and then each of its sources.
-pub(crate) fn chain<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+pub(crate) fn chain<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
     std::iter::successors(Some(error), |error| (*error).source())
 }
 

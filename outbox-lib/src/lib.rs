@@ -11,7 +11,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `diesel` (default) | the blocking API, on diesel and r2d2. It links libpq, and needs no tokio |
+//! | `diesel` (default) | the blocking API, on diesel and r2d2, with libpq and no tokio |
 //! | `sqlx` | the async API on sqlx |
 //! | `diesel-async` | the async API on diesel-async, with deadpool or bb8 |
 //! | `opentelemetry` | W3C trace context, from the sender's span to the handler's |
@@ -20,7 +20,10 @@
 //! messages needs no feature.
 #![warn(missing_docs, missing_debug_implementations, unnameable_types)]
 // With no driver, nothing can start a worker.
-#![cfg_attr(not(any(feature = "diesel", feature = "diesel-async", feature = "sqlx")), allow(dead_code))]
+#![cfg_attr(
+    not(any(feature = "diesel", feature = "diesel-async", feature = "sqlx")),
+    allow(dead_code)
+)]
 
 pub mod drivers;
 mod error;

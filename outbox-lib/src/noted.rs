@@ -45,7 +45,10 @@ impl Notes {
 
     /// The class of the newest error that `text` quotes.
     pub fn quoted_in(&self, text: &str) -> Option<ErrorClass> {
-        self.0.iter().find(|(_, noted)| text.contains(noted)).map(|(class, _)| class.clone())
+        self.0
+            .iter()
+            .find(|(_, noted)| text.contains(noted))
+            .map(|(class, _)| class.clone())
     }
 }
 
@@ -66,6 +69,9 @@ mod tests {
             notes.during(work).await;
             ["full", "down"].map(|text| notes.quoted_in(text).is_some())
         };
-        assert_eq!(block_on(zip(handler("full"), handler("down"))), ([true, false], [false, true]));
+        assert_eq!(
+            block_on(zip(handler("full"), handler("down"))),
+            ([true, false], [false, true])
+        );
     }
 }

@@ -18,12 +18,17 @@ use crate::{AsyncLink, Error};
 /// outbox_lib::migrate_async(&mut pool.acquire().await?, Some("orders")).await?;
 /// # Ok(()) }
 /// ```
-pub async fn migrate_async<D>(conn: &mut impl AsyncLink<D>, service: Option<&str>) -> Result<String, Error> {
+pub async fn migrate_async<D>(
+    conn: &mut impl AsyncLink<D>,
+    service: Option<&str>,
+) -> Result<String, Error> {
     Ok(schema::migrate(&mut *conn.driver(), service).await?)
 }
 
 /// [`migrate_async`], on a blocking connection.
 #[cfg(feature = "diesel")]
 pub fn migrate(conn: &mut diesel::PgConnection, service: Option<&str>) -> Result<String, Error> {
-    Ok(crate::drivers::blocking(conn, async |conn| schema::migrate(conn, service).await)?)
+    Ok(crate::drivers::blocking(conn, async |conn| {
+        schema::migrate(conn, service).await
+    })?)
 }

@@ -3,30 +3,62 @@
 /// What is wrong, and the next step. `ID` stands for a saga's id.
 pub fn about(reason: &str) -> (&'static str, &'static str) {
     match reason {
-        "no_relay" => ("No relay is active, so nothing moves", "start `outbox-relay run`"),
+        "no_relay" => (
+            "No relay is active, so nothing moves",
+            "start `outbox-relay run`",
+        ),
         "broker_unreachable" => ("The relay cannot reach RabbitMQ", "outbox-relay doctor"),
         "name_in_use" => (
-            "Another consumer has the service's queue, so this relay does not consume, publish or fire timers",
-            "stop the other database's relay; or, if this database is the copy, give it its own AMQP_URL",
+            "Another consumer has the service's queue, so this relay does not consume, publish or \
+             fire timers",
+            "stop the other database's relay; or, if this database is the copy, give it its own \
+             AMQP_URL",
         ),
-        "outdated_worker" => ("Messages wait for a worker that the schema no longer serves", "upgrade the service"),
-        "old_outbox" => ("Messages have waited long to be published", "outbox-relay doctor"),
-        "old_inbox" => {
-            ("Messages have waited long for a worker", "check that the service runs, then outbox-relay doctor")
-        }
-        "dead_letters" => ("Dead letters wait for a person", "outbox-relay dead summary"),
-        "stuck_sagas" => ("Stuck sagas wait for a person", "outbox-relay saga list --state stuck"),
-        "old_lock" => ("A saga has held a lock for over 15 minutes", "outbox-relay lock list"),
-        "unserved_plan" => ("Unfinished sagas have no live worker", "start a worker that registers that version"),
-        "webhook_failing" => {
-            ("Alerts do not get through to the webhook", "check OUTBOX_ALERT_URL; the relay's log has the error")
-        }
+        "outdated_worker" => (
+            "Messages wait for a worker that the schema no longer serves",
+            "upgrade the service",
+        ),
+        "old_outbox" => (
+            "Messages have waited long to be published",
+            "outbox-relay doctor",
+        ),
+        "old_inbox" => (
+            "Messages have waited long for a worker",
+            "check that the service runs, then outbox-relay doctor",
+        ),
+        "dead_letters" => (
+            "Dead letters wait for a person",
+            "outbox-relay dead summary",
+        ),
+        "stuck_sagas" => (
+            "Stuck sagas wait for a person",
+            "outbox-relay saga list --state stuck",
+        ),
+        "old_lock" => (
+            "A saga has held a lock for over 15 minutes",
+            "outbox-relay lock list",
+        ),
+        "unserved_plan" => (
+            "Unfinished sagas have no live worker",
+            "start a worker that registers that version",
+        ),
+        "webhook_failing" => (
+            "Alerts do not get through to the webhook",
+            "check OUTBOX_ALERT_URL; the relay's log has the error",
+        ),
         "saga_stuck" => ("Sagas got stuck", "outbox-relay saga show ID"),
-        "saga_delayed" => ("Sagas are held up by an unsent command or an unread reply", "outbox-relay status"),
-        "saga_contradicted" => ("A reply contradicts what a person resolved", "outbox-relay saga show ID"),
-        "late_success" => {
-            ("A step succeeded after it was undone or refused", "check that its effect has been reversed")
-        }
+        "saga_delayed" => (
+            "Sagas are held up by an unsent command or an unread reply",
+            "outbox-relay status",
+        ),
+        "saga_contradicted" => (
+            "A reply contradicts what a person resolved",
+            "outbox-relay saga show ID",
+        ),
+        "late_success" => (
+            "A step succeeded after it was undone or refused",
+            "check that its effect has been reversed",
+        ),
         _ => ("Messages became dead letters", "outbox-relay dead summary"),
     }
 }

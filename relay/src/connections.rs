@@ -35,13 +35,16 @@ impl Connections {
     pub fn database(&self) -> Result<database::Address> {
         let url = secret("DATABASE_URL", &self.database_url, &self.database_url_file)?;
         database::Address::parse(&url.context(
-            "DATABASE_URL is not set: give the service's database, as in postgres://user:password@host/name",
+            "DATABASE_URL is not set: give the service's database, as in \
+             postgres://user:password@host/name",
         )?)
     }
 
     pub fn broker(&self) -> Result<amqp::Addresses> {
         let url = secret("AMQP_URL", &self.amqp_url, &self.amqp_url_file)?;
-        amqp::Addresses::parse(&url.context("AMQP_URL is not set: give the broker, as in amqp://user:password@host")?)
+        amqp::Addresses::parse(
+            &url.context("AMQP_URL is not set: give the broker, as in amqp://user:password@host")?,
+        )
     }
 
     pub fn has_database(&self) -> bool {

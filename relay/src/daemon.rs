@@ -52,7 +52,9 @@ impl Config {
 
 /// Runs `work` on this thread, with a runtime to itself.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let ended = tokio::task::LocalSet::new().block_on(&runtime, work);
     // A thread may be stuck on a frozen connection.
     runtime.shutdown_background();
@@ -61,7 +63,13 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 
 /// Call it under [`block_on`].
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
-    let Config { address, addresses, service, settings, listen_by_default } = config;
+    let Config {
+        address,
+        addresses,
+        service,
+        settings,
+        listen_by_default,
+    } = config;
     let webhook = settings.webhook()?;
     let mut shutdown = std::pin::pin!(shutdown);
     let observed = observe::serve(settings.http.as_deref(), listen_by_default, &address).await?;
@@ -69,7 +77,10 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
         service = prepare(&address, service, settings.no_migrate) => service?,
         () = &mut shutdown => return Ok(()),
     };
-    let broker = Rc::new(Broker::new(addresses, Topology::new(&service, &settings.layout)?));
+    let broker = Rc::new(Broker::new(
+        addresses,
+        Topology::new(&service, &settings.layout)?,
+    ));
     let relay = Rc::new(Shared {
         settings,
         address,
@@ -80,12 +91,18 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
     observed.service.get_or_init(|| service);
-    relay.health.watch("lease", serve_terms(&relay, shutdown)).await?;
+    relay
+        .health
+        .watch("lease", serve_terms(&relay, shutdown))
+        .await?;
     info!("stopped");
     Ok(())
 }
 
-async fn serve_terms(relay: &Rc<Shared>, mut shutdown: impl Future<Output = ()> + Unpin) -> Result<()> {
+async fn serve_terms(
+    relay: &Rc<Shared>,
+    mut shutdown: impl Future<Output = ()> + Unpin,
+) -> Result<()> {
     let mut lease = Lease::new(&relay.address);
     let mut had_the_name = false;
     loop {
@@ -102,15 +119,17 @@ async fn serve_terms(relay: &Rc<Shared>, mut shutdown: impl Future<Output = ()> 
             _ = duties.join_next() => {}
             () = &mut shutdown => {
                 term.stopping.send_replace(true);
+                let all_ended = async { while duties.join_next().await.is_some() {} };
                 select! {
-                    _ = timeout(STOP_DEADLINE, async { while duties.join_next().await.is_some() {} }) => {}
+                    _ = timeout(STOP_DEADLINE, all_ended) => {}
                     () = lease.keep() => {}
                 }
                 break;
             }
         }
         duties.shutdown().await;
-        had_the_name = *term.ownership.borrow() == Ownership::Ours && !relay.settings.layout.publish_only;
+        had_the_name =
+            *term.ownership.borrow() == Ownership::Ours && !relay.settings.layout.publish_only;
     }
     // If this fails, the lease runs out by itself.
     drop(timeout(Duration::from_secs(1), lease.release()).await);
@@ -128,7 +147,9 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
             checked => checked,
         });
         match prepared.await {
-            Err(error) if !error.is::<Error>() || class_of(&error).is_some() => sleep(retry.after(&error)).await,
+            Err(error) if !error.is::<Error>() || class_of(&error).is_some() => {
+                sleep(retry.after(&error)).await
+            }
             outcome => return outcome,
         }
     }
@@ -149,7 +170,9 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
                 probe.spawn_local(async move { publisher.connect().await.is_ok() });
             }
         }
-        let has_broker = probe.try_join_next().is_some_and(|reached| reached.unwrap_or(false));
+        let has_broker = probe
+            .try_join_next()
+            .is_some_and(|reached| reached.unwrap_or(false));
         match try_term(relay, lease, has_broker).await {
             Ok(Some(term)) => return Ok(Rc::new(term)),
             Ok(None) => {
@@ -173,18 +196,33 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
 }
 
 async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Result<Option<Term>> {
-    let Some(fence) = lease.acquire(has_broker).await? else { return Ok(None) };
+    let Some(fence) = lease.acquire(has_broker).await? else {
+        return Ok(None);
+    };
     let chores = Database::new(&relay.address);
-    let settings::Run { max_attempts, retry_base, max_payload, alert_age, .. } = relay.settings;
+    let settings::Run {
+        max_attempts,
+        retry_base,
+        max_payload,
+        alert_age,
+        ..
+    } = relay.settings;
     let queue = relay.broker.topology.queue.clone();
-    let record = "UPDATE outbox.service SET queue = $1, max_attempts = $2, retry_base = make_interval(secs => $3), max_payload = $4,
+    let record = "UPDATE outbox.service SET queue = $1, max_attempts = $2,
+         retry_base = make_interval(secs => $3), max_payload = $4,
         alert_age = make_interval(secs => $5)";
     chores
         .call(move |conn| {
             sql::run(
                 conn,
                 record,
-                &[&queue, &max_attempts, &sql::seconds(retry_base), &max_payload, &sql::seconds(alert_age)],
+                &[
+                    &queue,
+                    &max_attempts,
+                    &sql::seconds(retry_base),
+                    &max_payload,
+                    &sql::seconds(alert_age),
+                ],
             )
         })
         .await?;
@@ -226,7 +264,10 @@ async fn supervise(name: &'static str, term: Rc<Term>, duty: impl AsyncFn(&Term)
     let mut retry = Retry::new(name);
     while let Err(error) = term.relay.health.watch(name, duty(&term)).await {
         let pause = retry.after(&error);
-        if error.is::<Abandoned>() || class_of(&error) == Some(ErrorClass::Fenced) || !term.rest(pause).await {
+        if error.is::<Abandoned>()
+            || class_of(&error) == Some(ErrorClass::Fenced)
+            || !term.rest(pause).await
+        {
             return;
         }
     }

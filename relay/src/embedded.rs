@@ -15,7 +15,7 @@ use crate::{
 /// A relay that runs inside this process. It does all that `outbox-relay run` does.
 ///
 /// ```no_run
-/// # async fn example(database_url: &str, amqp_url: &str) -> Result<(), Box<dyn std::error::Error>> {
+/// # async fn example(database_url: &str, amqp_url: &str) -> anyhow::Result<()> {
 /// let shutdown = tokio_util::sync::CancellationToken::new();
 /// let relay = outbox_relay::Relay::new(database_url, amqp_url).set("OUTBOX_SERVICE", "orders");
 /// let relay = tokio::spawn(relay.run_until(shutdown.clone().cancelled_owned()));
@@ -56,14 +56,21 @@ impl Relay {
     ///
     /// It connects to the database through libpq, with a few connections of its own.
     pub fn new(database_url: &str, amqp_url: &str) -> Self {
-        Self { settings: BTreeMap::new(), reads_environment: false }
-            .set("DATABASE_URL", database_url)
-            .set("AMQP_URL", amqp_url)
+        Self {
+            settings: BTreeMap::new(),
+            reads_environment: false,
+        }
+        .set("DATABASE_URL", database_url)
+        .set("AMQP_URL", amqp_url)
     }
 
-    /// A relay that reads the environment as the sidecar does, `DATABASE_URL` and `AMQP_URL` included.
+    /// A relay that reads the environment as the sidecar does, `DATABASE_URL` and `AMQP_URL`
+    /// included.
     pub fn from_env() -> Self {
-        Self { settings: BTreeMap::new(), reads_environment: true }
+        Self {
+            settings: BTreeMap::new(),
+            reads_environment: true,
+        }
     }
 
     /// Sets one of the sidecar's settings, by the name of its environment variable.
@@ -81,7 +88,9 @@ impl Relay {
     /// It waits out any outage. It fails on a wrong setting, and when a newer release migrates the
     /// schema and that no longer serves this relay.
     pub async fn run_until(self, shutdown: impl Future) -> Result<(), Error> {
-        self.run(shutdown).await.map_err(|error| Error(format!("{error:#}")))
+        self.run(shutdown)
+            .await
+            .map_err(|error| Error(format!("{error:#}")))
     }
 
     async fn run(self, shutdown: impl Future) -> Result<()> {
@@ -89,9 +98,13 @@ impl Relay {
         let (stop, stopped) = oneshot::channel::<()>();
         let (report, mut result) = oneshot::channel();
         // On the application's runtime, a task that blocks could cost the relay its lease.
-        thread::Builder::new().name("outbox-relay".into()).spawn(move || {
-            drop(report.send(daemon::block_on(daemon::run(config, async { drop(stopped.await) }))));
-        })?;
+        thread::Builder::new()
+            .name("outbox-relay".into())
+            .spawn(move || {
+                drop(report.send(daemon::block_on(daemon::run(config, async {
+                    drop(stopped.await)
+                }))));
+            })?;
         let ended = select! {
             ended = &mut result => ended,
             _ = shutdown => {
@@ -107,9 +120,16 @@ impl Relay {
         let mut command = Settings::command().no_binary_name(true);
         let mut arguments = Vec::new();
         for (name, value) in &self.settings {
-            let is_named = |arg: &&Arg| arg.get_env().is_some_and(|variable| variable == name.as_str());
-            let flag = command.get_arguments().find(is_named).and_then(Arg::get_long);
-            let flag = flag.with_context(|| format!("{name} is not a setting of the embedded relay"))?;
+            let is_named = |arg: &&Arg| {
+                arg.get_env()
+                    .is_some_and(|variable| variable == name.as_str())
+            };
+            let flag = command
+                .get_arguments()
+                .find(is_named)
+                .and_then(Arg::get_long);
+            let flag =
+                flag.with_context(|| format!("{name} is not a setting of the embedded relay"))?;
             // As in the environment, an empty value counts as none.
             arguments.extend((!value.is_empty()).then(|| format!("--{flag}={value}")));
         }
@@ -120,22 +140,40 @@ impl Relay {
 
     fn adapt(&self, arg: Arg) -> Arg {
         // A switch takes a value here, as it does in the environment.
-        let arg = if arg.get_action().takes_values() { arg } else { arg.num_args(0..=1) };
-        if self.reads_environment { arg } else { arg.env(Resettable::Reset) }
+        let arg = if arg.get_action().takes_values() {
+            arg
+        } else {
+            arg.num_args(0..=1)
+        };
+        if self.reads_environment {
+            arg
+        } else {
+            arg.env(Resettable::Reset)
+        }
     }
 }
 
 fn parse(command: Command, arguments: Vec<String>) -> Result<Settings> {
-    let parsed = command.try_get_matches_from(arguments).and_then(|matches| Settings::from_arg_matches(&matches));
+    let parsed = command
+        .try_get_matches_from(arguments)
+        .and_then(|matches| Settings::from_arg_matches(&matches));
     parsed.map_err(|error| {
         let text = parser::describe(&error, &Settings::command());
-        anyhow!("{}", text.lines().next().unwrap_or_default().trim_start_matches("error: "))
+        anyhow!(
+            "{}",
+            text.lines()
+                .next()
+                .unwrap_or_default()
+                .trim_start_matches("error: ")
+        )
     })
 }
 
 /// It leaves out the values, which may hold passwords.
 impl fmt::Debug for Relay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Relay").field("settings", &self.settings.keys()).finish_non_exhaustive()
+        f.debug_struct("Relay")
+            .field("settings", &self.settings.keys())
+            .finish_non_exhaustive()
     }
 }

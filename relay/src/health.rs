@@ -39,7 +39,11 @@ impl Health {
     }
 
     pub fn wedged(&self) -> Vec<&'static str> {
-        self.beats().iter().filter(|(_, last)| last.elapsed() > WEDGED_AFTER).map(|(name, _)| *name).collect()
+        self.beats()
+            .iter()
+            .filter(|(_, last)| last.elapsed() > WEDGED_AFTER)
+            .map(|(name, _)| *name)
+            .collect()
     }
 
     fn beats(&self) -> MutexGuard<'_, HashMap<&'static str, Instant>> {
@@ -62,10 +66,14 @@ mod tests {
                 beat();
             }
         };
+        let check = async {
+            sleep(WEDGED_AFTER * 2).await;
+            assert_eq!(health.wedged(), ["stuck"]);
+        };
         tokio::select! {
             () = health.watch("turning", turning) => {}
             () = health.watch("stuck", std::future::pending()) => {}
-            () = async { sleep(WEDGED_AFTER * 2).await; assert_eq!(health.wedged(), ["stuck"]) } => {}
+            () = check => {}
         }
         assert!(health.wedged().is_empty());
     }

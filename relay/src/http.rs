@@ -10,11 +10,18 @@ pub fn get(url: &str) -> Result<(u16, String)> {
 }
 
 pub fn post_json(url: &str, body: &str) -> Result<(u16, String)> {
-    finish(agent().post(url).content_type("application/json").send(body))
+    finish(
+        agent()
+            .post(url)
+            .content_type("application/json")
+            .send(body),
+    )
 }
 
 fn agent() -> Agent {
-    let tls = tls::TlsConfig::builder().root_certs(tls::RootCerts::PlatformVerifier).build();
+    let tls = tls::TlsConfig::builder()
+        .root_certs(tls::RootCerts::PlatformVerifier)
+        .build();
     Agent::config_builder()
         .timeout_global(Some(Duration::from_secs(10)))
         .max_redirects(0)
@@ -26,8 +33,13 @@ fn agent() -> Agent {
 
 fn finish(response: Result<Response<Body>, ureq::Error>) -> Result<(u16, String)> {
     let mut response = response.map_err(|error| match error {
-        ureq::Error::BadUri(_) | ureq::Error::RequireHttpsOnly(_) => anyhow!("the URL cannot be used"),
+        ureq::Error::BadUri(_) | ureq::Error::RequireHttpsOnly(_) => {
+            anyhow!("the URL cannot be used")
+        }
         error => anyhow!(error.to_string()),
     })?;
-    Ok((response.status().as_u16(), response.body_mut().read_to_string().unwrap_or_default()))
+    Ok((
+        response.status().as_u16(),
+        response.body_mut().read_to_string().unwrap_or_default(),
+    ))
 }

@@ -22,13 +22,19 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(address: &Address) -> Self {
-        Self { database: Database::with_deadline(address, Duration::from_secs(3)), fence: -1 }
+        Self {
+            database: Database::with_deadline(address, Duration::from_secs(3)),
+            fence: -1,
+        }
     }
 
     /// Whether the active relay has been without the broker for a while.
     pub async fn holder_is_cut_off(&self) -> Result<bool> {
-        let cut_off = "SELECT (broker_lost_at < now() - interval '2 seconds') IS TRUE FROM outbox.lease";
-        self.database.call(|conn| sql::one(conn, cut_off, &[])).await
+        let cut_off =
+            "SELECT (broker_lost_at < now() - interval '2 seconds') IS TRUE FROM outbox.lease";
+        self.database
+            .call(|conn| sql::one(conn, cut_off, &[]))
+            .await
     }
 
     /// Returns a new fence, if the lease was free or still this relay's. A relay that `has_broker`
@@ -38,7 +44,13 @@ impl Lease {
         let take = "SELECT outbox.take_lease($1, $2, make_interval(secs => $3), $4)";
         let fence: Option<i64> = self
             .database
-            .call(move |conn| sql::one(conn, take, &[&schema::VERSION, &last, &LENGTH_SECONDS, &has_broker]))
+            .call(move |conn| {
+                sql::one(
+                    conn,
+                    take,
+                    &[&schema::VERSION, &last, &LENGTH_SECONDS, &has_broker],
+                )
+            })
             .await?;
         self.fence = fence.unwrap_or(last);
         Ok(fence)
@@ -49,11 +61,18 @@ impl Lease {
         let mut renewed = Instant::now();
         loop {
             sleep(RENEW_EVERY).await;
-            match timeout_at(renewed.max(Instant::now() - RENEW_EVERY * 4) + GIVE_UP_AFTER, self.extend(LENGTH_SECONDS))
-                .await
+            match timeout_at(
+                renewed.max(Instant::now() - RENEW_EVERY * 4) + GIVE_UP_AFTER,
+                self.extend(LENGTH_SECONDS),
+            )
+            .await
             {
                 Ok(Ok(true)) => renewed = Instant::now(),
-                Ok(Err(error)) if matches!(error.downcast_ref(), Some(outbox_core::Error::Schema(_))) => return,
+                Ok(Err(error))
+                    if matches!(error.downcast_ref(), Some(outbox_core::Error::Schema(_))) =>
+                {
+                    return;
+                }
                 Ok(Err(_)) if renewed.elapsed() < GIVE_UP_AFTER => {}
                 _ => return,
             }
@@ -68,7 +87,9 @@ impl Lease {
     async fn extend(&self, seconds: f64) -> Result<bool> {
         let fence = self.fence;
         let renew = "SELECT outbox.renew_lease($1, $2, make_interval(secs => $3))";
-        self.database.call(move |conn| sql::one(conn, renew, &[&schema::VERSION, &fence, &seconds])).await
+        self.database
+            .call(move |conn| sql::one(conn, renew, &[&schema::VERSION, &fence, &seconds]))
+            .await
     }
 
     /// Fails if a newer release has migrated the schema, and that no longer serves this relay.
@@ -83,7 +104,12 @@ impl Lease {
 
 /// Records whether the active relay reaches the broker, for standbys, `status` and alerts.
 pub async fn report_broker(database: &Database, fence: i64, error: Option<String>) -> Result<()> {
-    let report = "UPDATE outbox.lease SET broker_error = $2, broker_lost_at = CASE WHEN $2 IS NOT NULL THEN coalesce(broker_lost_at, now()) END
+    let report =
+        "UPDATE outbox.lease SET broker_error = $2, broker_lost_at = CASE WHEN $2 IS NOT NULL
+         THEN coalesce(broker_lost_at, now()) END
         WHERE fence = $1 AND broker_error IS DISTINCT FROM $2";
-    database.call(move |conn| sql::run(conn, report, &[&fence, &error])).await.map(drop)
+    database
+        .call(move |conn| sql::run(conn, report, &[&fence, &error]))
+        .await
+        .map(drop)
 }

@@ -14,13 +14,22 @@ pub struct Retry {
 
 impl Retry {
     pub fn new(duty: &'static str) -> Self {
-        Self { duty, since: Instant::now(), last: Instant::now(), logged: None }
+        Self {
+            duty,
+            since: Instant::now(),
+            last: Instant::now(),
+            logged: None,
+        }
     }
 
     /// Logs the error, unless it just did, and returns how long to wait.
     pub fn after(&mut self, error: &anyhow::Error) -> Duration {
         let error = format!("{error:#}");
-        if self.logged.as_ref().is_none_or(|(at, text)| *text != error || at.elapsed() > Duration::from_secs(30)) {
+        if self
+            .logged
+            .as_ref()
+            .is_none_or(|(at, text)| *text != error || at.elapsed() > Duration::from_secs(30))
+        {
             warn!(duty = self.duty, error, "trying again");
             self.logged = Some((Instant::now(), error));
         }

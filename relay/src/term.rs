@@ -46,14 +46,20 @@ impl Term {
     }
 
     pub async fn stopped(&self) {
-        drop(self.stopping.subscribe().wait_for(|stopping| *stopping).await);
+        drop(
+            self.stopping
+                .subscribe()
+                .wait_for(|stopping| *stopping)
+                .await,
+        );
     }
 
     /// Waits until this database has the service's name, or for any other state that is `enough`.
     /// Returns whether to go on.
     pub async fn wait_for_ownership(&self, enough: &[Ownership]) -> bool {
         let mut ownership = self.ownership.subscribe();
-        let is_enough = |ownership: &Ownership| *ownership == Ownership::Ours || enough.contains(ownership);
+        let is_enough =
+            |ownership: &Ownership| *ownership == Ownership::Ours || enough.contains(ownership);
         while !self.is_stopping() {
             health::beat();
             select! {

@@ -10,8 +10,13 @@ pub struct Webhook(String);
 
 impl Webhook {
     pub fn new(url: &str) -> Result<Self> {
-        let url = url::Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        Ok(Self(url.context("OUTBOX_ALERT_URL is not a URL: write it as https://host/path")?.into()))
+        let url = url::Url::parse(url)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
+        Ok(Self(
+            url.context("OUTBOX_ALERT_URL is not a URL: write it as https://host/path")?
+                .into(),
+        ))
     }
 
     pub async fn post(&self, body: Value) -> Result<()> {
@@ -19,7 +24,10 @@ impl Webhook {
         let (status, _) = task::spawn_blocking(move || http::post_json(&url, &body.to_string()))
             .await?
             .context("the alert webhook failed")?;
-        ensure!((200..300).contains(&status), "the alert webhook answered {status}");
+        ensure!(
+            (200..300).contains(&status),
+            "the alert webhook answered {status}"
+        );
         Ok(())
     }
 }

@@ -13,7 +13,11 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
-    tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().expect("a runtime")
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .expect("a runtime")
 });
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -43,8 +47,13 @@ impl Client {
         let connect = async {
             let connection = Connection::connect(url, ConnectionProperties::default()).await?;
             let channel = connection.create_channel().await?;
-            channel.confirm_select(ConfirmSelectOptions::default()).await?;
-            Ok(Self { channel, _connection: connection })
+            channel
+                .confirm_select(ConfirmSelectOptions::default())
+                .await?;
+            Ok(Self {
+                channel,
+                _connection: connection,
+            })
         };
         // A node that crashes meanwhile may never answer.
         block_on(async { tokio::time::timeout(Duration::from_secs(20), connect).await? })
@@ -56,15 +65,25 @@ impl Client {
 
     #[track_caller]
     pub fn queue_with(&self, name: &str, arguments: FieldTable) -> &Self {
-        let durable = QueueDeclareOptions { durable: true, ..Default::default() };
-        block_on(self.channel.queue_declare(name.into(), durable, arguments)).expect("to declare a queue");
+        let durable = QueueDeclareOptions {
+            durable: true,
+            ..Default::default()
+        };
+        block_on(self.channel.queue_declare(name.into(), durable, arguments))
+            .expect("to declare a queue");
         self
     }
 
     pub fn exchange(&self, name: &str, kind: ExchangeKind) -> &Self {
-        let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
-        block_on(self.channel.exchange_declare(name.into(), kind, durable, FieldTable::default()))
-            .expect("to declare an exchange");
+        let durable = ExchangeDeclareOptions {
+            durable: true,
+            ..Default::default()
+        };
+        block_on(
+            self.channel
+                .exchange_declare(name.into(), kind, durable, FieldTable::default()),
+        )
+        .expect("to declare an exchange");
         self
     }
 
@@ -82,34 +101,67 @@ impl Client {
 
     /// Declares a queue that gets the events which match.
     pub fn listen(&self, queue: &str, pattern: &str) -> &Self {
-        self.exchange("outbox.events", ExchangeKind::Topic).queue(queue).bind(queue, "outbox.events", pattern)
+        self.exchange("outbox.events", ExchangeKind::Topic)
+            .queue(queue)
+            .bind(queue, "outbox.events", pattern)
     }
 
     pub fn delete_queue(&self, name: &str) {
-        block_on(self.channel.queue_delete(name.into(), QueueDeleteOptions::default())).expect("to delete a queue");
+        block_on(
+            self.channel
+                .queue_delete(name.into(), QueueDeleteOptions::default()),
+        )
+        .expect("to delete a queue");
     }
 
     /// How many messages are ready.
     pub fn depth(&self, queue: &str) -> u32 {
-        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        block_on(self.channel.queue_declare(queue.into(), passive, FieldTable::default()))
-            .expect("the queue to exist")
-            .message_count()
+        let passive = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        block_on(
+            self.channel
+                .queue_declare(queue.into(), passive, FieldTable::default()),
+        )
+        .expect("the queue to exist")
+        .message_count()
     }
 
     /// Returns whether a queue took it.
-    pub fn publish(&self, exchange: &str, routing_key: &str, properties: BasicProperties, body: &[u8]) -> bool {
-        let mandatory = BasicPublishOptions { mandatory: true, immediate: false };
+    pub fn publish(
+        &self,
+        exchange: &str,
+        routing_key: &str,
+        properties: BasicProperties,
+        body: &[u8],
+    ) -> bool {
+        let mandatory = BasicPublishOptions {
+            mandatory: true,
+            immediate: false,
+        };
         let confirm = block_on(async {
-            self.channel.basic_publish(exchange.into(), routing_key.into(), mandatory, body, properties).await?.await
+            self.channel
+                .basic_publish(
+                    exchange.into(),
+                    routing_key.into(),
+                    mandatory,
+                    body,
+                    properties,
+                )
+                .await?
+                .await
         });
         confirm.expect("to publish") == lapin::Confirmation::Ack(None)
     }
 
     /// Takes the next message, if there is one.
     pub fn try_get(&self, queue: &str) -> Option<Received> {
-        let got =
-            block_on(self.channel.basic_get(queue.into(), BasicGetOptions { no_ack: true })).expect("to get a message");
+        let got = block_on(
+            self.channel
+                .basic_get(queue.into(), BasicGetOptions { no_ack: true }),
+        )
+        .expect("to get a message");
         got.map(|message| Received(message.delivery))
     }
 
@@ -122,20 +174,41 @@ impl Client {
     #[track_caller]
     pub fn reject_next(&self, queue: &str) -> Received {
         let message = crate::wait_for(&format!("a message in {queue}"), || {
-            block_on(self.channel.basic_get(queue.into(), BasicGetOptions::default())).expect("to get")
+            block_on(
+                self.channel
+                    .basic_get(queue.into(), BasicGetOptions::default()),
+            )
+            .expect("to get")
         });
         block_on(message.reject(BasicRejectOptions { requeue: false })).expect("to reject");
         Received(message.delivery)
     }
 
     /// Takes all that arrives, until the queue has been silent for `patience`.
-    pub fn stream(&self, queue: &str, patience: Duration) -> impl Iterator<Item = Received> + use<> {
-        let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
-        let mut consumer =
-            block_on(self.channel.basic_consume(queue.into(), "".into(), options, FieldTable::default()))
-                .expect("to consume");
+    pub fn stream(
+        &self,
+        queue: &str,
+        patience: Duration,
+    ) -> impl Iterator<Item = Received> + use<> {
+        let options = BasicConsumeOptions {
+            no_ack: true,
+            ..Default::default()
+        };
+        let mut consumer = block_on(self.channel.basic_consume(
+            queue.into(),
+            "".into(),
+            options,
+            FieldTable::default(),
+        ))
+        .expect("to consume");
         std::iter::from_fn(move || {
-            block_on(async { tokio::time::timeout(patience, consumer.next()).await.ok()??.ok() }).map(Received)
+            block_on(async {
+                tokio::time::timeout(patience, consumer.next())
+                    .await
+                    .ok()??
+                    .ok()
+            })
+            .map(Received)
         })
     }
 
@@ -152,8 +225,16 @@ impl Client {
         let properties = BasicProperties::default()
             .with_correlation_id(command.correlation_id().into())
             .with_headers(table([("outbox-outcome", text(outcome))]));
-        let reply_to = command.0.properties.reply_to().as_ref().expect("a reply_to");
-        assert!(self.publish("", reply_to.as_str(), properties, body.as_bytes()), "the reply was not routed");
+        let reply_to = command
+            .0
+            .properties
+            .reply_to()
+            .as_ref()
+            .expect("a reply_to");
+        assert!(
+            self.publish("", reply_to.as_str(), properties, body.as_bytes()),
+            "the reply was not routed"
+        );
     }
 }
 
@@ -170,15 +251,27 @@ impl Received {
     }
 
     pub fn id(&self) -> &str {
-        self.0.properties.message_id().as_ref().map_or("", |id| id.as_str())
+        self.0
+            .properties
+            .message_id()
+            .as_ref()
+            .map_or("", |id| id.as_str())
     }
 
     pub fn name(&self) -> &str {
-        self.0.properties.kind().as_ref().map_or("", |name| name.as_str())
+        self.0
+            .properties
+            .kind()
+            .as_ref()
+            .map_or("", |name| name.as_str())
     }
 
     pub fn correlation_id(&self) -> &str {
-        self.0.properties.correlation_id().as_ref().map_or("", |id| id.as_str())
+        self.0
+            .properties
+            .correlation_id()
+            .as_ref()
+            .map_or("", |id| id.as_str())
     }
 
     pub fn header(&self, name: &str) -> Option<&AMQPValue> {
@@ -186,6 +279,9 @@ impl Received {
     }
 
     pub fn header_text(&self, name: &str) -> String {
-        self.header(name).and_then(AMQPValue::as_long_string).map(ToString::to_string).unwrap_or_default()
+        self.header(name)
+            .and_then(AMQPValue::as_long_string)
+            .map(ToString::to_string)
+            .unwrap_or_default()
     }
 }

@@ -29,12 +29,15 @@ pub fn request_with(
         .proxy(None)
         .max_redirects(0)
         .timeout_global(Some(Duration::from_secs(60)));
-    let request =
-        headers.iter().fold(ureq::http::Request::builder().method(method).uri(url), |request, (name, value)| {
-            request.header(*name, *value)
-        });
+    let request = headers.iter().fold(
+        ureq::http::Request::builder().method(method).uri(url),
+        |request, (name, value)| request.header(*name, *value),
+    );
     let mut response = ureq::Agent::from(config.build()).run(request.body(body)?)?;
-    Ok((response.status().as_u16(), response.body_mut().read_to_string()?))
+    Ok((
+        response.status().as_u16(),
+        response.body_mut().read_to_string()?,
+    ))
 }
 
 pub struct Webhook {
@@ -55,16 +58,32 @@ impl Webhook {
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 let mut reader = BufReader::new(&stream);
-                let head =
-                    Vec::from_iter(reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
-                let length =
-                    head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+                let head = Vec::from_iter(
+                    reader
+                        .by_ref()
+                        .lines()
+                        .map_while(Result::ok)
+                        .take_while(|line| !line.is_empty()),
+                );
+                let length = head.iter().find_map(|line| {
+                    line.to_lowercase()
+                        .strip_prefix("content-length: ")?
+                        .parse()
+                        .ok()
+                });
                 let body = serde_json::from_reader(reader.take(length.unwrap_or(0)));
-                let status = if failing.load(Ordering::SeqCst) { "500 Oops" } else { "200 OK" };
+                let status = if failing.load(Ordering::SeqCst) {
+                    "500 Oops"
+                } else {
+                    "200 OK"
+                };
                 if let (Ok(body), "200 OK") = (body, status) {
                     posts.lock().expect("the posts").push(body);
                 }
-                drop(write!(&stream, "HTTP/1.1 {status}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"));
+                drop(write!(
+                    &stream,
+                    "HTTP/1.1 {status}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+                ));
             }
         });
         webhook

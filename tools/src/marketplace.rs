@@ -19,13 +19,19 @@ pub struct Marketplace {
 impl Marketplace {
     pub fn new(step_timeout: &str) -> Self {
         let [orders, provider] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
-        Self { orders, provider, step_timeout: step_timeout.into() }
+        Self {
+            orders,
+            provider,
+            step_timeout: step_timeout.into(),
+        }
     }
 
     /// `name` is `orders`, `warehouse` or `provider`. The caller sets `DATABASE_URL`.
     pub fn command(&self, name: &str) -> Command {
         let mut command = program(&format!("marketplace-{name}"));
-        command.env("ORDERS_HTTP", &self.orders).env("PROVIDER_HTTP", &self.provider);
+        command
+            .env("ORDERS_HTTP", &self.orders)
+            .env("PROVIDER_HTTP", &self.provider);
         command.env("ORDERS_STEP_TIMEOUT", &self.step_timeout);
         command
     }
@@ -44,7 +50,8 @@ impl Marketplace {
     #[track_caller]
     pub fn wait_for(&self, id: i64) -> Value {
         wait_for(&format!("order {id} to end"), || {
-            let order: Value = serde_json::from_str(&self.request("GET", &format!("/orders/{id}"), "").1).ok()?;
+            let order: Value =
+                serde_json::from_str(&self.request("GET", &format!("/orders/{id}"), "").1).ok()?;
             let is_shipped = order["status"] == "approved" && order["tracking"].is_string();
             (is_shipped || order["status"] == "rejected").then_some(order)
         })

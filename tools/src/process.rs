@@ -26,10 +26,14 @@ struct Leftovers {
 }
 
 fn leftovers() -> MutexGuard<'static, Leftovers> {
-    static LEFTOVERS: Mutex<Leftovers> =
-        Mutex::new(Leftovers { groups: Vec::new(), folders: Vec::new(), ports: Vec::new() });
+    static LEFTOVERS: Mutex<Leftovers> = Mutex::new(Leftovers {
+        groups: Vec::new(),
+        folders: Vec::new(),
+        ports: Vec::new(),
+    });
     static ON_INTERRUPT: Once = Once::new();
-    ON_INTERRUPT.call_once(|| ctrlc::set_handler(|| clean_up_and_exit(130)).expect("a signal handler"));
+    ON_INTERRUPT
+        .call_once(|| ctrlc::set_handler(|| clean_up_and_exit(130)).expect("a signal handler"));
     LEFTOVERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -42,9 +46,14 @@ pub fn clean_up_and_exit(code: i32) -> ! {
     }));
     let leftovers = leftovers();
     for (group, signal) in leftovers.groups.iter().rev() {
-        end_group(*group, *signal, || _ = wait::waitpid(*group, Some(wait::WaitPidFlag::WNOHANG)));
+        end_group(*group, *signal, || {
+            _ = wait::waitpid(*group, Some(wait::WaitPidFlag::WNOHANG))
+        });
     }
-    leftovers.folders.iter().for_each(|folder| drop(fs::remove_dir_all(folder)));
+    leftovers
+        .folders
+        .iter()
+        .for_each(|folder| drop(fs::remove_dir_all(folder)));
     std::process::exit(code)
 }
 
@@ -64,7 +73,11 @@ pub struct Folder(PathBuf);
 
 impl Folder {
     pub fn create() -> Self {
-        let path = tempfile::Builder::new().prefix("outbox-dev-").tempdir().expect("a temporary folder").keep();
+        let path = tempfile::Builder::new()
+            .prefix("outbox-dev-")
+            .tempdir()
+            .expect("a temporary folder")
+            .keep();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o700)).expect("to own the folder");
         leftovers().folders.push(path.clone());
         Self(path)
@@ -93,7 +106,9 @@ pub fn free_port() -> u16 {
     let mut leftovers = leftovers();
     let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..32_000));
     let port = ports
-        .find(|port| !leftovers.ports.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .find(|port| {
+            !leftovers.ports.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok()
+        })
         .expect("a port");
     leftovers.ports.push(port);
     port
@@ -102,9 +117,16 @@ pub fn free_port() -> u16 {
 /// A program of this workspace, from the same build as this one.
 pub fn program(name: &str) -> Command {
     let exe = env::current_exe().expect("this program's path");
-    let path = exe.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
-    let mut command = Command::new(path.unwrap_or_else(|| panic!("{name} has not been built: use ./dev")));
-    // Away from any .env file of the checkout's owner, and from the variable that `sqlx::test` reads.
+    let path = exe
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file());
+    let mut command =
+        Command::new(path.unwrap_or_else(|| panic!("{name} has not been built: use ./dev")));
+    // Away from any .env file of the checkout's owner, and from the variable that `sqlx::test`
+    // reads.
     command.current_dir("/").env_remove("DATABASE_URL");
     command
 }
@@ -112,7 +134,10 @@ pub fn program(name: &str) -> Command {
 /// Whether an optional tool is there. A test that needs it is skipped without it, except in CI.
 pub fn is_installed(tool: &str) -> bool {
     let found = Command::new(tool).arg("--version").output().is_ok();
-    assert!(found || env::var_os("CI").is_none(), "{tool} is not installed");
+    assert!(
+        found || env::var_os("CI").is_none(),
+        "{tool} is not installed"
+    );
     if !found {
         // Past the test runner, which hides what passing tests print.
         drop(std::io::Write::write_all(
@@ -130,8 +155,15 @@ pub fn output(command: &mut Command) -> String {
         .stdin(Stdio::null())
         .output()
         .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
-    let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success(), "{:?} failed:\n{out}{err}", command.get_program());
+    let (out, err) = (
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr),
+    );
+    assert!(
+        output.status.success(),
+        "{:?} failed:\n{out}{err}",
+        command.get_program()
+    );
     out.into()
 }
 
@@ -151,7 +183,9 @@ impl Process {
     pub fn spawn_ending_with(command: &mut Command, end_with: Signal) -> Self {
         let folder = Folder::create();
         let log = fs::File::create(folder.path().join("log")).expect("a log file");
-        command.stdout(log.try_clone().expect("a log file")).stderr(log);
+        command
+            .stdout(log.try_clone().expect("a log file"))
+            .stderr(log);
         Self::start(command, end_with, folder)
     }
 
@@ -163,9 +197,16 @@ impl Process {
     fn start(command: &mut Command, end_with: Signal, folder: Folder) -> Self {
         let mut leftovers = leftovers();
         let child = command.stdin(Stdio::null()).process_group(0).spawn();
-        let child = child.unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
-        leftovers.groups.push((Pid::from_raw(child.id() as i32), end_with));
-        Self { child, end_with, folder }
+        let child = child
+            .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
+        leftovers
+            .groups
+            .push((Pid::from_raw(child.id() as i32), end_with));
+        Self {
+            child,
+            end_with,
+            folder,
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -181,12 +222,15 @@ impl Process {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap_or_default()).into()
+        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap_or_default())
+            .into()
     }
 
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
-        wait_until(&format!("a log line with {text:?}"), || self.log().contains(text));
+        wait_until(&format!("a log line with {text:?}"), || {
+            self.log().contains(text)
+        });
     }
 
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
@@ -207,7 +251,16 @@ impl Process {
     /// The most memory that it has had, in MiB. Linux only.
     pub fn peak_memory(&self) -> Option<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
-        Some(status.split("VmHWM:").nth(1)?.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+        Some(
+            status
+                .split("VmHWM:")
+                .nth(1)?
+                .split_whitespace()
+                .next()?
+                .parse::<f64>()
+                .ok()?
+                / 1024.0,
+        )
     }
 }
 
@@ -216,10 +269,14 @@ impl Drop for Process {
         if thread::panicking() {
             let log = self.log();
             let is_trouble = |line: &&str| {
-                ["error", "warn", "fail", "panic", "context"].iter().any(|word| line.to_lowercase().contains(word))
+                ["error", "warn", "fail", "panic", "context"]
+                    .iter()
+                    .any(|word| line.to_lowercase().contains(word))
             };
             let lines = Vec::from_iter(log.lines().filter(is_trouble));
-            lines[lines.len().saturating_sub(6)..].iter().for_each(|line| eprintln!("[{}] {line}", self.id()));
+            lines[lines.len().saturating_sub(6)..]
+                .iter()
+                .for_each(|line| eprintln!("[{}] {line}", self.id()));
         }
         let group = self.group();
         end_group(group, self.end_with, || drop(self.child.try_wait()));

@@ -53,11 +53,21 @@ impl Proxy {
 
     fn start(url: &str, delay: Duration, edit: impl Fn(&mut [u8]) + Copy + Send + 'static) -> Self {
         let mut url = url::Url::parse(url).expect("a URL");
-        let target = (url.host_str().expect("a host").to_owned(), url.port().expect("a port"));
+        let target = (
+            url.host_str().expect("a host").to_owned(),
+            url.port().expect("a port"),
+        );
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
         let port = listener.local_addr().expect("an address").port();
         let _ = (url.set_host(Some("127.0.0.1")), url.set_port(Some(port)));
-        let proxy = Self { url: url.into(), port, state: Arc::new(Mutex::new(State { target, ..State::default() })) };
+        let proxy = Self {
+            url: url.into(),
+            port,
+            state: Arc::new(Mutex::new(State {
+                target,
+                ..State::default()
+            })),
+        };
         let state = proxy.state.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -65,10 +75,16 @@ impl Proxy {
                 if state.closed {
                     return;
                 }
-                let Some(server) = (!state.down).then(|| TcpStream::connect(&state.target).ok()).flatten() else {
+                let Some(server) = (!state.down)
+                    .then(|| TcpStream::connect(&state.target).ok())
+                    .flatten()
+                else {
                     continue;
                 };
-                let link = Arc::new(Link { ends: [client, server], frozen: AtomicBool::new(false) });
+                let link = Arc::new(Link {
+                    ends: [client, server],
+                    frozen: AtomicBool::new(false),
+                });
                 pump(link.clone(), 0, delay, edit);
                 pump(link.clone(), 1, delay, |_| {});
                 state.links.retain(|link| Arc::strong_count(link) > 1);
@@ -96,14 +112,20 @@ impl Proxy {
 
     /// The open connections go silent, with their sockets open. New ones work.
     pub fn freeze(&self) {
-        self.state().links.iter().for_each(|link| link.frozen.store(true, SeqCst));
+        self.state()
+            .links
+            .iter()
+            .for_each(|link| link.frozen.store(true, SeqCst));
     }
 
     /// Accepts connections again, and lets through whatever frozen ones held back.
     pub fn mend(&self) {
         let mut state = self.state();
         state.down = false;
-        state.links.iter().for_each(|link| link.frozen.store(false, SeqCst));
+        state
+            .links
+            .iter()
+            .for_each(|link| link.frozen.store(false, SeqCst));
     }
 }
 
@@ -117,7 +139,9 @@ impl Drop for Proxy {
 
 impl Link {
     fn close(&self) {
-        self.ends.iter().for_each(|end| drop(end.shutdown(Shutdown::Both)));
+        self.ends
+            .iter()
+            .for_each(|end| drop(end.shutdown(Shutdown::Both)));
         self.frozen.store(false, SeqCst);
     }
 
@@ -153,7 +177,12 @@ fn pump(link: Arc<Link>, from: usize, delay: Duration, edit: impl Fn(&mut [u8]) 
             let count = (&link.ends[from]).read(&mut buffer).unwrap_or(0);
             edit(&mut buffer[..count]);
             let open = match &delayed {
-                Some(sender) => sender.send((Instant::now(), buffer[..count].into())).is_ok() && count > 0,
+                Some(sender) => {
+                    sender
+                        .send((Instant::now(), buffer[..count].into()))
+                        .is_ok()
+                        && count > 0
+                }
                 None => link.forward(1 - from, &buffer[..count]),
             };
             if !open {

@@ -8,12 +8,22 @@ use crate::process::output;
 pub fn script(path: &str) -> Command {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let folder = Path::new(path).parent().expect("a folder");
-    let (requirements, venv) = (root.join(folder).join("requirements.txt"), root.join("target/python").join(folder));
+    let (requirements, venv) = (
+        root.join(folder).join("requirements.txt"),
+        root.join("target/python").join(folder),
+    );
     let wanted = fs::read(&requirements).expect("the requirements");
     if fs::read(venv.join("installed")).ok().as_ref() != Some(&wanted) {
-        println!("Installing the requirements of {} with pip.", folder.display());
+        println!(
+            "Installing the requirements of {} with pip.",
+            folder.display()
+        );
         output(Command::new("python3").args(["-m", "venv"]).arg(&venv));
-        output(Command::new(venv.join("bin/pip")).args(["install", "--requirement"]).arg(requirements));
+        output(
+            Command::new(venv.join("bin/pip"))
+                .args(["install", "--requirement"])
+                .arg(requirements),
+        );
         fs::write(venv.join("installed"), wanted).expect("to write in target");
     }
     let mut command = Command::new(venv.join("bin/python"));

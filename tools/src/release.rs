@@ -23,8 +23,18 @@ impl Release {
         let source = root.join("target/releases").join(commit);
         let archive = source.join("source.tar");
         fs::create_dir_all(&source).expect("to write in target");
-        output(Command::new("git").args(["archive", commit, "--output"]).arg(&archive).current_dir(&root));
-        output(Command::new("tar").arg("-xf").arg(&archive).current_dir(&source));
+        output(
+            Command::new("git")
+                .args(["archive", commit, "--output"])
+                .arg(&archive)
+                .current_dir(&root),
+        );
+        output(
+            Command::new("tar")
+                .arg("-xf")
+                .arg(&archive)
+                .current_dir(&source),
+        );
         println!("Building the release at {commit}.");
         let mut cargo = Command::new("cargo");
         cargo.args(["build", "--locked", "--workspace", "--target-dir", "target"]);

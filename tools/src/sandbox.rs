@@ -23,7 +23,10 @@ use crate::{
 };
 
 pub fn unique_name() -> String {
-    format!("outbox_dev_{}", String::from_iter(std::iter::repeat_with(fastrand::lowercase).take(10)))
+    format!(
+        "outbox_dev_{}",
+        String::from_iter(std::iter::repeat_with(fastrand::lowercase).take(10))
+    )
 }
 
 pub fn with_path(url: &str, path: &str) -> String {
@@ -45,8 +48,14 @@ pub struct VirtualHost {
 
 impl VirtualHost {
     fn create(servers: Addresses) -> Self {
-        let host = Self { name: unique_name(), servers };
-        let user = url::Url::parse(&host.servers.amqp).expect("a URL").username().to_owned();
+        let host = Self {
+            name: unique_name(),
+            servers,
+        };
+        let user = url::Url::parse(&host.servers.amqp)
+            .expect("a URL")
+            .username()
+            .to_owned();
         host.manage("PUT", &format!("vhosts/{}", host.name), json!({}));
         host.manage(
             "PUT",
@@ -61,8 +70,11 @@ impl VirtualHost {
     pub fn manage(&self, method: &str, path: &str, body: Value) -> Value {
         let url = format!("{}/api/{path}", self.servers.management);
         // A cluster answers 500 while one of its nodes is catching up.
-        let (status, answer) =
-            wait_for(path, || http::request(method, &url, &body.to_string()).ok().filter(|(status, _)| *status < 500));
+        let (status, answer) = wait_for(path, || {
+            http::request(method, &url, &body.to_string())
+                .ok()
+                .filter(|(status, _)| *status < 500)
+        });
         assert!(status < 300, "{method} {path}: {status} {answer}");
         serde_json::from_str(&answer).unwrap_or_default()
     }
@@ -70,7 +82,11 @@ impl VirtualHost {
 
 impl Drop for VirtualHost {
     fn drop(&mut self) {
-        drop(http::request("DELETE", &format!("{}/api/vhosts/{}", self.servers.management, self.name), ""));
+        drop(http::request(
+            "DELETE",
+            &format!("{}/api/vhosts/{}", self.servers.management, self.name),
+            "",
+        ));
     }
 }
 
@@ -115,8 +131,11 @@ impl Sandbox {
 
     fn in_host(host: Arc<VirtualHost>, service: &str) -> Self {
         let database = unique_name();
-        let mut admin = PgConnection::establish(&host.servers.database).expect("to reach PostgreSQL");
-        admin.batch_execute(&format!("CREATE DATABASE {database}")).expect("to create a database");
+        let mut admin =
+            PgConnection::establish(&host.servers.database).expect("to reach PostgreSQL");
+        admin
+            .batch_execute(&format!("CREATE DATABASE {database}"))
+            .expect("to create a database");
         Self {
             service: service.into(),
             database_url: with_path(&host.servers.database, &database),
@@ -128,7 +147,8 @@ impl Sandbox {
     }
 
     fn migrated(self) -> Self {
-        self.with_conn(|conn| outbox_lib::migrate(conn, Some(&self.service))).expect("to migrate");
+        self.with_conn(|conn| outbox_lib::migrate(conn, Some(&self.service)))
+            .expect("to migrate");
         self
     }
 
@@ -172,7 +192,8 @@ impl Sandbox {
 
     #[track_caller]
     pub fn run(&self, sql: &str) {
-        self.try_run(sql).unwrap_or_else(|error| panic!("{error}\nin: {}", &sql[..sql.len().min(300)]));
+        self.try_run(sql)
+            .unwrap_or_else(|error| panic!("{error}\nin: {}", &sql[..sql.len().min(300)]));
     }
 
     pub fn try_run(&self, sql: &str) -> Result<(), String> {
@@ -183,10 +204,15 @@ impl Sandbox {
     #[track_caller]
     pub fn value(&self, query: &str) -> Value {
         let cell = self.with_conn(|conn| {
-            diesel::sql_query(format!("SELECT to_jsonb(({query}))::text AS json")).get_result::<Cell>(conn)
+            diesel::sql_query(format!("SELECT to_jsonb(({query}))::text AS json"))
+                .get_result::<Cell>(conn)
         });
-        let json = cell.unwrap_or_else(|error| panic!("{error}\nin: {query}")).json;
-        json.map_or(Value::Null, |json| serde_json::from_str(&json).expect("JSON"))
+        let json = cell
+            .unwrap_or_else(|error| panic!("{error}\nin: {query}"))
+            .json;
+        json.map_or(Value::Null, |json| {
+            serde_json::from_str(&json).expect("JSON")
+        })
     }
 
     /// The values of a query's one column.
@@ -198,16 +224,22 @@ impl Sandbox {
     /// The number of rows in `from`, which may have a `WHERE`.
     #[track_caller]
     pub fn count(&self, from: &str) -> i64 {
-        self.value(&format!("SELECT count(*) FROM {from}")).as_i64().unwrap_or_default()
+        self.value(&format!("SELECT count(*) FROM {from}"))
+            .as_i64()
+            .unwrap_or_default()
     }
 
     #[track_caller]
     pub fn wait_for_count(&self, from: &str, count: i64) {
-        wait_until(&format!("{count} rows in {from}"), || self.count(from) == count);
+        wait_until(&format!("{count} rows in {from}"), || {
+            self.count(from) == count
+        });
     }
 
     pub fn schema_version(&self) -> usize {
-        self.value("SELECT max(version) FROM outbox.migration").as_u64().unwrap_or_default() as usize
+        self.value("SELECT max(version) FROM outbox.migration")
+            .as_u64()
+            .unwrap_or_default() as usize
     }
 
     /// `outbox-relay` with this sandbox's settings.
@@ -234,7 +266,11 @@ impl Sandbox {
     /// The error of a command that must fail.
     #[track_caller]
     pub fn cli_error(&self, arguments: &[&str]) -> String {
-        let output = self.command(arguments).stdin(std::process::Stdio::null()).output().expect("to run the relay");
+        let output = self
+            .command(arguments)
+            .stdin(std::process::Stdio::null())
+            .output()
+            .expect("to run the relay");
         assert!(!output.status.success(), "{arguments:?} succeeded");
         String::from_utf8_lossy(&output.stderr).into()
     }
@@ -257,12 +293,19 @@ impl Sandbox {
 
     /// Starts one of the example programs on this database.
     pub fn start(&self, name: &str, settings: &[(&str, &str)]) -> Process {
-        Process::spawn(program(name).env("DATABASE_URL", &self.database_url).envs(settings.iter().copied()))
+        Process::spawn(
+            program(name)
+                .env("DATABASE_URL", &self.database_url)
+                .envs(settings.iter().copied()),
+        )
     }
 }
 
 pub fn pool(url: &str, size: u32) -> outbox_lib::Pool {
-    outbox_lib::Pool::builder().max_size(size).min_idle(Some(1)).build_unchecked(ConnectionManager::new(url))
+    outbox_lib::Pool::builder()
+        .max_size(size)
+        .min_idle(Some(1))
+        .build_unchecked(ConnectionManager::new(url))
 }
 
 impl Drop for Sandbox {

@@ -3,8 +3,10 @@
 use outbox_dev::process::{Process, program};
 
 fn passes(arguments: &[&str]) {
-    let mut run =
-        Process::spawn_ending_with(program("outbox-dev").args(arguments), outbox_dev::process::Signal::SIGTERM);
+    let mut run = Process::spawn_ending_with(
+        program("outbox-dev").args(arguments),
+        outbox_dev::process::Signal::SIGTERM,
+    );
     assert!(run.wait().success(), "{}", run.log());
 }
 
@@ -16,7 +18,13 @@ fn the_demos_check_out() {
 }
 
 fn soak(which: &[&str]) {
-    passes(&[&["soak", "--seconds", "15", "--nodes", "1", "--seed", "1"], which].concat());
+    passes(
+        &[
+            &["soak", "--seconds", "15", "--nodes", "1", "--seed", "1"],
+            which,
+        ]
+        .concat(),
+    );
 }
 
 #[test]

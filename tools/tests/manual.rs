@@ -18,7 +18,10 @@ fn the_readmes_program_is_the_balance_example_and_delivers_its_message() {
     sandbox.run(&read("examples/balance/setup.sql"));
     let _relay = sandbox.relay();
     output(program("balance").env("DATABASE_URL", &sandbox.database_url));
-    sandbox.wait_for_count(r#"outbox.inbox WHERE payload = '{"user_id":1,"balance":100}'"#, 1);
+    sandbox.wait_for_count(
+        r#"outbox.inbox WHERE payload = '{"id":1,"balance":100}'"#,
+        1,
+    );
 }
 
 #[test]
@@ -26,7 +29,10 @@ fn the_sql_examples_run() {
     let sandbox = Sandbox::new("example");
     for page in ["docs/sending.md", "docs/receiving.md"] {
         let text = read(page);
-        let blocks = Vec::from_iter(text.split("```").filter_map(|block| block.strip_prefix("sql\n")));
+        let blocks = Vec::from_iter(
+            text.split("```")
+                .filter_map(|block| block.strip_prefix("sql\n")),
+        );
         assert!(!blocks.is_empty(), "{page}");
         blocks.iter().for_each(|block| sandbox.run(block));
     }
@@ -34,18 +40,34 @@ fn the_sql_examples_run() {
 
 #[test]
 fn every_setting_is_documented() {
-    let (help, page) = (output(program("outbox-relay").args(["run", "--help"])), read("docs/configuration.md"));
-    for variable in help.split("[env: ").skip(1).filter_map(|rest| rest.split(['=', ']']).next()) {
+    let (help, page) = (
+        output(program("outbox-relay").args(["run", "--help"])),
+        read("docs/configuration.md"),
+    );
+    for variable in help
+        .split("[env: ")
+        .skip(1)
+        .filter_map(|rest| rest.split(['=', ']']).next())
+    {
         assert!(page.contains(&format!("`{variable}`")), "{variable}");
     }
 }
 
 #[test]
 fn every_alert_has_a_troubleshooting_entry() {
-    let (page, advice, rules) =
-        (read("docs/troubleshooting.md"), read("relay/src/advice.rs"), read("deploy/prometheus/rules.yml"));
-    let reasons = advice.lines().filter_map(|line| Some(line.trim().strip_prefix('"')?.split_once("\" =>")?.0));
-    for alert in reasons.chain(rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: "))) {
+    let (page, advice, rules) = (
+        read("docs/troubleshooting.md"),
+        read("relay/src/advice.rs"),
+        read("deploy/prometheus/rules.yml"),
+    );
+    let reasons = advice
+        .lines()
+        .filter_map(|line| Some(line.trim().strip_prefix('"')?.split_once("\" =>")?.0));
+    for alert in reasons.chain(
+        rules
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("- alert: ")),
+    ) {
         assert!(page.contains(&format!("`{alert}`")), "{alert}");
     }
 }

@@ -7,7 +7,7 @@ versioned!(users::table, users::version);
 
 #[derive(Serialize, Deserialize)]
 struct BalanceChanged {
-    user_id: i64,
+    id: i64,
     balance: i64,
 }
 
@@ -20,9 +20,12 @@ fn main() -> Result<(), outbox_lib::BoxError> {
     let (id, _, version): (i64, i64, i64) = users::table.find(1).first(conn)?;
     conn.transaction(|conn| {
         // Fails with `Conflict` if someone else has changed the row since it was read.
-        let (_, balance, _): (i64, i64, i64) =
-            users::table.find(id).at_version(version).update(conn, users::balance.eq(users::balance + 100))?;
-        BalanceChanged { user_id: id, balance }.ordered_by(format!("user:{id}")).enqueue(conn)
+        let (_, balance, _): (i64, i64, i64) = users::table
+            .find(id)
+            .at_version(version)
+            .update(conn, users::balance.eq(users::balance + 100))?;
+        let changed = BalanceChanged { id, balance };
+        changed.ordered_by(format!("user:{id}")).enqueue(conn)
     })?;
     Ok(())
 }

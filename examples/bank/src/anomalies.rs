@@ -28,13 +28,15 @@ pub const ANOMALIES: [Anomaly; 3] = [
     },
     Anomaly {
         title: "An undo overwrites a later change",
-        story: "A transfer credits an account. Someone deposits 100. The transfer is refused, and undone.",
+        story: "A transfer credits an account. Someone deposits 100. \
+             The transfer is refused, and undone.",
         measure: ("the balance", 1100),
         play: overwriting_undo,
     },
     Anomaly {
         title: "A dirty read",
-        story: "A transfer credits an account with 500. Its owner takes out all there is. The transfer is refused, and undone.",
+        story: "A transfer credits an account with 500. Its owner takes out all there is. \
+             The transfer is refused, and undone.",
         measure: ("the cash paid out", 1000),
         play: dirty_read,
     },
@@ -44,8 +46,10 @@ impl Anomaly {
     /// Leaves the database as it was.
     pub fn play(&self, conn: &mut PgConnection, protected: bool) -> i64 {
         conn.test_transaction(|conn| {
-            let mut kit =
-                Kit::new(conn, bookkeeping::<true>(testing::worker(), protected).saga(&transfer::<true, false>()))?;
+            let mut kit = Kit::new(
+                conn,
+                bookkeeping::<true>(testing::worker(), protected).saga(&transfer::<true, false>()),
+            )?;
             kit.conn().batch_execute(TABLES)?;
             (self.play)(&mut kit, protected)
         })
@@ -60,13 +64,16 @@ fn lost_update(kit: &mut Kit, protected: bool) -> Result<i64, BoxError> {
     let conn = kit.conn();
     for mut seen in [read(conn)?, read(conn)?] {
         if !protected {
-            diesel::update(accounts::table.find(2)).set(accounts::cents.eq(seen.cents + 100)).execute(conn)?;
+            diesel::update(accounts::table.find(2))
+                .set(accounts::cents.eq(seen.cents + 100))
+                .execute(conn)?;
             continue;
         }
-        while let Err(Error::Conflict { .. }) = accounts::table
-            .find(2)
-            .at_version(seen.version)
-            .update::<Account, _>(conn, accounts::cents.eq(seen.cents + 100))
+        while let Err(Error::Conflict { .. }) =
+            accounts::table
+                .find(2)
+                .at_version(seen.version)
+                .update::<Account, _>(conn, accounts::cents.eq(seen.cents + 100))
         {
             seen = read(conn)?;
         }
@@ -83,7 +90,13 @@ fn during_a_doomed_transfer(
     transfer::<true, false>().start(
         kit.conn(),
         1,
-        &Transfer { id: 1, from: 1, to: 2, cents: 500, suspicious: true },
+        &Transfer {
+            id: 1,
+            from: 1,
+            to: 2,
+            cents: 500,
+            suspicious: true,
+        },
     )?;
     kit.run()?;
     let meanwhile = kit.conn().transaction(&act);
@@ -97,8 +110,10 @@ fn during_a_doomed_transfer(
 fn overwriting_undo(kit: &mut Kit, _: bool) -> Result<i64, BoxError> {
     during_a_doomed_transfer(kit, |conn| {
         let seen = read(conn)?;
-        let deposited: Account =
-            accounts::table.find(2).at_version(seen.version).update(conn, accounts::cents.eq(seen.cents + 100))?;
+        let deposited: Account = accounts::table
+            .find(2)
+            .at_version(seen.version)
+            .update(conn, accounts::cents.eq(seen.cents + 100))?;
         Ok(deposited.cents)
     })?;
     Ok(read(kit.conn())?.cents)
@@ -107,7 +122,10 @@ fn overwriting_undo(kit: &mut Kit, _: bool) -> Result<i64, BoxError> {
 fn dirty_read(kit: &mut Kit, _: bool) -> Result<i64, BoxError> {
     during_a_doomed_transfer(kit, |conn| {
         let seen: Account = accounts::table.find(2).read_checked(conn)?;
-        let _: Account = accounts::table.find(2).at_version(seen.version).update(conn, accounts::cents.eq(0))?;
+        let _: Account = accounts::table
+            .find(2)
+            .at_version(seen.version)
+            .update(conn, accounts::cents.eq(0))?;
         Ok(seen.cents)
     })
 }

@@ -16,7 +16,10 @@ struct PaymentSettled {
 
 fn main() -> Result<(), BoxError> {
     let conn = &mut PgConnection::establish(&std::env::var("DATABASE_URL")?)?;
-    let event = PaymentSettled { id: 7, currency: "EUR".into() };
+    let event = PaymentSettled {
+        id: 7,
+        currency: "EUR".into(),
+    };
     conn.transaction(|conn| {
         // The service's own writes go here.
         Outgoing::new("payment.settled", event.encode_to_vec())

@@ -4,7 +4,10 @@ use outbox_lib::{Command, Message};
 use serde::{Deserialize, Serialize};
 
 macro_rules! commands {
-    ($($type:ident { $($field:ident: $field_type:ty),* } = $name:literal to $service:literal -> $reply:ty;)*) => { $(
+    ($(
+        $type:ident { $($field:ident: $field_type:ty),* }
+        = $name:literal to $service:literal -> $reply:ty;
+    )*) => { $(
         #[derive(Serialize, Deserialize)]
         pub struct $type { $(pub $field: $field_type),* }
 

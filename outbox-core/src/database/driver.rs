@@ -22,7 +22,11 @@ pub trait Driver: Send {
     ) -> BoxFuture<'a, Result<Vec<Vec<Value>>, Error>>;
 
     /// Runs one prepared statement, and returns how many rows it touched.
-    fn execute<'a>(&'a mut self, sql: &'static str, params: Vec<Param<'a>>) -> BoxFuture<'a, Result<u64, Error>>;
+    fn execute<'a>(
+        &'a mut self,
+        sql: &'static str,
+        params: Vec<Param<'a>>,
+    ) -> BoxFuture<'a, Result<u64, Error>>;
 
     /// Runs any number of statements with no parameters, in one round trip.
     fn batch<'a>(&'a mut self, sql: &'a str) -> BoxFuture<'a, Result<(), Error>>;
@@ -48,7 +52,8 @@ pub trait Driver: Send {
     fn connection(&mut self) -> &mut dyn Any;
 }
 
-/// Names a driver: `Diesel`, `DieselAsync` or `Sqlx`. It cannot be implemented outside this project.
+/// Names a driver: `Diesel`, `DieselAsync` or `Sqlx`. It cannot be implemented outside this
+/// project.
 pub trait Backend: 'static {
     /// The connection that handlers get.
     type Connection: Send + 'static;

@@ -22,10 +22,15 @@ fn convert(params: Params<'_>) -> Vec<Param<'_>> {
 }
 
 /// All rows of a statement.
-pub async fn all<T: FromRow>(conn: &mut dyn Driver, sql: &'static str, params: Params<'_>) -> Result<Vec<T>, Error> {
+pub async fn all<T: FromRow>(
+    conn: &mut dyn Driver,
+    sql: &'static str,
+    params: Params<'_>,
+) -> Result<Vec<T>, Error> {
     let rows = conn.query(sql, convert(params)).await?;
     let rows = rows.into_iter().map(|mut row| T::from_row(&mut row));
-    rows.collect::<Result<_, _>>().map_err(Error::decode("a row of the outbox schema"))
+    rows.collect::<Result<_, _>>()
+        .map_err(Error::decode("a row of the outbox schema"))
 }
 
 /// A statement's only row, if it has one.
@@ -38,17 +43,29 @@ pub async fn optional<T: FromRow>(
 }
 
 /// A statement's only row.
-pub async fn one<T: FromRow>(conn: &mut dyn Driver, sql: &'static str, params: Params<'_>) -> Result<T, Error> {
+pub async fn one<T: FromRow>(
+    conn: &mut dyn Driver,
+    sql: &'static str,
+    params: Params<'_>,
+) -> Result<T, Error> {
     optional(conn, sql, params).await?.ok_or(Error::NoRow)
 }
 
 /// Runs a statement, and returns how many rows it touched.
-pub async fn execute(conn: &mut dyn Driver, sql: &'static str, params: Params<'_>) -> Result<u64, Error> {
+pub async fn execute(
+    conn: &mut dyn Driver,
+    sql: &'static str,
+    params: Params<'_>,
+) -> Result<u64, Error> {
     conn.execute(sql, convert(params)).await
 }
 
 /// Runs a statement for its effect.
-pub async fn run(conn: &mut dyn Driver, sql: &'static str, params: Params<'_>) -> Result<(), Error> {
+pub async fn run(
+    conn: &mut dyn Driver,
+    sql: &'static str,
+    params: Params<'_>,
+) -> Result<(), Error> {
     execute(conn, sql, params).await.map(drop)
 }
 

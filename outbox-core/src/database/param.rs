@@ -26,7 +26,12 @@ impl<T> Shape<T> {
     pub fn map<U>(self, convert: impl Fn(T) -> U) -> Shape<U> {
         match self {
             Self::One(value) => Shape::One(value.map(convert)),
-            Self::Array(values) => Shape::Array(values.into_iter().map(|value| value.map(&convert)).collect()),
+            Self::Array(values) => Shape::Array(
+                values
+                    .into_iter()
+                    .map(|value| value.map(&convert))
+                    .collect(),
+            ),
         }
     }
 }
@@ -65,7 +70,8 @@ macro_rules! params {
 
         impl ToParam for Vec<Option<$rust>> {
             fn to_param(&self) -> Param<'_> {
-                Param::$variant(Shape::Array(self.iter().map(|value| value.as_ref().map($convert)).collect()))
+                let values = self.iter().map(|value| value.as_ref().map($convert));
+                Param::$variant(Shape::Array(values.collect()))
             }
         }
     )* };

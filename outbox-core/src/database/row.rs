@@ -130,7 +130,8 @@ impl FromRow for DateTime<Utc> {
     const COLUMNS: usize = 1;
 
     fn from_row(row: &mut [Value]) -> Result<Self, Mismatch> {
-        Self::from_timestamp_micros(Timestamp::from_row(row)?.unix_micros()).ok_or(Mismatch::Type("finite time"))
+        Self::from_timestamp_micros(Timestamp::from_row(row)?.unix_micros())
+            .ok_or(Mismatch::Type("finite time"))
     }
 }
 

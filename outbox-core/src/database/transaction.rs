@@ -29,8 +29,13 @@ impl Transaction {
         if conn.depth() > 0 {
             return Self::begin_as_user(conn).await;
         }
-        conn.begin(Some(&format!("BEGIN ISOLATION LEVEL READ COMMITTED; {setup}"))).await?;
-        Ok(Self { outer_depth: Some(0) })
+        conn.begin(Some(&format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; {setup}"
+        )))
+        .await?;
+        Ok(Self {
+            outer_depth: Some(0),
+        })
     }
 
     /// Begins a transaction with the database's own defaults, or a savepoint if one is open.
@@ -50,11 +55,18 @@ impl Transaction {
 
     /// The statement that sets an idle limit.
     pub fn limit_idling(limit: Duration) -> String {
-        format!("SET LOCAL idle_in_transaction_session_timeout = {}", limit.as_millis())
+        format!(
+            "SET LOCAL idle_in_transaction_session_timeout = {}",
+            limit.as_millis()
+        )
     }
 
     /// Commits if the work succeeded, and rolls back if it failed.
-    pub async fn end<T, E: From<Error>>(self, conn: &mut dyn Driver, result: Result<T, E>) -> Result<T, E> {
+    pub async fn end<T, E: From<Error>>(
+        self,
+        conn: &mut dyn Driver,
+        result: Result<T, E>,
+    ) -> Result<T, E> {
         match result {
             Ok(_) => self.commit(conn).await?,
             Err(_) => self.roll_back(conn).await,
@@ -63,12 +75,16 @@ impl Transaction {
     }
 
     pub async fn commit(self, conn: &mut dyn Driver) -> Result<(), Error> {
-        let Some(outer_depth) = self.outer_depth else { return Ok(()) };
+        let Some(outer_depth) = self.outer_depth else {
+            return Ok(());
+        };
         if conn.depth() != outer_depth + 1 {
-            // Committing would end only the inner one, and the work would seem saved when it is not.
+            // Committing would end only the inner one, and the work would seem saved when it is
+            // not.
             self.roll_back(conn).await;
             return Err(Error::Invalid(
-                "a nested transaction was left open, as when its future is dropped: let it finish".into(),
+                "a nested transaction was left open, as when its future is dropped: let it finish"
+                    .into(),
             ));
         }
         let committed = conn.commit().await;
@@ -80,7 +96,11 @@ impl Transaction {
 
     /// Commits, and begins the next transaction with `setup`, in one round trip.
     /// Returns that one. A savepoint has no such next one.
-    pub async fn commit_and_chain(self, conn: &mut dyn Driver, setup: &str) -> Result<Option<Self>, Error> {
+    pub async fn commit_and_chain(
+        self,
+        conn: &mut dyn Driver,
+        setup: &str,
+    ) -> Result<Option<Self>, Error> {
         if self.outer_depth != Some(0) || conn.depth() != 1 {
             return self.commit(conn).await.map(|()| None);
         }
@@ -96,7 +116,9 @@ impl Transaction {
     /// It also ends savepoints that a panic has left open. If it fails, the connection is broken,
     /// and its next statement says so.
     pub async fn roll_back(self, conn: &mut dyn Driver) {
-        let Some(outer_depth) = self.outer_depth else { return };
+        let Some(outer_depth) = self.outer_depth else {
+            return;
+        };
         while conn.depth() > outer_depth && conn.rollback().await.is_ok() {}
     }
 }
@@ -114,7 +136,9 @@ impl ReadCommitted {
     /// Asks the connection for its default.
     pub async fn new(conn: &mut dyn Driver) -> Result<Self, Error> {
         let ask = "SELECT current_setting('default_transaction_isolation') = 'read committed'";
-        Ok(Self { is_default: one(conn, ask, &[]).await? })
+        Ok(Self {
+            is_default: one(conn, ask, &[]).await?,
+        })
     }
 
     /// For statements that need not commit together.

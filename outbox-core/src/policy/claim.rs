@@ -42,7 +42,9 @@ impl Load {
 
     pub fn batch_size(&self) -> usize {
         let free_slots = self.slots.saturating_sub(self.waiting + self.running);
-        let pace = BATCH_TIME.div_duration_f64(self.since_last_claim).min(GROWTH);
+        let pace = BATCH_TIME
+            .div_duration_f64(self.since_last_claim)
+            .min(GROWTH);
         let earned = (self.finished as f64 * pace) as usize;
         free_slots.max(earned.min(MAX_BATCH))
     }
@@ -67,7 +69,13 @@ mod tests {
     use super::*;
 
     fn after(finished: usize, millis: u64) -> Load {
-        Load { slots: 4, running: 3, finished, since_last_claim: Duration::from_millis(millis), ..Load::default() }
+        Load {
+            slots: 4,
+            running: 3,
+            finished,
+            since_last_claim: Duration::from_millis(millis),
+            ..Load::default()
+        }
     }
 
     #[test]
@@ -80,21 +88,46 @@ mod tests {
     fn slow_handlers_leave_the_rest_to_other_processes() {
         assert_eq!(after(40, 4000).batch_size(), 4);
         assert_eq!(after(0, 10).batch_size(), 1, "one slot is free");
-        assert_eq!(Load { running: 4, ..after(0, 0) }.batch_size(), 0);
+        assert_eq!(
+            Load {
+                running: 4,
+                ..after(0, 0)
+            }
+            .batch_size(),
+            0
+        );
     }
 
     #[test]
     fn only_a_backlog_is_claimed_ahead() {
-        let load = Load { waiting: 10, ..Load::default() };
+        let load = Load {
+            waiting: 10,
+            ..Load::default()
+        };
         assert!(!load.runs_low());
-        assert!(Load { has_backlog: true, ..load }.runs_low());
+        assert!(
+            Load {
+                has_backlog: true,
+                ..load
+            }
+            .runs_low()
+        );
     }
 
     #[test]
     fn waiting_calls_are_bounded_in_number_and_in_size() {
-        let calls = Calls { count: MAX_CALLS - 4, bytes: 0 };
+        let calls = Calls {
+            count: MAX_CALLS - 4,
+            bytes: 0,
+        };
         assert!(calls.have_room_for(4));
         assert!(!calls.have_room_for(5));
-        assert!(!Calls { count: 4, bytes: MAX_CALL_BYTES }.have_room_for(1));
+        assert!(
+            !Calls {
+                count: 4,
+                bytes: MAX_CALL_BYTES
+            }
+            .have_room_for(1)
+        );
     }
 }

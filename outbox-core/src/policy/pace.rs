@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 const SOON: Duration = Duration::from_micros(600);
 const FEW: usize = 4;
-/// Each row found beyond a few adds this to the next wait. So from about 1,250 rows a second, batches grow.
+/// Each row found beyond a few adds this to the next wait. So from about 1,250 rows a second,
+/// batches grow.
 const PER_ROW: Duration = Duration::from_micros(800);
 const LONGEST_LINGER: Duration = Duration::from_millis(20);
 /// A saga's next message comes within this.
@@ -21,7 +22,10 @@ pub struct Pace {
 impl Pace {
     /// `idle` is the longest wait.
     pub fn new(idle: Duration) -> Self {
-        Self { idle, last_traffic: Instant::now() }
+        Self {
+            idle,
+            last_traffic: Instant::now(),
+        }
     }
 
     /// The wait after a look that found this many rows.

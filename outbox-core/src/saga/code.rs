@@ -40,13 +40,26 @@ pub struct Code {
 
 impl Code {
     pub fn check(&self) -> Result<(), Error> {
-        let impatient = self.plan.steps.iter().find(|step| step.lock_wait.is_some_and(|wait| wait >= step.timeout));
-        let impatient =
-            impatient.map(|step| format!("the `lock_wait` of {:?} must be shorter than its timeout", step.name));
-        match self.mistake.clone().or(impatient).or(self.steps.is_empty().then(|| "it has no steps: add one".into())) {
-            Some(mistake) => {
-                Err(Error::Invalid(format!("the saga {:?} is not well defined: {mistake}", self.plan.name)))
-            }
+        let impatient = self
+            .plan
+            .steps
+            .iter()
+            .find(|step| step.lock_wait.is_some_and(|wait| wait >= step.timeout));
+        let impatient = impatient.map(|step| {
+            format!(
+                "the `lock_wait` of {:?} must be shorter than its timeout",
+                step.name
+            )
+        });
+        match self.mistake.clone().or(impatient).or(self
+            .steps
+            .is_empty()
+            .then(|| "it has no steps: add one".into()))
+        {
+            Some(mistake) => Err(Error::Invalid(format!(
+                "the saga {:?} is not well defined: {mistake}",
+                self.plan.name
+            ))),
             None => Ok(()),
         }
     }

@@ -12,9 +12,18 @@ use crate::{Error, database::storable, inbox::SagaEvent};
 pub const NOT_RESOLVED: &str = "not resolved";
 
 /// The moves that follow from one event. `body` is its payload.
-pub fn decide(saga: &mut Record, code: &Code, event: &SagaEvent, body: &[u8]) -> Result<Moves, Error> {
-    let Some(about) = &event.call else { return saga.decide(Some(code), vec![Event::Advance], &[]) };
-    let Some(call) = Call::in_plan(about, &saga.plan) else { return Ok(Moves::default()) };
+pub fn decide(
+    saga: &mut Record,
+    code: &Code,
+    event: &SagaEvent,
+    body: &[u8],
+) -> Result<Moves, Error> {
+    let Some(about) = &event.call else {
+        return saga.decide(Some(code), vec![Event::Advance], &[]);
+    };
+    let Some(call) = Call::in_plan(about, &saga.plan) else {
+        return Ok(Moves::default());
+    };
     if event.kind == "resolve" {
         return resolve(saga, code, call, body);
     }
@@ -25,14 +34,29 @@ pub fn decide(saga: &mut Record, code: &Code, event: &SagaEvent, body: &[u8]) ->
         _ => Outcome::Failed(said()),
     };
     let locks = (event.has_locks == Some(true)).then_some(Event::Locks(call.step));
-    saga.decide(Some(code), locks.into_iter().chain([Event::Reply(call, outcome)]).collect(), body)
+    saga.decide(
+        Some(code),
+        locks
+            .into_iter()
+            .chain([Event::Reply(call, outcome)])
+            .collect(),
+        body,
+    )
 }
 
-/// A person's `ok`, with a reply that only the closures can read. A mistake leaves the saga as it was.
+/// A person's `ok`, with a reply that only the closures can read. A mistake leaves the saga as it
+/// was.
 fn resolve(saga: &mut Record, code: &Code, call: Call, reply: &[u8]) -> Result<Moves, Error> {
     let step = &code.plan.steps[call.step];
-    let problem = if !saga.progress.open().any(|(step, attempt)| Call::of(step, attempt) == call) {
-        format!("{} got its outcome before a worker read the resolution", step.name)
+    let problem = if !saga
+        .progress
+        .open()
+        .any(|(step, attempt)| Call::of(step, attempt) == call)
+    {
+        format!(
+            "{} got its outcome before a worker read the resolution",
+            step.name
+        )
     } else if let Some(problem) = step.missing_reply(!reply.is_empty()) {
         problem
     } else {

@@ -1,4 +1,5 @@
-//! Turns an event into the rows that must be written. It calls the saga's closures, and no database.
+//! Turns an event into the rows that must be written. It calls the saga's closures, and no
+//! database.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -16,8 +17,10 @@ use crate::{
     database::{seconds, storable},
 };
 
-const REVERSE_BY_HAND: &str = "the step was resolved by hand, so its participant has undone only what it did itself, \
-    which may be nothing. Check the step's effect, reverse whatever is left of it, and then resolve this undo as ok";
+const REVERSE_BY_HAND: &str = "the step was resolved by hand, \
+    so its participant has undone only what it did itself, \
+    which may be nothing. Check the step's effect, reverse whatever is left of it, and then \
+    resolve this undo as ok";
 
 /// One saga, as its row has it.
 pub struct Record {
@@ -25,7 +28,8 @@ pub struct Record {
     pub key: String,
     pub plan: Arc<Plan>,
     pub progress: Progress,
-    /// Whether its row says `stuck`. That is also so when a closure failed, which `progress` knows nothing of.
+    /// Whether its row says `stuck`. That is also so when a closure failed, which `progress` knows
+    /// nothing of.
     pub is_marked_stuck: bool,
     pub data: String,
     pub trace: Map<String, Value>,
@@ -120,15 +124,38 @@ struct Wait {
 
 /// A write that is rare enough to have a statement of its own.
 pub enum SideEffect {
-    Hasten { step: String, failures: u32, backoff: Option<Duration> },
-    AlertContradiction { plan: String },
-    ClearStuck { state: State },
-    MarkStuck { step: String, sends: u32, error: String },
+    Hasten {
+        step: String,
+        failures: u32,
+        backoff: Option<Duration>,
+    },
+    AlertContradiction {
+        plan: String,
+    },
+    ClearStuck {
+        state: State,
+    },
+    MarkStuck {
+        step: String,
+        sends: u32,
+        error: String,
+    },
 }
 
 impl Moves {
     pub fn append(&mut self, other: Self) {
-        let Self { sagas, lines, ended, releases, closed, sends, waits, for_worker, payloads, side_effects } = other;
+        let Self {
+            sagas,
+            lines,
+            ended,
+            releases,
+            closed,
+            sends,
+            waits,
+            for_worker,
+            payloads,
+            side_effects,
+        } = other;
         self.sagas.extend(sagas);
         self.lines.extend(lines);
         self.ended.extend(ended);
@@ -143,8 +170,16 @@ impl Moves {
 
     /// Only a line of history.
     pub fn note(saga: &str, event: &'static str, detail: &str) -> Self {
-        let line = Line { saga: saga.into(), step: None, event, detail: Some(storable(detail)) };
-        Self { lines: vec![line], ..Self::default() }
+        let line = Line {
+            saga: saga.into(),
+            step: None,
+            event,
+            detail: Some(storable(detail)),
+        };
+        Self {
+            lines: vec![line],
+            ..Self::default()
+        }
     }
 
     /// Whether a saga ends with these.
@@ -153,7 +188,12 @@ impl Moves {
     }
 
     pub fn wait(&mut self, saga: &str, step: &str, call: Option<String>, timeout: Duration) {
-        self.waits.push(Wait { saga: saga.into(), step: step.into(), call, seconds: seconds(timeout) });
+        self.waits.push(Wait {
+            saga: saga.into(),
+            step: step.into(),
+            call,
+            seconds: seconds(timeout),
+        });
     }
 }
 
@@ -169,14 +209,25 @@ struct Moving<'a> {
 impl Record {
     /// `body` is the reply that came with the events. Without `code`, whatever needs a closure is
     /// left to a worker.
-    pub fn decide(&mut self, code: Option<&Code>, events: Vec<Event>, body: &[u8]) -> Result<Moves, Error> {
+    pub fn decide(
+        &mut self,
+        code: Option<&Code>,
+        events: Vec<Event>,
+        body: &[u8],
+    ) -> Result<Moves, Error> {
         let before = self.progress.clone();
-        let mut moving = Moving { saga: self, code, body, moves: Moves::default(), has_new_data: false };
+        let mut moving = Moving {
+            saga: self,
+            code,
+            body,
+            moves: Moves::default(),
+            has_new_data: false,
+        };
         let mut events = VecDeque::from(events);
         while let Some(event) = events.pop_front() {
             let saga = &mut *moving.saga;
-            let (progress, effects) =
-                transition(&saga.plan, &saga.progress, event).map_err(|reason| saga.objects(reason))?;
+            let (progress, effects) = transition(&saga.plan, &saga.progress, event)
+                .map_err(|reason| saga.objects(reason))?;
             saga.progress = progress;
             for effect in effects {
                 events.extend(moving.perform(effect)?);
@@ -186,15 +237,26 @@ impl Record {
     }
 
     pub fn objects(&self, reason: Objection) -> Error {
-        Error::NotAllowed { saga: self.plan.name.clone(), key: self.key.clone(), reason }
+        Error::NotAllowed {
+            saga: self.plan.name.clone(),
+            key: self.key.clone(),
+            reason,
+        }
     }
 
     /// Closes the saga's dead letter, and writes a new one if a step is stuck.
     pub fn update_stuck_mark(&mut self, moves: &mut Moves) {
         if std::mem::take(&mut self.is_marked_stuck) {
-            moves.side_effects.push((self.id.clone(), SideEffect::ClearStuck { state: self.progress.state() }));
+            moves.side_effects.push((
+                self.id.clone(),
+                SideEffect::ClearStuck {
+                    state: self.progress.state(),
+                },
+            ));
         }
-        let Some((step, attempt)) = self.progress.stuck() else { return };
+        let Some((step, attempt)) = self.progress.stuck() else {
+            return;
+        };
         let step = &self.plan.steps[step];
         let what = match (attempt.stuck, &step.action) {
             (Some(Stuck::Refused), _) => "was refused",
@@ -202,28 +264,45 @@ impl Record {
             (_, Action::Command(_)) => "ran out of retries",
             _ => "got no signal",
         };
-        let no_error = if attempt.stuck == Some(Stuck::ResolvedByHand) { REVERSE_BY_HAND } else { "nobody answered" };
+        let no_error = if attempt.stuck == Some(Stuck::ResolvedByHand) {
+            REVERSE_BY_HAND
+        } else {
+            "nobody answered"
+        };
         let error = format!(
             "{}{} of {} {what}: {}",
-            if attempt.undo { "the undo of " } else { "the step " },
+            if attempt.undo {
+                "the undo of "
+            } else {
+                "the step "
+            },
             step.name,
             self.plan.name,
             attempt.error.as_deref().unwrap_or(no_error),
         );
         self.is_marked_stuck = true;
-        moves
-            .side_effects
-            .push((self.id.clone(), SideEffect::MarkStuck { step: step.name.clone(), sends: attempt.sends, error }));
+        moves.side_effects.push((
+            self.id.clone(),
+            SideEffect::MarkStuck {
+                step: step.name.clone(),
+                sends: attempt.sends,
+                error,
+            },
+        ));
     }
 }
 
 impl<'a> Moving<'a> {
     fn closures(&self) -> Result<&'a Code, Error> {
-        self.code.ok_or_else(|| Error::Invalid("only a worker that has the saga's plan can do this".into()))
+        self.code.ok_or_else(|| {
+            Error::Invalid("only a worker that has the saga's plan can do this".into())
+        })
     }
 
     fn side_effect(&mut self, side_effect: SideEffect) {
-        self.moves.side_effects.push((self.saga.id.clone(), side_effect));
+        self.moves
+            .side_effects
+            .push((self.saga.id.clone(), side_effect));
     }
 
     /// Returns the event that follows from the effect, if one does.
@@ -241,14 +320,27 @@ impl<'a> Moving<'a> {
                     return Ok(Some(Event::Skip(call.step)));
                 }
                 let builder = if call.undo { &step.undo } else { &step.command };
-                self.send(call, 1 + u32::from(plan.steps[call.step].retries), builder.as_ref())?;
-                self.moves.closed.retain(|closed| closed.step != plan.steps[call.step].name);
+                self.send(
+                    call,
+                    1 + u32::from(plan.steps[call.step].retries),
+                    builder.as_ref(),
+                )?;
+                self.moves
+                    .closed
+                    .retain(|closed| closed.step != plan.steps[call.step].name);
             }
             Effect::Repeat { call, sends_left } => self.send(call, sends_left, None)?,
             Effect::Hasten { step, failures } => {
-                self.side_effect(SideEffect::Hasten { step: name(step), failures, backoff: plan.steps[step].backoff });
+                self.side_effect(SideEffect::Hasten {
+                    step: name(step),
+                    failures,
+                    backoff: plan.steps[step].backoff,
+                });
             }
-            Effect::Close(step) => self.moves.closed.push(StepOf { saga, step: name(step) }),
+            Effect::Close(step) => self.moves.closed.push(StepOf {
+                saga,
+                step: name(step),
+            }),
             Effect::Absorb(step) => {
                 if let Some(absorb) = &self.closures()?.steps[step].absorb {
                     self.saga.data = absorb(&self.saga.data, self.body)?;
@@ -256,14 +348,16 @@ impl<'a> Moving<'a> {
                 }
             }
             Effect::Finish => {
-                // A later signal is compared with the first. A step that was given up may yet report
-                // locks, and their release must go where the step went.
+                // A later signal is compared with the first. A step that was given up may yet
+                // report locks, and their release must go where the step went.
                 let is_kept = |step: &usize| {
                     matches!(plan.steps[*step].action, Action::Signal(_))
                         || self.saga.progress.steps[*step] == Phase::Unknown
                 };
                 let kept_steps = Vec::from_iter((0..plan.steps.len()).filter(is_kept).map(name));
-                self.moves.closed.retain(|closed| kept_steps.contains(&closed.step));
+                self.moves
+                    .closed
+                    .retain(|closed| kept_steps.contains(&closed.step));
                 self.moves.ended.push(Ended { saga, kept_steps });
             }
             Effect::Release(steps) => {
@@ -277,21 +371,44 @@ impl<'a> Moving<'a> {
                     }
                 }
             }
-            Effect::Contradiction(_) => self.side_effect(SideEffect::AlertContradiction { plan: plan.name.clone() }),
-            Effect::Note { step, event, detail } => {
-                self.moves.lines.push(Line { saga, step: step.map(name), event, detail });
+            Effect::Contradiction(_) => self.side_effect(SideEffect::AlertContradiction {
+                plan: plan.name.clone(),
+            }),
+            Effect::Note {
+                step,
+                event,
+                detail,
+            } => {
+                self.moves.lines.push(Line {
+                    saga,
+                    step: step.map(name),
+                    event,
+                    detail,
+                });
             }
         }
         Ok(None)
     }
 
     /// With no `builder`, sends the stored command again.
-    fn send(&mut self, call: Call, sends_left: u32, builder: Option<&CommandBuilder>) -> Result<(), Error> {
-        let Record { id, plan, data, trace, .. } = &*self.saga;
+    fn send(
+        &mut self,
+        call: Call,
+        sends_left: u32,
+        builder: Option<&CommandBuilder>,
+    ) -> Result<(), Error> {
+        let Record {
+            id,
+            plan,
+            data,
+            trace,
+            ..
+        } = &*self.saga;
         let step = &plan.steps[call.step];
         let correlation_id = call.correlation_id(id, plan);
         if !matches!(step.action, Action::Command(_)) {
-            self.moves.wait(id, &step.name, Some(correlation_id), step.timeout);
+            self.moves
+                .wait(id, &step.name, Some(correlation_id), step.timeout);
             return Ok(());
         }
         let mut headers = trace.clone();
@@ -299,10 +416,18 @@ impl<'a> Moving<'a> {
             ("outbox-saga".into(), plan.name.as_str().into()),
             ("outbox-saga-id".into(), id.as_str().into()),
             ("outbox-step".into(), step.name.as_str().into()),
-            ("outbox-lock-wait".into(), ((seconds(step.lock_wait()) * 1000.0) as u64).into()),
-            ("outbox-refusable".into(), (!call.undo && step.kind != Kind::Forward).into()),
+            (
+                "outbox-lock-wait".into(),
+                ((seconds(step.lock_wait()) * 1000.0) as u64).into(),
+            ),
+            (
+                "outbox-refusable".into(),
+                (!call.undo && step.kind != Kind::Forward).into(),
+            ),
         ]);
-        self.moves.payloads.push(builder.map_or(Ok(Vec::new()), |builder| (builder.payload)(data))?);
+        self.moves
+            .payloads
+            .push(builder.map_or(Ok(Vec::new()), |builder| (builder.payload)(data))?);
         self.moves.sends.push(Send {
             saga: id.clone(),
             step: step.name.clone(),
@@ -318,19 +443,31 @@ impl<'a> Moving<'a> {
     }
 
     fn finish(self, before: &Progress) -> Moves {
-        let Self { saga, mut moves, has_new_data, .. } = self;
+        let Self {
+            saga,
+            mut moves,
+            has_new_data,
+            ..
+        } = self;
         let now = &saga.progress;
         if now == before && moves.closed.is_empty() && moves.lines.is_empty() {
             return moves;
         }
-        let has_moved = (&now.steps, &now.undoing, now.ended) != (&before.steps, &before.undoing, before.ended);
+        let has_moved =
+            (&now.steps, &now.undoing, now.ended) != (&before.steps, &before.undoing, before.ended);
         // A branch that stays stuck while another moves keeps its dead letter too.
-        let stays_stuck =
-            saga.is_marked_stuck && (!has_moved || now.stuck().is_some() && now.stuck() == before.stuck());
+        let stays_stuck = saga.is_marked_stuck
+            && (!has_moved || now.stuck().is_some() && now.stuck() == before.stuck());
         moves.sagas.push(Saved {
             id: saga.id.clone(),
-            state: if stays_stuck { State::Stuck } else { now.state() },
-            step: now.current().map(|(step, _)| saga.plan.steps[step].name.clone()),
+            state: if stays_stuck {
+                State::Stuck
+            } else {
+                now.state()
+            },
+            step: now
+                .current()
+                .map(|(step, _)| saga.plan.steps[step].name.clone()),
             progress: now.clone(),
             data: has_new_data.then(|| saga.data.clone()),
         });

@@ -40,7 +40,8 @@ pub enum Operation {
     Forget,
 }
 
-/// Performs an operation under the saga's row lock. Fails with [`Error::NoRow`] if the saga is gone.
+/// Performs an operation under the saga's row lock. Fails with [`Error::NoRow`] if the saga is
+/// gone.
 ///
 /// `seen_move` is the last move that the person saw. If the saga has moved since, their decision
 /// was about something else, and so it is refused.
@@ -57,7 +58,8 @@ pub async fn perform(
     let work = async {
         let saga = &mut store::lock(conn, id).await?.ok_or(Error::NoRow)?;
         if let Some(seen) = seen_move {
-            let last: i64 = database::one(conn, "SELECT outbox.last_move($1::uuid)", &[&id]).await?;
+            let last: i64 =
+                database::one(conn, "SELECT outbox.last_move($1::uuid)", &[&id]).await?;
             if seen != last {
                 return Err(saga.objects(Objection::Moved));
             }
@@ -98,14 +100,26 @@ fn check_reply(saga: &Record, plan: &Plan, resolution: &Resolution) -> Result<()
         && !attempt.undo
         && let Some(problem) = plan.steps[step].missing_reply(reply.is_some())
     {
-        return Err(Error::Invalid(format!("the saga {} cannot be resolved: {problem}", saga.id)));
+        return Err(Error::Invalid(format!(
+            "the saga {} cannot be resolved: {problem}",
+            saga.id
+        )));
     }
     Ok(())
 }
 
-async fn resolve(conn: &mut dyn Driver, saga: &mut Record, resolution: Resolution, force: bool) -> Result<(), Error> {
+async fn resolve(
+    conn: &mut dyn Driver,
+    saga: &mut Record,
+    resolution: Resolution,
+    force: bool,
+) -> Result<(), Error> {
     let Some((index, attempt)) = saga.progress.current() else {
-        let reason = if saga.progress.ended { Objection::Ended } else { Objection::NothingToResolve };
+        let reason = if saga.progress.ended {
+            Objection::Ended
+        } else {
+            Objection::NothingToResolve
+        };
         return Err(saga.objects(reason));
     };
     let call = Call::of(index, attempt);
@@ -114,7 +128,10 @@ async fn resolve(conn: &mut dyn Driver, saga: &mut Record, resolution: Resolutio
     if !force && !is_answered && matches!(step.action, Action::Command(_)) {
         let expiry = "SELECT outbox.call_expiry($1::uuid, $2)";
         if let Some(until) = database::one(conn, expiry, &[&saga.id, &step.name]).await? {
-            return Err(saga.objects(Objection::MayStillStart { step: step.name.clone(), until }));
+            return Err(saga.objects(Objection::MayStillStart {
+                step: step.name.clone(),
+                until,
+            }));
         }
     }
     let event = match resolution {
@@ -141,7 +158,12 @@ async fn forget(conn: &mut dyn Driver, saga: &Record) -> Result<(), Error> {
 
 /// Fires a step's deadline, unless the saga is busy, or the deadline is held or has moved past
 /// `until`.
-pub async fn fire(conn: &mut dyn Driver, id: &str, step: &str, until: DateTime<Utc>) -> Result<(), Error> {
+pub async fn fire(
+    conn: &mut dyn Driver,
+    id: &str,
+    step: &str,
+    until: DateTime<Utc>,
+) -> Result<(), Error> {
     let transaction = Transaction::join_or_begin(conn).await?;
     let work = async {
         let take = "SELECT outbox.take_deadline($1::uuid, $2, $3)";
@@ -151,7 +173,10 @@ pub async fn fire(conn: &mut dyn Driver, id: &str, step: &str, until: DateTime<U
         match store::lock(conn, id).await {
             Ok(None) => Ok(()),
             Ok(Some(mut saga)) => {
-                let event = saga.plan.step_named(step).map_or(Event::Overdue, Event::Timeout);
+                let event = saga
+                    .plan
+                    .step_named(step)
+                    .map_or(Event::Overdue, Event::Timeout);
                 store::apply(conn, &mut saga, event).await
             }
             // One unreadable saga must not stop the timers of all others.

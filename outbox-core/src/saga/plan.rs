@@ -67,13 +67,18 @@ impl Step {
 
     /// Why a person cannot resolve this step as `ok` without giving its reply, if they cannot.
     pub fn missing_reply(&self, has_reply: bool) -> Option<String> {
-        (self.reads_reply && !has_reply)
-            .then(|| format!("{} needs its reply: give it as JSON, as in `--ok '{{…}}'`", self.name))
+        (self.reads_reply && !has_reply).then(|| {
+            format!(
+                "{} needs its reply: give it as JSON, as in `--ok '{{…}}'`",
+                self.name
+            )
+        })
     }
 
     /// How long its handler may wait for locks. It must answer before the step times out.
     pub fn lock_wait(&self) -> Duration {
-        self.lock_wait.unwrap_or(Duration::from_secs(10).min(self.timeout / 2))
+        self.lock_wait
+            .unwrap_or(Duration::from_secs(10).min(self.timeout / 2))
     }
 }
 
@@ -84,14 +89,23 @@ impl Plan {
 
     /// What must stay the same for sagas that have begun to go on. Timings may differ.
     pub fn shape(&self) -> String {
-        let steps = self.steps.iter().map(|step| (&step.name, step.stage, step.kind, &step.action, step.has_undo));
+        let steps = self.steps.iter().map(|step| {
+            (
+                &step.name,
+                step.stage,
+                step.kind,
+                &step.action,
+                step.has_undo,
+            )
+        });
         serde_json::to_string(&Vec::from_iter(steps)).unwrap_or_default()
     }
 
     pub fn differs_from_stored(&self) -> Error {
         let Self { name, version, .. } = self;
         Error::Invalid(format!(
-            "the steps of the saga {name:?} differ from its stored version {version}: give the new steps \
+            "the steps of the saga {name:?} differ from its stored version {version}: \
+             give the new steps \
              `.version({})`, and keep the old definition in the worker until its sagas have ended",
             u32::from(*version) + 1
         ))

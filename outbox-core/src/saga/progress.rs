@@ -102,8 +102,8 @@ impl Attempt {
 pub enum Stuck {
     Refused,
     OutOfRetries,
-    /// The undo was answered `ok`, but a person had resolved its step. The participant knows nothing
-    /// of work done by hand, so its `ok` may mean "nothing to undo".
+    /// The undo was answered `ok`, but a person had resolved its step. The participant knows
+    /// nothing of work done by hand, so its `ok` may mean "nothing to undo".
     ResolvedByHand,
 }
 
@@ -135,7 +135,13 @@ pub struct Vouched {
 
 impl Vouched {
     pub fn that(call: Call, ok: bool) -> Self {
-        Self { step: call.step, undo: call.undo, generation: call.generation, ok, contradicted: false }
+        Self {
+            step: call.step,
+            undo: call.undo,
+            generation: call.generation,
+            ok,
+            contradicted: false,
+        }
     }
 }
 
@@ -165,10 +171,13 @@ impl Progress {
     }
 
     pub fn open(&self) -> impl Iterator<Item = (usize, &Attempt)> {
-        self.steps.iter().enumerate().filter_map(|(step, phase)| match phase {
-            Phase::Open(attempt) => Some((step, attempt)),
-            _ => None,
-        })
+        self.steps
+            .iter()
+            .enumerate()
+            .filter_map(|(step, phase)| match phase {
+                Phase::Open(attempt) => Some((step, attempt)),
+                _ => None,
+            })
     }
 
     pub fn stuck(&self) -> Option<(usize, &Attempt)> {
@@ -177,7 +186,9 @@ impl Progress {
 
     /// Whether a person, and not its participant, said that this step took effect.
     pub fn was_resolved_as_done(&self, step: usize) -> bool {
-        self.vouched.iter().any(|vouched| vouched.step == step && !vouched.undo && vouched.ok)
+        self.vouched
+            .iter()
+            .any(|vouched| vouched.step == step && !vouched.undo && vouched.ok)
     }
 
     /// The step that a person would ask about.
@@ -206,17 +217,30 @@ pub struct Call {
 
 impl Call {
     pub fn of(step: usize, attempt: &Attempt) -> Self {
-        Self { step, undo: attempt.undo, generation: attempt.generation }
+        Self {
+            step,
+            undo: attempt.undo,
+            generation: attempt.generation,
+        }
     }
 
     pub fn correlation_id(self, saga_id: &str, plan: &Plan) -> String {
-        format!("saga:{saga_id}:{}:{}:{}", plan.steps[self.step].name, self.direction(), self.generation)
+        format!(
+            "saga:{saga_id}:{}:{}:{}",
+            plan.steps[self.step].name,
+            self.direction(),
+            self.generation
+        )
     }
 
     /// `None` if the plan has no such step.
     pub fn in_plan(call: &CallId, plan: &Plan) -> Option<Self> {
         let (step, generation) = (plan.step_named(&call.step)?, call.generation.unsigned_abs());
-        Some(Self { step, undo: call.direction != "do", generation })
+        Some(Self {
+            step,
+            undo: call.direction != "do",
+            generation,
+        })
     }
 
     pub fn direction(self) -> &'static str {

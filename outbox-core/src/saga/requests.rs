@@ -20,7 +20,9 @@ use crate::{
 
 fn check_key(key: &str) -> Result<(), Error> {
     if key.len() > 255 || key.contains('\0') {
-        return Err(Error::Invalid("a saga's key must have at most 255 bytes, and no zero character".into()));
+        return Err(Error::Invalid(
+            "a saga's key must have at most 255 bytes, and no zero character".into(),
+        ));
     }
     Ok(())
 }
@@ -133,23 +135,44 @@ pub async fn find(conn: &mut dyn Driver, name: &str, key: &str) -> Result<Found,
 
 pub async fn find_id(conn: &mut dyn Driver, name: &str, key: &str) -> Result<String, Error> {
     check_key(key)?;
-    database::one(conn, "SELECT id::text FROM outbox.find_saga($1, $2)", &[&name, &key]).await
+    database::one(
+        conn,
+        "SELECT id::text FROM outbox.find_saga($1, $2)",
+        &[&name, &key],
+    )
+    .await
 }
 
-pub async fn signal(conn: &mut dyn Driver, name: &str, key: &str, signal: &str, body: &[u8]) -> Result<(), Error> {
+pub async fn signal(
+    conn: &mut dyn Driver,
+    name: &str,
+    key: &str,
+    signal: &str,
+    body: &[u8],
+) -> Result<(), Error> {
     check_key(key)?;
-    let answer: String =
-        database::one(conn, "SELECT outbox.signal($1, $2, $3, $4)", &[&name, &key, &signal, &body]).await?;
+    let answer: String = database::one(
+        conn,
+        "SELECT outbox.signal($1, $2, $3, $4)",
+        &[&name, &key, &signal, &body],
+    )
+    .await?;
     let reason = match answer.as_str() {
         "ok" => return Ok(()),
         "turned back" => Objection::TurnedBack,
         "already signalled" => Objection::AlreadySignalled,
         "no such step" => {
-            return Err(Error::Invalid(format!("no step of {name:?} waits for {signal:?}: add one with `wait_for`")));
+            return Err(Error::Invalid(format!(
+                "no step of {name:?} waits for {signal:?}: add one with `wait_for`"
+            )));
         }
         _ => return Err(Error::NoRow),
     };
-    Err(Error::NotAllowed { saga: name.into(), key: key.into(), reason })
+    Err(Error::NotAllowed {
+        saga: name.into(),
+        key: key.into(),
+        reason,
+    })
 }
 
 row! {

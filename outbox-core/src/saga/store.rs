@@ -50,7 +50,15 @@ impl Row {
         }
         let is_marked_stuck = self.state == State::Stuck.as_str();
         let trace = from_stored(self.trace)?;
-        Ok(Record { id: self.id, key: self.key, plan, progress, is_marked_stuck, data: self.data, trace })
+        Ok(Record {
+            id: self.id,
+            key: self.key,
+            plan,
+            progress,
+            is_marked_stuck,
+            data: self.data,
+            trace,
+        })
     }
 }
 
@@ -64,12 +72,18 @@ pub fn from_stored<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, Er
 
 /// Locks a saga, for a move that follows the stored plan.
 pub async fn lock(conn: &mut dyn Driver, id: &str) -> Result<Option<Record>, Error> {
-    let row: Option<(Row, Option<Value>)> =
-        database::optional(conn, select!("definition", "outbox.lock_saga($1::uuid) s"), &[&id]).await?;
-    row.map(|(row, plan)| row.into_record(Arc::new(from_stored(plan.unwrap_or_default())?))).transpose()
+    let row: Option<(Row, Option<Value>)> = database::optional(
+        conn,
+        select!("definition", "outbox.lock_saga($1::uuid) s"),
+        &[&id],
+    )
+    .await?;
+    row.map(|(row, plan)| row.into_record(Arc::new(from_stored(plan.unwrap_or_default())?)))
+        .transpose()
 }
 
-/// A worker follows its own plan. The stored one has the same steps, but another release may have written it.
+/// A worker follows its own plan. The stored one has the same steps, but another release may have
+/// written it.
 fn with_own_plan(code: &Code, (row, is_same_shape): (Row, Option<bool>)) -> Result<Record, Error> {
     if is_same_shape != Some(true) {
         return Err(plan_changed(&row.id));
@@ -77,10 +91,17 @@ fn with_own_plan(code: &Code, (row, is_same_shape): (Row, Option<bool>)) -> Resu
     row.into_record(code.plan.clone())
 }
 
-pub async fn lock_for_worker(conn: &mut dyn Driver, code: &Code, id: &str) -> Result<Option<Record>, Error> {
-    let row =
-        database::optional(conn, select!("shape = $2", "outbox.lock_saga($1::uuid) s"), &[&id, &code.plan.shape()])
-            .await?;
+pub async fn lock_for_worker(
+    conn: &mut dyn Driver,
+    code: &Code,
+    id: &str,
+) -> Result<Option<Record>, Error> {
+    let row = database::optional(
+        conn,
+        select!("shape = $2", "outbox.lock_saga($1::uuid) s"),
+        &[&id, &code.plan.shape()],
+    )
+    .await?;
     row.map(|row| with_own_plan(code, row)).transpose()
 }
 
@@ -91,7 +112,8 @@ pub async fn read_for_worker(
     id: &str,
 ) -> Result<Option<(Record, DateTime<Utc>)>, Error> {
     let read = select!("shape = $2", "outbox.read_saga_in_turn($1::uuid) s");
-    let Some(row) = database::optional::<(Row, _)>(conn, read, &[&id, &code.plan.shape()]).await? else {
+    let Some(row) = database::optional::<(Row, _)>(conn, read, &[&id, &code.plan.shape()]).await?
+    else {
         return Ok(None);
     };
     let as_of = row.0.updated_at;
@@ -99,11 +121,16 @@ pub async fn read_for_worker(
 }
 
 /// Locks those of the sagas that are neither busy nor large.
-pub async fn lock_free(conn: &mut dyn Driver, code: &Code, ids: &[&str]) -> Result<Vec<Record>, Error> {
+pub async fn lock_free(
+    conn: &mut dyn Driver,
+    code: &Code,
+    ids: &[&str],
+) -> Result<Vec<Record>, Error> {
     // A paused process, or a slow closure, must not keep a whole batch of them locked for long.
     let lock = select!(
         "shape = $2",
-        "set_config('idle_in_transaction_session_timeout', '1s', true), outbox.lock_free_sagas($1::uuid[]) s"
+        "set_config('idle_in_transaction_session_timeout', '1s', true), \
+         outbox.lock_free_sagas($1::uuid[]) s"
     );
     database::all(conn, lock, &[&ids, &code.plan.shape()])
         .await?
@@ -112,9 +139,11 @@ pub async fn lock_free(conn: &mut dyn Driver, code: &Code, ids: &[&str]) -> Resu
         .collect()
 }
 
-/// Runs a hook's deferred constraints and triggers now. At the commit, they would run under the saga's row lock.
+/// Runs a hook's deferred constraints and triggers now. At the commit, they would run under the
+/// saga's row lock.
 pub async fn run_deferred_checks(conn: &mut dyn Driver) -> Result<(), Error> {
-    // Under the test kit the transaction is the test's, and its later writes must keep their own modes.
+    // Under the test kit the transaction is the test's, and its later writes must keep their own
+    // modes.
     if conn.depth() == 1 {
         conn.batch("SET CONSTRAINTS ALL IMMEDIATE").await?;
     }
@@ -130,20 +159,32 @@ pub async fn apply(conn: &mut dyn Driver, saga: &mut Record, event: Event) -> Re
 pub async fn write(conn: &mut dyn Driver, moves: &Moves) -> Result<(), Error> {
     let rows = to_json(moves)?;
     if rows != "{}" {
-        database::run(conn, "SELECT outbox.save_moves($1::jsonb, $2)", &[&rows, &moves.payloads]).await?;
+        database::run(
+            conn,
+            "SELECT outbox.save_moves($1::jsonb, $2)",
+            &[&rows, &moves.payloads],
+        )
+        .await?;
     }
     write_side_effects(conn, moves).await
 }
 
-/// Locks the saga without waiting, and writes its moves. Fails if it is busy, or has changed since it was read.
+/// Locks the saga without waiting, and writes its moves. Fails if it is busy, or has changed since
+/// it was read.
 pub async fn write_if_unchanged(
     conn: &mut dyn Driver,
     id: &str,
     as_of: DateTime<Utc>,
     moves: &Moves,
 ) -> Result<(), Error> {
-    let write = "SELECT outbox.save_moves($1::jsonb, $2) FROM outbox.lock_unchanged_saga($3::uuid, $4)";
-    database::run(conn, write, &[&to_json(moves)?, &moves.payloads, &id, &as_of]).await?;
+    let write =
+        "SELECT outbox.save_moves($1::jsonb, $2) FROM outbox.lock_unchanged_saga($3::uuid, $4)";
+    database::run(
+        conn,
+        write,
+        &[&to_json(moves)?, &moves.payloads, &id, &as_of],
+    )
+    .await?;
     write_side_effects(conn, moves).await
 }
 
@@ -158,27 +199,46 @@ async fn write_side_effects(conn: &mut dyn Driver, moves: &Moves) -> Result<(), 
     Ok(())
 }
 
-async fn write_side_effect(conn: &mut dyn Driver, saga: &str, side_effect: &SideEffect) -> Result<(), Error> {
+async fn write_side_effect(
+    conn: &mut dyn Driver,
+    saga: &str,
+    side_effect: &SideEffect,
+) -> Result<(), Error> {
     let saga = &saga;
     match side_effect {
-        SideEffect::Hasten { step, failures, backoff } => {
+        SideEffect::Hasten {
+            step,
+            failures,
+            backoff,
+        } => {
             database::run(
                 conn,
                 "SELECT outbox.hasten_call($1::uuid, $2, $3::integer, make_interval(secs => $4))",
-                &[saga, step, &i64::from(*failures), &backoff.map(database::seconds)],
+                &[
+                    saga,
+                    step,
+                    &i64::from(*failures),
+                    &backoff.map(database::seconds),
+                ],
             )
             .await
         }
         SideEffect::AlertContradiction { plan } => {
             database::run(
                 conn,
-                "INSERT INTO outbox.alert (reason, name, saga_id) VALUES ('saga_contradicted', $1, $2::uuid)",
+                "INSERT INTO outbox.alert (reason, name, saga_id)
+                 VALUES ('saga_contradicted', $1, $2::uuid)",
                 &[plan, saga],
             )
             .await
         }
         SideEffect::ClearStuck { state } => {
-            database::run(conn, "SELECT outbox.clear_stuck($1::uuid, $2)", &[saga, &state.as_str()]).await
+            database::run(
+                conn,
+                "SELECT outbox.clear_stuck($1::uuid, $2)",
+                &[saga, &state.as_str()],
+            )
+            .await
         }
         SideEffect::MarkStuck { step, sends, error } => {
             database::run(
@@ -192,19 +252,43 @@ async fn write_side_effect(conn: &mut dyn Driver, saga: &str, side_effect: &Side
 }
 
 /// Leaves a person's `ok` for a worker. `reply` is empty if they gave none.
-pub async fn post_resolution(conn: &mut dyn Driver, saga: &Record, call: Call, reply: &[u8]) -> Result<(), Error> {
+pub async fn post_resolution(
+    conn: &mut dyn Driver,
+    saga: &Record,
+    call: Call,
+    reply: &[u8],
+) -> Result<(), Error> {
     let post = "SELECT outbox.post_saga_event($1::uuid, 'resolve', outbox.parse_call($2), $3)";
-    database::run(conn, post, &[&saga.id, &call.correlation_id(&saga.id, &saga.plan), &reply]).await
+    database::run(
+        conn,
+        post,
+        &[&saga.id, &call.correlation_id(&saga.id, &saga.plan), &reply],
+    )
+    .await
 }
 
 /// Checks a definition, and stores its plan.
 pub async fn register(conn: &mut dyn Driver, code: &Code) -> Result<(), Error> {
     code.check()?;
-    if store_plan(conn, &code.plan).await? { Ok(()) } else { Err(code.plan.differs_from_stored()) }
+    if store_plan(conn, &code.plan).await? {
+        Ok(())
+    } else {
+        Err(code.plan.differs_from_stored())
+    }
 }
 
 /// Stores a plan, or gives the stored one its timings. Returns false if that has other steps.
 pub async fn store_plan(conn: &mut dyn Driver, plan: &Plan) -> Result<bool, Error> {
     let store = "SELECT outbox.register_plan($1, $2, $3, $4)";
-    database::one(conn, store, &[&plan.name, &i32::from(plan.version), &plan.shape(), &json!(plan)]).await
+    database::one(
+        conn,
+        store,
+        &[
+            &plan.name,
+            &i32::from(plan.version),
+            &plan.shape(),
+            &json!(plan),
+        ],
+    )
+    .await
 }

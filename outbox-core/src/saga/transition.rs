@@ -58,7 +58,11 @@ pub enum Effect {
     /// A reply says the opposite of what the saga has acted on.
     Contradiction(usize),
     /// A line of history.
-    Note { step: Option<usize>, event: &'static str, detail: Option<String> },
+    Note {
+        step: Option<usize>,
+        event: &'static str,
+        detail: Option<String>,
+    },
 }
 
 /// The history line of an undo that was answered, and still needs a person.
@@ -67,10 +71,20 @@ pub const UNDO_ANSWERED: &str = "undo answered";
 /// The history line of a resolution that waits for a worker.
 pub const RESOLVING: &str = "resolving";
 
-pub fn transition(plan: &Plan, progress: &Progress, event: Event) -> Result<(Progress, Vec<Effect>), Objection> {
-    let mut next = Move { plan, progress: progress.clone(), effects: Vec::new() };
+pub fn transition(
+    plan: &Plan,
+    progress: &Progress,
+    event: Event,
+) -> Result<(Progress, Vec<Effect>), Objection> {
+    let mut next = Move {
+        plan,
+        progress: progress.clone(),
+        effects: Vec::new(),
+    };
     match event {
-        Event::Retry | Event::Resolve(..) | Event::Cancel if progress.ended => return Err(Objection::Ended),
+        Event::Retry | Event::Resolve(..) | Event::Cancel if progress.ended => {
+            return Err(Objection::Ended);
+        }
         Event::Advance => next.advance(),
         Event::Skip(step) => next.settle(step, Phase::Skipped, "skipped", None),
         Event::Reply(call, outcome) => next.reply(call, outcome),
@@ -107,20 +121,33 @@ impl Move<'_> {
         let steps = || self.plan.steps.iter().zip(&self.progress.steps).enumerate();
         let undo = self.progress.undoing.is_some();
         let next: Vec<usize> = if undo {
-            let owed =
-                steps().rfind(|(_, (step, phase))| step.has_undo && matches!(phase, Phase::Done | Phase::Unknown));
+            let owed = steps().rfind(|(_, (step, phase))| {
+                step.has_undo && matches!(phase, Phase::Done | Phase::Unknown)
+            });
             owed.map(|(index, _)| index).into_iter().collect()
         } else {
-            let stage = steps().find(|(_, (_, phase))| **phase == Phase::Ahead).map(|(_, (step, _))| step.stage);
-            steps().filter(|(_, (step, _))| Some(step.stage) == stage).map(|(index, _)| index).collect()
+            let stage = steps()
+                .find(|(_, (_, phase))| **phase == Phase::Ahead)
+                .map(|(_, (step, _))| step.stage);
+            steps()
+                .filter(|(_, (step, _))| Some(step.stage) == stage)
+                .map(|(index, _)| index)
+                .collect()
         };
         if next.is_empty() {
             self.progress.ended = true;
-            self.effects.extend([Effect::Finish, Effect::Release(Vec::from_iter(self.progress.to_release.clone()))]);
+            self.effects.extend([
+                Effect::Finish,
+                Effect::Release(Vec::from_iter(self.progress.to_release.clone())),
+            ]);
             self.note(None, self.progress.state().as_str(), None);
         }
         for step in next {
-            let attempt = Attempt { undo, sends: 1, ..Attempt::default() };
+            let attempt = Attempt {
+                undo,
+                sends: 1,
+                ..Attempt::default()
+            };
             self.effects.push(Effect::Begin(Call::of(step, &attempt)));
             self.note(Some(step), if undo { "undo began" } else { "began" }, None);
             self.progress.steps[step] = Phase::Open(attempt);
@@ -131,25 +158,46 @@ impl Move<'_> {
         let step = call.step;
         if self.contradicts(call, &outcome) {
             self.effects.push(Effect::Contradiction(step));
-            self.note(Some(step), "contradicted", Some("a reply says the opposite of what was acted on".into()));
-            let vouched = self.progress.vouched.iter_mut().filter(|vouched| vouched.step == step);
+            self.note(
+                Some(step),
+                "contradicted",
+                Some("a reply says the opposite of what was acted on".into()),
+            );
+            let vouched = self
+                .progress
+                .vouched
+                .iter_mut()
+                .filter(|vouched| vouched.step == step);
             vouched.for_each(|vouched| vouched.contradicted = true);
         }
         let needs_a_person = call.undo && self.progress.was_resolved_as_done(step);
         match (&mut self.progress.steps[step], outcome) {
-            (Phase::Open(Attempt { stuck: Some(Stuck::ResolvedByHand), .. }), Outcome::Ok) => {}
+            (
+                Phase::Open(Attempt {
+                    stuck: Some(Stuck::ResolvedByHand),
+                    ..
+                }),
+                Outcome::Ok,
+            ) => {}
             (Phase::Open(attempt), Outcome::Ok) if attempt.undo && needs_a_person => {
                 self.note(Some(step), UNDO_ANSWERED, None);
                 self.get_stuck(step, Stuck::ResolvedByHand, None);
             }
             // A success is a fact, whichever generation it answers.
             (Phase::Open(attempt), Outcome::Ok) if attempt.undo == call.undo => self.succeed(call),
-            (Phase::Unknown, Outcome::Ok) if !call.undo && !self.progress.ended => self.succeed(call),
+            (Phase::Unknown, Outcome::Ok) if !call.undo && !self.progress.ended => {
+                self.succeed(call)
+            }
             (Phase::Open(attempt), outcome) if Call::of(step, attempt) == call => match outcome {
-                Outcome::Refused(reason) if !attempt.has_final_answer() => self.refuse(call, reason),
+                Outcome::Refused(reason) if !attempt.has_final_answer() => {
+                    self.refuse(call, reason)
+                }
                 Outcome::Failed(error) if attempt.error.is_none() && attempt.stuck.is_none() => {
                     attempt.error = Some(error.clone());
-                    self.effects.push(Effect::Hasten { step, failures: attempt.sends });
+                    self.effects.push(Effect::Hasten {
+                        step,
+                        failures: attempt.sends,
+                    });
                     self.note(Some(step), "failed", Some(error));
                 }
                 _ => {}
@@ -186,12 +234,16 @@ impl Move<'_> {
             return self.get_stuck(call.step, Stuck::Refused, Some(reason));
         }
         self.settle(call.step, Phase::Refused, "refused", Some(reason.clone()));
-        self.turn_back(Why::Refused { step: step.name.clone(), reason });
+        self.turn_back(Why::Refused {
+            step: step.name.clone(),
+            reason,
+        });
     }
 
     fn timeout(&mut self, index: usize) {
         let step = &self.plan.steps[index];
-        let Phase::Open(attempt @ Attempt { stuck: None, .. }) = &mut self.progress.steps[index] else {
+        let Phase::Open(attempt @ Attempt { stuck: None, .. }) = &mut self.progress.steps[index]
+        else {
             return self.effects.push(Effect::Close(index));
         };
         if step.action == Action::Sleep {
@@ -200,7 +252,10 @@ impl Move<'_> {
         attempt.unanswered |= attempt.error.is_none();
         let allowed = 1 + u32::from(step.retries);
         if matches!(step.action, Action::Command(_)) && attempt.sends < allowed {
-            self.effects.push(Effect::Repeat { call: Call::of(index, attempt), sends_left: allowed - attempt.sends });
+            self.effects.push(Effect::Repeat {
+                call: Call::of(index, attempt),
+                sends_left: allowed - attempt.sends,
+            });
             attempt.sends += 1;
             attempt.error = None;
             self.note(Some(index), "sent again", None);
@@ -208,13 +263,18 @@ impl Move<'_> {
             let error = attempt.error.clone();
             self.get_stuck(index, Stuck::OutOfRetries, error);
         } else {
-            self.turn_back(Why::GaveUp { step: step.name.clone() });
+            self.turn_back(Why::GaveUp {
+                step: step.name.clone(),
+            });
         }
     }
 
     fn retry(&mut self, wanted: impl Fn(&Step, &Attempt) -> bool) {
         let before = self.progress.clone();
-        for (step, old) in before.open().filter(|(step, attempt)| wanted(&self.plan.steps[*step], attempt)) {
+        for (step, old) in before
+            .open()
+            .filter(|(step, attempt)| wanted(&self.plan.steps[*step], attempt))
+        {
             let refused = old.stuck == Some(Stuck::Refused);
             let attempt = Attempt {
                 undo: old.undo,
@@ -224,7 +284,10 @@ impl Move<'_> {
                 ..Attempt::default()
             };
             let sends_left = 1 + u32::from(self.plan.steps[step].retries);
-            self.effects.push(Effect::Repeat { call: Call::of(step, &attempt), sends_left });
+            self.effects.push(Effect::Repeat {
+                call: Call::of(step, &attempt),
+                sends_left,
+            });
             self.note(Some(step), "retried", None);
             self.progress.steps[step] = Phase::Open(attempt);
         }
@@ -232,13 +295,17 @@ impl Move<'_> {
 
     /// Records a person's word on an open step, in place of any earlier one.
     fn vouch(&mut self, call: Call, ok: bool) -> Result<(), Objection> {
-        let open = self.progress.open().find(|(step, attempt)| Call::of(*step, attempt) == call);
+        let open = self
+            .progress
+            .open()
+            .find(|(step, attempt)| Call::of(*step, attempt) == call);
         let (_, attempt) = open.ok_or(Objection::NothingToResolve)?;
-        // After the participant's answer, no reply is left to contradict the person: they did the work by hand.
+        // After the participant's answer, no reply is left to contradict the person: they did the
+        // work by hand.
         if !attempt.has_final_answer() {
-            self.progress
-                .vouched
-                .retain(|said| (said.step, said.undo, said.generation) != (call.step, call.undo, call.generation));
+            self.progress.vouched.retain(|said| {
+                (said.step, said.undo, said.generation) != (call.step, call.undo, call.generation)
+            });
             self.progress.vouched.push(Vouched::that(call, ok));
         }
         Ok(())
@@ -258,7 +325,9 @@ impl Move<'_> {
 
     fn pivot_is_sent(&self) -> bool {
         let mut steps = self.plan.steps.iter().zip(&self.progress.steps);
-        steps.any(|(step, phase)| step.kind == Kind::Pivot && !matches!(phase, Phase::Ahead | Phase::Refused))
+        steps.any(|(step, phase)| {
+            step.kind == Kind::Pivot && !matches!(phase, Phase::Ahead | Phase::Refused)
+        })
     }
 
     /// Gives up the steps in flight. Their undos need not wait: the barrier stops a late step.
@@ -292,6 +361,10 @@ impl Move<'_> {
     }
 
     fn note(&mut self, step: Option<usize>, event: &'static str, detail: Option<String>) {
-        self.effects.push(Effect::Note { step, event, detail });
+        self.effects.push(Effect::Note {
+            step,
+            event,
+            detail,
+        });
     }
 }

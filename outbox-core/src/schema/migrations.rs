@@ -1,4 +1,5 @@
-//! The migrations and the functions, and how they are put together into SQL. See `migrations/README.md`.
+//! The migrations and the functions, and how they are put together into SQL. See
+//! `migrations/README.md`.
 
 macro_rules! files {
     ($folder:literal: $($name:literal),+ $(,)?) => {
@@ -19,7 +20,8 @@ macro_rules! migration {
 
 /// One step of the schema's version.
 pub struct Migration {
-    /// Statements that run one at a time before `up`, outside any transaction. Each is safe to repeat.
+    /// Statements that run one at a time before `up`, outside any transaction. Each is safe to
+    /// repeat.
     pub before: &'static [&'static str],
     /// The tables that `up` locks against writers.
     locks: &'static [&'static str],
@@ -39,15 +41,20 @@ pub const MIGRATIONS: &[Migration] = &[
     migration!("0007_sagas"),
     migration!("0008_locks"),
     migration!("0009_upkeep"),
-    Migration { locks: &["inbox", "barrier", "seen"], ..migration!("0010_add_columns") },
+    Migration {
+        locks: &["inbox", "barrier", "seen"],
+        ..migration!("0010_add_columns")
+    },
     Migration {
         before: &files!["migrations/0011_backfill":
-            "1_drop_unfinished_indexes", "2_index_seen", "3_index_inbox", "4_convert_rows", "5_guard_truncate"],
+            "1_drop_unfinished_indexes", "2_index_seen", "3_index_inbox",
+            "4_convert_rows", "5_guard_truncate"],
         ..migration!("0011_backfill")
     },
     Migration {
-        // `plan` and `service` are not altered. A saga's start and a send read them first, so holding them
-        // ensures that no writer is deep inside the old functions when those are replaced.
+        // `plan` and `service` are not altered. A saga's start and a send read them first, so
+        // holding them ensures that no writer is deep inside the old functions when those are
+        // replaced.
         locks: &["plan", "service", "inbox", "barrier", "seen"],
         defines_functions: true,
         ..migration!("0012_switch")
@@ -57,12 +64,13 @@ pub const MIGRATIONS: &[Migration] = &[
 
 /// A function written in plain SQL must come after those that it calls.
 const FUNCTIONS: &[&str] = &files!["sql":
-    "common", "calls", "lease", "intake", "enqueue", "subscriptions", "read_outbox", "publish", "claims", "locks",
-    "guard", "barrier", "answers", "dead_letters", "saga_events", "saga_calls", "sagas", "retention", "troubles",
+    "common", "calls", "lease", "intake", "enqueue", "subscriptions", "read_outbox", "publish",
+    "claims", "locks", "guard", "barrier", "answers", "dead_letters", "saga_events", "saga_calls",
+    "sagas", "retention", "troubles",
 ];
 
-const INDEXES_ONLY: &str =
-    "SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan";
+const INDEXES_ONLY: &str = "SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+     SET plan_cache_mode = force_generic_plan";
 
 pub const VERSION_TABLE: &str = "DO $$ BEGIN
     IF to_regnamespace('@schema@') IS NULL THEN CREATE SCHEMA @schema@; END IF;
@@ -77,7 +85,8 @@ CREATE TABLE @schema@.migration (
 
 /// Replaces the placeholders that `sql/README.md` describes.
 pub fn expand(sql: &str) -> String {
-    sql.replace("@schema@", "outbox").replace("@indexes_only@", INDEXES_ONLY)
+    sql.replace("@schema@", "outbox")
+        .replace("@indexes_only@", INDEXES_ONLY)
 }
 
 impl Migration {
@@ -93,20 +102,33 @@ impl Migration {
 
     /// All of it, for a transaction that nobody else waits for.
     pub fn in_one_transaction(&self, version: usize) -> String {
-        let before = self.before.concat().replace(" CONCURRENTLY", "").replace("COMMIT;", "");
-        // Those statements change settings until their commit, and here the caller's transaction goes on.
+        let before = self
+            .before
+            .concat()
+            .replace(" CONCURRENTLY", "")
+            .replace("COMMIT;", "");
+        // Those statements change settings until their commit, and here the caller's transaction
+        // goes on.
         let reset = if before.is_empty() {
             ""
         } else {
-            "SET LOCAL lock_timeout TO DEFAULT; SET LOCAL enable_seqscan TO DEFAULT; SET LOCAL enable_sort TO DEFAULT;\n"
+            "SET LOCAL lock_timeout TO DEFAULT; SET LOCAL enable_seqscan TO DEFAULT; \
+             SET LOCAL enable_sort TO DEFAULT;\n"
         };
-        expand(&format!("{before}{reset}{}", self.body(version, self.defines_functions)))
+        expand(&format!(
+            "{before}{reset}{}",
+            self.body(version, self.defines_functions)
+        ))
     }
 
     fn body(&self, version: usize, keeps_grants: bool) -> String {
         let [save_grants, restore_grants] = files!["sql/migrate": "save_grants", "restore_grants"];
         let record = format!("\nINSERT INTO @schema@.migration (version) VALUES ({version});\n");
-        let functions = if self.defines_functions { FUNCTIONS.join("\n") } else { String::new() };
+        let functions = if self.defines_functions {
+            FUNCTIONS.join("\n")
+        } else {
+            String::new()
+        };
         if keeps_grants {
             [&record, save_grants, self.up, &functions, restore_grants].join("\n")
         } else {

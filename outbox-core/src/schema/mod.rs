@@ -31,7 +31,10 @@ pub const PLAIN_NAME: &str = "1 to 100 letters, digits, '_', '-' or '.'";
 
 /// Whether a name is safe inside routing keys and correlation ids.
 pub fn is_plain_name(name: &str) -> bool {
-    (1..=100).contains(&name.len()) && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
+    (1..=100).contains(&name.len())
+        && name
+            .chars()
+            .all(|c| c.is_alphanumeric() || "_-.".contains(c))
 }
 
 /// Whether the schema is missing, or has yet to be migrated for this program.
@@ -41,11 +44,17 @@ pub async fn is_behind(conn: &mut dyn Driver) -> Result<bool, Error> {
 
 /// How many migrations the database has had.
 pub async fn version(conn: &mut dyn Driver) -> Result<usize, Error> {
-    let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'outbox' AND tablename = 'migration')";
+    let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'outbox'
+         AND tablename = 'migration')";
     if !database::one::<bool>(conn, exists, &[]).await? {
         return Ok(0);
     }
-    let version: i32 = database::one(conn, "SELECT coalesce(max(version), 0) FROM outbox.migration", &[]).await?;
+    let version: i32 = database::one(
+        conn,
+        "SELECT coalesce(max(version), 0) FROM outbox.migration",
+        &[],
+    )
+    .await?;
     Ok(usize::try_from(version).unwrap_or(0))
 }
 
@@ -55,7 +64,9 @@ pub async fn check(conn: &mut dyn Driver, service: Option<&str>) -> Result<Strin
         0 => Err(Error::no_schema()),
         found if found < migrations::MIGRATIONS.len() => Err(mismatch(
             found,
-            &format!("upgrade the relay to {RELEASE}, and let it migrate or run `outbox-relay migrate`"),
+            &format!(
+                "upgrade the relay to {RELEASE}, and let it migrate or run `outbox-relay migrate`"
+            ),
         )),
         _ => match too_new(conn).await? {
             Some(error) => Err(error),
@@ -64,9 +75,11 @@ pub async fn check(conn: &mut dyn Driver, service: Option<&str>) -> Result<Strin
     }
 }
 
-/// The error to stop with, if a newer release has migrated the schema and it no longer serves this program.
+/// The error to stop with, if a newer release has migrated the schema and it no longer serves this
+/// program.
 pub async fn too_new(conn: &mut dyn Driver) -> Result<Option<Error>, Error> {
-    let read = "SELECT coalesce(max(version), 0), coalesce(max(coalesce(serves, version)), 0) FROM outbox.migration";
+    let read = "SELECT coalesce(max(version), 0), coalesce(max(coalesce(serves, version)), 0)
+         FROM outbox.migration";
     let (found, oldest_served): (i32, i32) = database::one(conn, read, &[]).await?;
     let remedy = "a newer release has migrated it, so upgrade this program to that release";
     Ok((oldest_served > VERSION).then(|| mismatch(found, remedy)))
@@ -74,7 +87,8 @@ pub async fn too_new(conn: &mut dyn Driver) -> Result<Option<Error>, Error> {
 
 fn mismatch(found: impl std::fmt::Display, remedy: &str) -> Error {
     Error::Schema(format!(
-        "the outbox schema is at version {found}, and this program (release {RELEASE}) needs {VERSION}: {remedy}"
+        "the outbox schema is at version {found}, and this program (release {RELEASE}) needs \
+         {VERSION}: {remedy}"
     ))
 }
 
@@ -82,7 +96,8 @@ async fn check_name(conn: &mut dyn Driver, service: Option<&str>) -> Result<Stri
     let recorded: String = database::one(conn, "SELECT name FROM outbox.service", &[]).await?;
     match service {
         Some(other) if other != recorded => Err(Error::Schema(format!(
-            "this database belongs to the service {recorded:?}, not {other:?}: check DATABASE_URL and OUTBOX_SERVICE"
+            "this database belongs to the service {recorded:?}, not {other:?}: \
+             check DATABASE_URL and OUTBOX_SERVICE"
         ))),
         _ => Ok(recorded),
     }

@@ -1,7 +1,8 @@
 //! Runs the migrations, or writes them out as a script.
 //!
-//! A new schema is made in one transaction. A schema in use is upgraded one migration at a time, so that
-//! its writers never wait long. No step keeps state in the session, so all of it works through a pooler.
+//! A new schema is made in one transaction. A schema in use is upgraded one migration at a time, so
+//! that its writers never wait long. No step keeps state in the session, so all of it works through
+//! a pooler.
 
 use std::time::{Duration, Instant};
 
@@ -36,14 +37,23 @@ pub async fn all_at_once(conn: &mut dyn Driver, service: Option<&str>) -> Result
         if applied >= MIGRATIONS.len() {
             return Ok(());
         }
-        let (database, encoding): (String, String) =
-            database::one(conn, "SELECT current_database()::text, current_setting('server_encoding')", &[]).await?;
+        let (database, encoding): (String, String) = database::one(
+            conn,
+            "SELECT current_database()::text, current_setting('server_encoding')",
+            &[],
+        )
+        .await?;
         if encoding != "UTF8" {
             return Err(Error::Schema(format!(
-                "the database's encoding is {encoding}, which cannot hold every message: use a UTF8 database"
+                "the database's encoding is {encoding}, which cannot hold every message: \
+                 use a UTF8 database"
             )));
         }
-        run(conn, &one_transaction(applied, service.unwrap_or(&database))?).await
+        run(
+            conn,
+            &one_transaction(applied, service.unwrap_or(&database))?,
+        )
+        .await
     };
     let result = work.await;
     transaction.end(conn, result).await
@@ -54,21 +64,29 @@ pub async fn step_by_step(conn: &mut dyn Driver) -> Result<(), Error> {
     let mut began = Instant::now();
     loop {
         let applied = version(conn).await?;
-        let Some(migration) = MIGRATIONS.get(applied) else { return Ok(()) };
+        let Some(migration) = MIGRATIONS.get(applied) else {
+            return Ok(());
+        };
         if conn.depth() > 0 {
             return Err(Error::Schema(
-                "upgrading the outbox schema takes several transactions: call `migrate` outside yours".into(),
+                "upgrading the outbox schema takes several transactions: \
+                 call `migrate` outside yours"
+                    .into(),
             ));
         }
         tracing::info!(version = applied + 1, "migrating the outbox schema");
         match apply(conn, migration, applied + 1).await {
             Ok(()) => began = Instant::now(),
-            // Another process has got further meanwhile, and so this step no longer fits the schema.
+            // Another process has got further meanwhile, and so this step no longer fits the
+            // schema.
             Err(_) if version(conn).await.is_ok_and(|now| now > applied) => {}
-            Err(error) if error.class() == Some(ErrorClass::Contention) && began.elapsed() < PATIENCE => {
+            Err(error)
+                if error.class() == Some(ErrorClass::Contention) && began.elapsed() < PATIENCE =>
+            {
                 tracing::warn!(%error, "the migration has to wait; trying again");
                 // A random pause keeps two processes from colliding again.
-                conn.sleep(Duration::from_millis(fastrand::u64(200..2000))).await;
+                conn.sleep(Duration::from_millis(fastrand::u64(200..2000)))
+                    .await;
             }
             Err(error) => return Err(error),
         }
@@ -77,34 +95,48 @@ pub async fn step_by_step(conn: &mut dyn Driver) -> Result<(), Error> {
 
 async fn apply(conn: &mut dyn Driver, migration: &Migration, version: usize) -> Result<(), Error> {
     if !migration.before.is_empty() {
-        tracing::info!("building indexes and converting rows; this waits for older transactions, such as a backup's");
+        tracing::info!(
+            "building indexes and converting rows; this waits for older transactions, such as a \
+             backup's"
+        );
     }
     for statement in migration.before {
         run(conn, &expand(statement)).await?;
     }
     let transaction = Transaction::begin(conn, IDLE_LIMIT).await?;
-    let result = run(conn, &format!("{LOCK}{}", migration.on_live_schema(version))).await;
+    let result = run(
+        conn,
+        &format!("{LOCK}{}", migration.on_live_schema(version)),
+    )
+    .await;
     transaction.end(conn, result).await
 }
 
 async fn run(conn: &mut dyn Driver, statements: &str) -> Result<(), Error> {
-    conn.batch(statements).await.map_err(|error| match error.sqlstate() {
-        Some("42501") => Error::Schema(format!(
-            "this role may not migrate the outbox schema ({error}): have an administrator run \
+    conn.batch(statements)
+        .await
+        .map_err(|error| match error.sqlstate() {
+            Some("42501") => Error::Schema(format!(
+                "this role may not migrate the outbox schema ({error}): have an administrator run \
              `CREATE SCHEMA outbox AUTHORIZATION <role>`, or migrate as the schema's owner"
-        )),
-        Some("57014") => Error::Schema(format!(
-            "a step of the migration was cancelled ({error}): migrate again, and it goes on from there. If \
-             statement_timeout ended it, add `options=-cstatement_timeout%3D0` to the query of DATABASE_URL"
-        )),
-        _ => error,
-    })
+            )),
+            Some("57014") => Error::Schema(format!(
+                "a step of the migration was cancelled ({error}): \
+             migrate again, and it goes on from there. If \
+             statement_timeout ended it, add `options=-cstatement_timeout%3D0` to the query of \
+             DATABASE_URL"
+            )),
+            _ => error,
+        })
 }
 
 /// The script that takes a schema from the version `applied` to the current one.
 pub fn script(applied: usize, service: &str) -> Result<String, Error> {
     if applied == 0 {
-        return Ok(format!("BEGIN;\n{LOCK}{}COMMIT;\n", one_transaction(0, service)?));
+        return Ok(format!(
+            "BEGIN;\n{LOCK}{}COMMIT;\n",
+            one_transaction(0, service)?
+        ));
     }
     let mut script = String::from(SCRIPT_HEADER);
     for (version, migration) in (1..).zip(MIGRATIONS).skip(applied) {
@@ -118,7 +150,11 @@ pub fn script(applied: usize, service: &str) -> Result<String, Error> {
 }
 
 fn one_transaction(applied: usize, service: &str) -> Result<String, Error> {
-    let mut sql = if applied == 0 { expand(VERSION_TABLE) } else { String::new() };
+    let mut sql = if applied == 0 {
+        expand(VERSION_TABLE)
+    } else {
+        String::new()
+    };
     for (version, migration) in (1..).zip(MIGRATIONS).skip(applied) {
         sql += &migration.in_one_transaction(version);
     }
@@ -136,6 +172,7 @@ fn check_service_name(name: &str) -> Result<(), Error> {
         return Ok(());
     }
     Err(Error::Invalid(format!(
-        "{name:?} cannot be a service's name: set OUTBOX_SERVICE to {PLAIN_NAME}, other than \"dead\""
+        "{name:?} cannot be a service's name: set OUTBOX_SERVICE to {PLAIN_NAME}, other than \
+         \"dead\""
     )))
 }

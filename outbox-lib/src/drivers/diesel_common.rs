@@ -12,8 +12,8 @@ use diesel::{
     row::{Field, NamedRow, Row},
     serialize::{self, Output, ToSql},
     sql_types::{
-        Array, BigInt, Binary, Bool, Double, HasSqlType, Integer, Jsonb, Nullable, SqlType, Text, Timestamptz, Untyped,
-        is_nullable,
+        Array, BigInt, Binary, Bool, Double, HasSqlType, Integer, Jsonb, Nullable, SqlType, Text,
+        Timestamptz, Untyped, is_nullable,
     },
 };
 use outbox_core::{
@@ -114,16 +114,26 @@ fn decode(raw: PgValue<'_>) -> deserialize::Result<Value> {
 }
 
 pub fn into_rows(loaded: QueryResult<Vec<Columns>>) -> Result<Vec<Vec<Value>>, Error> {
-    Ok(loaded.map_err(convert_error)?.into_iter().map(|Columns(values)| values).collect())
+    Ok(loaded
+        .map_err(convert_error)?
+        .into_iter()
+        .map(|Columns(values)| values)
+        .collect())
 }
 
 /// A broken connection counts as being in no transaction, since nothing can be rolled back on it.
 pub fn depth(status: &mut TransactionManagerStatus) -> usize {
-    status.transaction_depth().ok().flatten().map_or(0, |depth| depth.get() as usize)
+    status
+        .transaction_depth()
+        .ok()
+        .flatten()
+        .map_or(0, |depth| depth.get() as usize)
 }
 
 fn report(error: &DieselError) -> Option<ServerReport> {
-    let DieselError::DatabaseError(_, info) = error else { return None };
+    let DieselError::DatabaseError(_, info) = error else {
+        return None;
+    };
     Some(ServerReport {
         sqlstate: info.sqlstate()?.as_str().into(),
         message: info.message().into(),
@@ -137,16 +147,24 @@ pub fn convert_error(error: DieselError) -> Error {
     use DatabaseErrorKind::{ClosedConnection, UnableToSendCommand};
     let is_disconnected = matches!(
         error,
-        DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, _) | DieselError::BrokenTransactionManager
+        DieselError::DatabaseError(ClosedConnection | UnableToSendCommand, _)
+            | DieselError::BrokenTransactionManager
     );
-    DatabaseError { report: report(&error), is_disconnected, original: error.into() }.into()
+    DatabaseError {
+        report: report(&error),
+        is_disconnected,
+        original: error.into(),
+    }
+    .into()
 }
 
 /// For an error of the user's own statement. There, `UnableToSendCommand` may be the statement's
 /// fault, as with too many parameters, and so it is no outage.
 pub fn classify(error: &DieselError) -> Option<ErrorClass> {
     match error {
-        DieselError::DatabaseError(DatabaseErrorKind::ClosedConnection, _) => Some(ErrorClass::Outage),
+        DieselError::DatabaseError(DatabaseErrorKind::ClosedConnection, _) => {
+            Some(ErrorClass::Outage)
+        }
         _ => report(error)?.class(),
     }
 }
@@ -156,7 +174,10 @@ pub struct NoteErrors;
 
 impl Instrumentation for NoteErrors {
     fn on_connection_event(&mut self, event: InstrumentationEvent<'_>) {
-        if let InstrumentationEvent::FinishQuery { error: Some(error), .. } = event {
+        if let InstrumentationEvent::FinishQuery {
+            error: Some(error), ..
+        } = event
+        {
             noted::note(classify(error), error);
         }
     }

@@ -17,7 +17,9 @@ use std::{any::Any, error::Error as StdError};
 
 pub use outbox_core::database::Backend;
 use outbox_core::{Error, ErrorClass, database::Driver};
-pub use traits::{AsyncBackend, AsyncLink, AsyncPool, ConnectionPool, Diesel, DieselAsync, Sqlx, Through};
+pub use traits::{
+    AsyncBackend, AsyncLink, AsyncPool, ConnectionPool, Diesel, DieselAsync, Sqlx, Through,
+};
 #[cfg(feature = "diesel")]
 pub use with_diesel::Pool;
 #[cfg(feature = "diesel")]
@@ -25,7 +27,9 @@ pub(crate) use with_diesel::blocking;
 
 /// The driver's own connection, for the user's code. A worker checks the types when it starts.
 pub(crate) fn lend<Connection: Any>(conn: &mut dyn Driver) -> Result<&mut Connection, Error> {
-    conn.connection().downcast_mut().ok_or_else(|| Error::Invalid("this code was written for another driver".into()))
+    conn.connection()
+        .downcast_mut()
+        .ok_or_else(|| Error::Invalid("this code was written for another driver".into()))
 }
 
 /// The class of a driver's error, or of one of its sources.

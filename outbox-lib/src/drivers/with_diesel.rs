@@ -43,10 +43,12 @@ impl Backend for Diesel {
 /// r2d2 itself closes a connection that comes back inside a transaction.
 impl ConnectionPool for Pool {
     fn connect(&self, patience: Option<Duration>) -> BoxFuture<'_, Result<Box<dyn Driver>, Error>> {
-        Box::pin(ready(match self.get_timeout(patience.unwrap_or(self.connection_timeout())) {
-            Ok(conn) => Ok(Box::new(DieselDriver(conn)) as _),
-            Err(error) => Err(Error::NoConnection(error.into())),
-        }))
+        Box::pin(ready(
+            match self.get_timeout(patience.unwrap_or(self.connection_timeout())) {
+                Ok(conn) => Ok(Box::new(DieselDriver(conn)) as _),
+                Err(error) => Err(Error::NoConnection(error.into())),
+            },
+        ))
     }
 
     fn max_connections(&self) -> usize {
@@ -66,11 +68,21 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for DieselDriver<Held>
         sql: &'static str,
         params: Vec<Param<'a>>,
     ) -> BoxFuture<'a, Result<Vec<Vec<Value>>, Error>> {
-        Box::pin(ready(diesel_common::into_rows(Statement { sql, params }.load(&mut *self.0))))
+        Box::pin(ready(diesel_common::into_rows(
+            Statement { sql, params }.load(&mut *self.0),
+        )))
     }
 
-    fn execute<'a>(&'a mut self, sql: &'static str, params: Vec<Param<'a>>) -> BoxFuture<'a, Result<u64, Error>> {
-        done(Statement { sql, params }.execute(&mut *self.0).map(|rows| rows as u64))
+    fn execute<'a>(
+        &'a mut self,
+        sql: &'static str,
+        params: Vec<Param<'a>>,
+    ) -> BoxFuture<'a, Result<u64, Error>> {
+        done(
+            Statement { sql, params }
+                .execute(&mut *self.0)
+                .map(|rows| rows as u64),
+        )
     }
 
     fn batch<'a>(&'a mut self, sql: &'a str) -> BoxFuture<'a, Result<(), Error>> {
@@ -93,7 +105,9 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for DieselDriver<Held>
     }
 
     fn depth(&mut self) -> usize {
-        diesel_common::depth(AnsiTransactionManager::transaction_manager_status_mut(&mut *self.0))
+        diesel_common::depth(AnsiTransactionManager::transaction_manager_status_mut(
+            &mut *self.0,
+        ))
     }
 
     fn sleep(&self, time: Duration) -> BoxFuture<'static, ()> {

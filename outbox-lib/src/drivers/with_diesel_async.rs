@@ -3,7 +3,8 @@
 use std::{any::Any, time::Duration};
 
 use diesel_async::{
-    AnsiTransactionManager, AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection, TransactionManager,
+    AnsiTransactionManager, AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
+    TransactionManager,
     pooled_connection::{PoolableConnection, bb8, deadpool},
 };
 use outbox_core::{
@@ -30,7 +31,10 @@ impl Backend for DieselAsync {
     type Connection = AsyncPgConnection;
 
     fn driver(conn: &mut AsyncPgConnection) -> Box<dyn Driver + '_> {
-        Box::new(AsyncDriver { held: conn, get: |held| held })
+        Box::new(AsyncDriver {
+            held: conn,
+            get: |held| held,
+        })
     }
 }
 
@@ -60,7 +64,10 @@ impl ConnectionPool for deadpool::Pool<AsyncPgConnection> {
                     drop(deadpool::Object::take(conn));
                 }
             });
-            Ok(Box::new(AsyncDriver { held: conn, get: |held| held }) as _)
+            Ok(Box::new(AsyncDriver {
+                held: conn,
+                get: |held| held,
+            }) as _)
         })
     }
 
@@ -74,9 +81,15 @@ impl AsyncPool<DieselAsync> for deadpool::Pool<AsyncPgConnection> {}
 impl ConnectionPool for bb8::Pool<AsyncPgConnection> {
     fn connect(&self, _: Option<Duration>) -> BoxFuture<'_, Result<Box<dyn Driver>, Error>> {
         Box::pin(async {
-            let conn = self.get_owned().await.map_err(|error| Error::NoConnection(error.into()))?;
+            let conn = self
+                .get_owned()
+                .await
+                .map_err(|error| Error::NoConnection(error.into()))?;
             // bb8 itself closes a connection that comes back inside a transaction.
-            Ok(Box::new(AsyncDriver { held: conn, get: |held| held }) as _)
+            Ok(Box::new(AsyncDriver {
+                held: conn,
+                get: |held| held,
+            }) as _)
         })
     }
 
@@ -108,7 +121,11 @@ impl<Held: Send> Driver for AsyncDriver<Held> {
         Box::pin(async { diesel_common::into_rows(load.await) })
     }
 
-    fn execute<'a>(&'a mut self, sql: &'static str, params: Vec<Param<'a>>) -> BoxFuture<'a, Result<u64, Error>> {
+    fn execute<'a>(
+        &'a mut self,
+        sql: &'static str,
+        params: Vec<Param<'a>>,
+    ) -> BoxFuture<'a, Result<u64, Error>> {
         let execute = Statement { sql, params }.execute(self.conn());
         Box::pin(async { Ok(execute.await.map_err(convert_error)? as u64) })
     }
@@ -119,7 +136,10 @@ impl<Held: Send> Driver for AsyncDriver<Held> {
 
     fn begin<'a>(&'a mut self, sql: Option<&'a str>) -> BoxFuture<'a, Result<(), Error>> {
         match sql {
-            Some(sql) => converted(AnsiTransactionManager::begin_transaction_sql(self.conn(), sql)),
+            Some(sql) => converted(AnsiTransactionManager::begin_transaction_sql(
+                self.conn(),
+                sql,
+            )),
             None => converted(AnsiTransactionManager::begin_transaction(self.conn())),
         }
     }
@@ -133,7 +153,9 @@ impl<Held: Send> Driver for AsyncDriver<Held> {
     }
 
     fn depth(&mut self) -> usize {
-        diesel_common::depth(AnsiTransactionManager::transaction_manager_status_mut(self.conn()))
+        diesel_common::depth(AnsiTransactionManager::transaction_manager_status_mut(
+            self.conn(),
+        ))
     }
 
     fn sleep(&self, time: Duration) -> BoxFuture<'static, ()> {
@@ -145,6 +167,8 @@ impl<Held: Send> Driver for AsyncDriver<Held> {
     }
 }
 
-fn converted<'a>(call: impl Future<Output = diesel::QueryResult<()>> + Send + 'a) -> BoxFuture<'a, Result<(), Error>> {
+fn converted<'a>(
+    call: impl Future<Output = diesel::QueryResult<()>> + Send + 'a,
+) -> BoxFuture<'a, Result<(), Error>> {
     Box::pin(async { call.await.map_err(convert_error) })
 }

@@ -7,13 +7,14 @@ use outbox_core::{
     database::{Backend, BoxFuture, ColumnType, Driver, Param, Shape, Timestamp, Value},
 };
 use sqlx::{
-    AssertSqlSafe, Column, Encode, Executor, PgConnection, PgPool, Postgres, Row, SqlSafeStr, Type, ValueRef,
+    AssertSqlSafe, Column, Encode, Executor, PgConnection, PgPool, Postgres, Row, SqlSafeStr, Type,
+    ValueRef,
     encode::IsNull,
     error::BoxDynError,
     pool::PoolConnection,
     postgres::{
-        PgArgumentBuffer, PgArguments, PgColumn, PgDatabaseError, PgHasArrayType, PgRow, PgTransactionManager,
-        PgTypeInfo, types::Oid,
+        PgArgumentBuffer, PgArguments, PgColumn, PgDatabaseError, PgHasArrayType, PgRow,
+        PgTransactionManager, PgTypeInfo, types::Oid,
     },
     query::Query,
 };
@@ -28,7 +29,9 @@ impl Backend for Sqlx {
     type Connection = PgConnection;
 
     fn driver(conn: &mut PgConnection) -> Box<dyn Driver + '_> {
-        Box::new(SqlxDriver::new(conn, |conn| PgTransactionManager::start_rollback(conn)))
+        Box::new(SqlxDriver::new(conn, |conn| {
+            PgTransactionManager::start_rollback(conn)
+        }))
     }
 }
 
@@ -49,7 +52,10 @@ impl AsyncLink<Sqlx> for PgConnection {
 impl ConnectionPool for PgPool {
     fn connect(&self, _: Option<Duration>) -> BoxFuture<'_, Result<Box<dyn Driver>, Error>> {
         Box::pin(async {
-            let conn = self.acquire().await.map_err(|error| Error::NoConnection(error.into()))?;
+            let conn = self
+                .acquire()
+                .await
+                .map_err(|error| Error::NoConnection(error.into()))?;
             // A rollback would first wait for the statement in flight, which may never end.
             Ok(Box::new(SqlxDriver::new(conn, PoolConnection::close_on_drop)) as _)
         })
@@ -73,7 +79,11 @@ struct SqlxDriver<Held: DerefMut<Target = PgConnection>> {
 
 impl<Held: DerefMut<Target = PgConnection>> SqlxDriver<Held> {
     fn new(conn: Held, abandon: fn(&mut Held)) -> Self {
-        Self { outer_depth: PgTransactionManager::get_transaction_depth(&conn), conn, abandon }
+        Self {
+            outer_depth: PgTransactionManager::get_transaction_depth(&conn),
+            conn,
+            abandon,
+        }
     }
 }
 
@@ -95,7 +105,11 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for SqlxDriver<Held> {
         converted(async { fetch.await?.into_iter().map(decode_row).collect() })
     }
 
-    fn execute<'a>(&'a mut self, sql: &'static str, params: Vec<Param<'a>>) -> BoxFuture<'a, Result<u64, Error>> {
+    fn execute<'a>(
+        &'a mut self,
+        sql: &'static str,
+        params: Vec<Param<'a>>,
+    ) -> BoxFuture<'a, Result<u64, Error>> {
         let execute = (&mut *self.conn).execute(statement(sql, params));
         converted(async { Ok(execute.await?.rows_affected()) })
     }
@@ -106,7 +120,10 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for SqlxDriver<Held> {
     }
 
     fn begin<'a>(&'a mut self, sql: Option<&'a str>) -> BoxFuture<'a, Result<(), Error>> {
-        converted(PgTransactionManager::begin(&mut self.conn, sql.map(|sql| AssertSqlSafe(sql).into_sql_str())))
+        converted(PgTransactionManager::begin(
+            &mut self.conn,
+            sql.map(|sql| AssertSqlSafe(sql).into_sql_str()),
+        ))
     }
 
     fn commit(&mut self) -> BoxFuture<'_, Result<(), Error>> {
@@ -130,23 +147,27 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for SqlxDriver<Held> {
     }
 }
 
-fn converted<'a, T>(call: impl Future<Output = sqlx::Result<T>> + Send + 'a) -> BoxFuture<'a, Result<T, Error>> {
+fn converted<'a, T>(
+    call: impl Future<Output = sqlx::Result<T>> + Send + 'a,
+) -> BoxFuture<'a, Result<T, Error>> {
     Box::pin(async { call.await.map_err(convert_error) })
 }
 
 type Statement<'a> = Query<'a, Postgres, PgArguments>;
 
 fn statement<'a>(sql: &'static str, params: Vec<Param<'a>>) -> Statement<'a> {
-    params.into_iter().fold(sqlx::query(sql), |query, param| match param {
-        Param::Bool(shape) => bind(query, shape),
-        Param::Int(shape) => bind(query, shape),
-        Param::BigInt(shape) => bind(query, shape),
-        Param::Float(shape) => bind(query, shape),
-        Param::Text(shape) => bind(query, shape),
-        Param::Bytes(shape) => bind(query, shape),
-        Param::Json(shape) => bind(query, shape),
-        Param::Time(shape) => bind(query, shape.map(Micros)),
-    })
+    params
+        .into_iter()
+        .fold(sqlx::query(sql), |query, param| match param {
+            Param::Bool(shape) => bind(query, shape),
+            Param::Int(shape) => bind(query, shape),
+            Param::BigInt(shape) => bind(query, shape),
+            Param::Float(shape) => bind(query, shape),
+            Param::Text(shape) => bind(query, shape),
+            Param::Bytes(shape) => bind(query, shape),
+            Param::Json(shape) => bind(query, shape),
+            Param::Time(shape) => bind(query, shape.map(Micros)),
+        })
 }
 
 fn bind<'a, T>(query: Statement<'a>, shape: Shape<T>) -> Statement<'a>
@@ -181,7 +202,10 @@ impl Encode<'_, Postgres> for Micros {
 }
 
 fn decode_row(row: PgRow) -> sqlx::Result<Vec<Value>> {
-    row.columns().iter().map(|column| decode(&row, column)).collect()
+    row.columns()
+        .iter()
+        .map(|column| decode(&row, column))
+        .collect()
 }
 
 fn decode(row: &PgRow, column: &PgColumn) -> sqlx::Result<Value> {
@@ -189,19 +213,25 @@ fn decode(row: &PgRow, column: &PgColumn) -> sqlx::Result<Value> {
     if row.try_get_raw(index)?.is_null() {
         return Ok(Value::Null);
     }
-    Ok(match column.type_info().oid().and_then(|Oid(oid)| ColumnType::from_oid(oid)) {
-        Some(ColumnType::Bool) => Value::Bool(row.try_get_unchecked(index)?),
-        Some(ColumnType::Int) => Value::Int(row.try_get_unchecked(index)?),
-        Some(ColumnType::BigInt) => Value::BigInt(row.try_get_unchecked(index)?),
-        Some(ColumnType::Float) => Value::Float(row.try_get_unchecked(index)?),
-        Some(ColumnType::Text) => Value::Text(row.try_get_unchecked(index)?),
-        Some(ColumnType::Bytes) => Value::Bytes(row.try_get_unchecked(index)?),
-        Some(ColumnType::Json) => Value::Json(row.try_get_unchecked(index)?),
-        Some(ColumnType::Time) => Value::Time(Timestamp(row.try_get_unchecked(index)?)),
-        Some(ColumnType::BigInts) => Value::BigInts(row.try_get_unchecked(index)?),
-        Some(ColumnType::Texts) => Value::Texts(row.try_get_unchecked(index)?),
-        None => Value::Unread,
-    })
+    Ok(
+        match column
+            .type_info()
+            .oid()
+            .and_then(|Oid(oid)| ColumnType::from_oid(oid))
+        {
+            Some(ColumnType::Bool) => Value::Bool(row.try_get_unchecked(index)?),
+            Some(ColumnType::Int) => Value::Int(row.try_get_unchecked(index)?),
+            Some(ColumnType::BigInt) => Value::BigInt(row.try_get_unchecked(index)?),
+            Some(ColumnType::Float) => Value::Float(row.try_get_unchecked(index)?),
+            Some(ColumnType::Text) => Value::Text(row.try_get_unchecked(index)?),
+            Some(ColumnType::Bytes) => Value::Bytes(row.try_get_unchecked(index)?),
+            Some(ColumnType::Json) => Value::Json(row.try_get_unchecked(index)?),
+            Some(ColumnType::Time) => Value::Time(Timestamp(row.try_get_unchecked(index)?)),
+            Some(ColumnType::BigInts) => Value::BigInts(row.try_get_unchecked(index)?),
+            Some(ColumnType::Texts) => Value::Texts(row.try_get_unchecked(index)?),
+            None => Value::Unread,
+        },
+    )
 }
 
 pub fn report(error: &dyn sqlx::error::DatabaseError) -> Option<ServerReport> {

@@ -2,7 +2,8 @@
 //!
 //! Their futures borrow their arguments, and must be `Send`. Stable Rust cannot say that of an
 //! `AsyncFn`. So [`SendFn`] names the future's type, and the other traits require it for every
-//! lifetime. Their `Signature` only tells apart functions with different arguments, and is inferred.
+//! lifetime. Their `Signature` only tells apart functions with different arguments, and is
+//! inferred.
 
 use outbox_core::{database::BoxFuture, saga::progress::Why};
 
@@ -45,7 +46,9 @@ send_fns!((a: A) (a: A, b: B) (a: A, b: B, c: C) (a: A, b: B, c: C, d: D));
 
 type Outcome<'a, T> = BoxFuture<'a, Result<T, Failure>>;
 
-fn boxed<'a, T, E: Into<Failure>>(call: impl Future<Output = Result<T, E>> + Send + 'a) -> Outcome<'a, T> {
+fn boxed<'a, T, E: Into<Failure>>(
+    call: impl Future<Output = Result<T, E>> + Send + 'a,
+) -> Outcome<'a, T> {
     Box::pin(async { call.await.map_err(Into::into) })
 }
 
@@ -53,12 +56,21 @@ fn boxed<'a, T, E: Into<Failure>>(call: impl Future<Output = Result<T, E>> + Sen
 ///
 /// The last argument, or the last two, may be left out. `E` is any error, or a [`Failure`].
 #[diagnostic::on_unimplemented(
-    message = "this is not a handler for a worker whose connection is `{Connection}` and whose state is `{State}`",
-    note = "expected `async fn(tx: &mut {Connection}, message: M, cx: &Context, state: &{State}) -> Result<_, E>`",
-    note = "`state`, or `cx` and `state`, may be left out. Call `.state(…)` before adding a handler that takes it",
-    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an `.await`"
+    message = "this is not a handler for a worker whose connection is `{Connection}` \
+               and whose state is \
+         \
+         \
+         `{State}`",
+    note = "expected `async fn(tx: &mut {Connection}, message: M, cx: &Context, state: \
+         &{State}) -> Result<_, E>`",
+    note = "`state`, or `cx` and `state`, may be left out. \
+         Call `.state(…)` before adding a handler that takes it",
+    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an \
+         `.await`"
 )]
-pub trait TransactionalHandler<Connection, Message, State, Signature>: Send + Sync + 'static {
+pub trait TransactionalHandler<Connection, Message, State, Signature>:
+    Send + Sync + 'static
+{
     /// What it gives if it succeeds.
     type Output;
 
@@ -78,15 +90,22 @@ pub trait TransactionalHandler<Connection, Message, State, Signature>: Send + Sy
 #[diagnostic::on_unimplemented(
     message = "this is not an external handler for a worker whose state is `{State}`",
     note = "expected `async fn(message: M, cx: &Context, state: &{State}) -> Result<_, E>`",
-    note = "`state`, or `cx` and `state`, may be left out. Call `.state(…)` before adding a handler that takes it",
-    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an `.await`"
+    note = "`state`, or `cx` and `state`, may be left out. \
+         Call `.state(…)` before adding a handler that takes it",
+    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an \
+         `.await`"
 )]
 pub trait ExternalHandler<Message, State, Signature>: Send + Sync + 'static {
     /// What it gives if it succeeds.
     type Output;
 
     #[doc(hidden)]
-    fn handle<'a>(&self, message: Message, cx: &'a Context, state: &'a State) -> Outcome<'a, Self::Output>;
+    fn handle<'a>(
+        &self,
+        message: Message,
+        cx: &'a Context,
+        state: &'a State,
+    ) -> Outcome<'a, Self::Output>;
 }
 
 macro_rules! handlers {
@@ -99,7 +118,13 @@ macro_rules! handlers {
         {
             type Output = T;
 
-            fn handle<'a>(&self, conn: &'a mut C, message: M, $cx: &'a Context, $state: &'a S) -> Outcome<'a, T> {
+            fn handle<'a>(
+                &self,
+                conn: &'a mut C,
+                message: M,
+                $cx: &'a Context,
+                $state: &'a S
+            ) -> Outcome<'a, T> {
                 boxed(self.call((conn, message, $($value,)*)))
             }
         }
@@ -133,8 +158,10 @@ handlers! {
 #[diagnostic::on_unimplemented(
     message = "this is not an async step or hook for a saga whose data is `{Data}`",
     note = "expected `async fn(tx: &mut Connection, data: &{Data}, state: &State) -> Result<_, E>`",
-    note = "`on_compensated_async` also passes `why: &Why`, before the state. The state may be left out",
-    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an `.await`"
+    note = "`on_compensated_async` also passes `why: &Why`, before the state. \
+         The state may be left out",
+    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an \
+         `.await`"
 )]
 pub trait SagaFn<Data, Extra, Signature>: Send + Sync + 'static {
     /// The connection that it takes.
@@ -155,18 +182,28 @@ pub trait SagaFn<Data, Extra, Signature>: Send + Sync + 'static {
 }
 
 macro_rules! saga_fns {
-    ($why:ident, $state:ident; $($extra:ty, [$($s:ident)?]: ($($value:ident: $type:ty),*);)*) => { $(
+    (
+        $why:ident, $state:ident;
+        $($extra:ty, [$($s:ident)?]: ($($value:ident: $type:ty),*);)*
+    ) => { $(
         #[allow(unused_variables, unused_parens, reason = "the function may leave them out")]
-        impl<F, C: Send + 'static, Data: 'static, T: 'static, E: Into<Failure> + 'static, $($s: Sync + 'static)?>
+        impl<F, C: Send + 'static, Data: 'static, T: 'static, E, $($s: Sync + 'static)?>
             SagaFn<Data, $extra, (C, T, E, $($s)?)> for F
         where
+            E: Into<Failure> + 'static,
             F: for<'a> SendFn<(&'a mut C, &'a Data, $(&'a $type,)*), Output = Result<T, E>>,
         {
             type Connection = C;
             type State = ($($s)?);
             type Output = T;
 
-            fn run<'a>(&self, conn: &'a mut C, data: &'a Data, $why: &'a $extra, $state: &'a Self::State) -> Outcome<'a, T> {
+            fn run<'a>(
+                &self,
+                conn: &'a mut C,
+                data: &'a Data,
+                $why: &'a $extra,
+                $state: &'a Self::State
+            ) -> Outcome<'a, T> {
                 boxed(self.call((conn, data, $($value,)*)))
             }
         }
@@ -181,10 +218,12 @@ saga_fns! {
     Why, [S]: (why: Why, state: S);
 }
 
-/// An `async fn(Next<'_, D>, &Context, &State) -> Result<Done, Failure>`. The state may be left out.
+/// An `async fn(Next<'_, D>, &Context, &State) -> Result<Done, Failure>`. The state may be left
+/// out.
 #[diagnostic::on_unimplemented(
     message = "this is not a middleware for a worker on `{D}` whose state is `{State}`",
-    note = "expected `async fn(next: Next<'_, {D}>, cx: &Context, state: &{State}) -> Result<Done, Failure>`",
+    note = "expected `async fn(next: Next<'_, {D}>, cx: &Context, state: \
+         &{State}) -> Result<Done, Failure>`",
     note = "`state` may be left out. Its future must be `Send`"
 )]
 pub trait AsyncMiddleware<D, State, Signature>: Send + Sync + 'static {

@@ -1,11 +1,12 @@
 //! Finds the conflict, lock or outage behind a handler's error, however the handler has wrapped it.
 //!
-//! Following `source()` is not enough. A boxed `anyhow::Error` and `#[error(transparent)]` both hide the
-//! error inside them: it cannot be downcast, and it is not among the sources. They do keep its text.
+//! Following `source()` is not enough. A boxed `anyhow::Error` and `#[error(transparent)]` both
+//! hide the error inside them: it cannot be downcast, and it is not among the sources. They do keep
+//! its text.
 //!
 //! So while a handler runs, each such error is noted where it arises, with its text. The handler's
-//! error has that cause if it contains that text. Text alone would not do: the server may speak another
-//! language, and an error may quote a payload that imitates one of ours.
+//! error has that cause if it contains that text. Text alone would not do: the server may speak
+//! another language, and an error may quote a payload that imitates one of ours.
 
 use outbox_core::ErrorClass;
 
@@ -23,9 +24,9 @@ pub fn of(failure: &Failure, notes: &Notes) -> Option<ErrorClass> {
         .or_else(|| chain(error).find_map(|error| recognise(&error.to_string())))
 }
 
-/// The last resort, for an error that nobody noted, as on a connection that cannot report. It knows our own words
-/// and PostgreSQL's English, and only at the start of an error, where no quoted payload stands.
-/// An outage needs none, since it also keeps the attempt from being recorded.
+/// The last resort, for an error that nobody noted, as on a connection that cannot report. It knows
+/// our own words and PostgreSQL's English, and only at the start of an error, where no quoted
+/// payload stands. An outage needs none, since it also keeps the attempt from being recorded.
 fn recognise(text: &str) -> Option<ErrorClass> {
     const CONTENTION: [&str; 5] = [
         "the row is at version ",
@@ -35,10 +36,14 @@ fn recognise(text: &str) -> Option<ErrorClass> {
         "canceling statement due to lock timeout",
     ];
     // sqlx puts this before the server's own words.
-    let text = text.strip_prefix("error returned from database: ").unwrap_or(text);
+    let text = text
+        .strip_prefix("error returned from database: ")
+        .unwrap_or(text);
     if CONTENTION.iter().any(|start| text.starts_with(start)) {
         return Some(ErrorClass::Contention);
     }
-    let (resource, _) = text.strip_prefix("outbox: ")?.rsplit_once(" is locked by the saga ")?;
+    let (resource, _) = text
+        .strip_prefix("outbox: ")?
+        .rsplit_once(" is locked by the saga ")?;
     Some(ErrorClass::Locked(resource.into()))
 }

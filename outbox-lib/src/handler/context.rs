@@ -25,7 +25,8 @@ impl Context {
         &self.0.message_id
     }
 
-    /// The sending service: the AMQP `app_id`, or else a CloudEvent's source. Empty if it gave neither.
+    /// The sending service: the AMQP `app_id`, or else a CloudEvent's source. Empty if it gave
+    /// neither.
     pub fn sender(&self) -> &str {
         &self.0.sender
     }

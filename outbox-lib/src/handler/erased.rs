@@ -26,7 +26,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 pub type Reply = Option<Vec<u8>>;
 pub type Handling<'a> = BoxFuture<'a, Result<Reply, Failure>>;
 
-type Transactional = dyn for<'a> Fn(&'a mut dyn Driver, &'a Context, &'a AppState) -> Handling<'a> + Send + Sync;
+type Transactional =
+    dyn for<'a> Fn(&'a mut dyn Driver, &'a Context, &'a AppState) -> Handling<'a> + Send + Sync;
 type External = dyn for<'a> Fn(&'a Context, &'a AppState) -> Handling<'a> + Send + Sync;
 
 #[derive(Clone)]
@@ -51,7 +52,10 @@ pub struct Handler {
 impl Handler {
     pub fn transactional(
         name: &str,
-        body: impl for<'a> Fn(&'a mut dyn Driver, &'a Context, &'a AppState) -> Handling<'a> + Send + Sync + 'static,
+        body: impl for<'a> Fn(&'a mut dyn Driver, &'a Context, &'a AppState) -> Handling<'a>
+        + Send
+        + Sync
+        + 'static,
     ) -> Self {
         Self::new(name, Body::Transactional(Arc::new(body)))
     }
@@ -76,11 +80,17 @@ impl Handler {
     }
 
     pub fn answering(self) -> Self {
-        Self { is_command: true, ..self }
+        Self {
+            is_command: true,
+            ..self
+        }
     }
 
     pub fn subscribed<M: Message>(self) -> Self {
-        Self { exchange: Some(M::EXCHANGE), ..self }
+        Self {
+            exchange: Some(M::EXCHANGE),
+            ..self
+        }
     }
 
     pub fn is_external(&self) -> bool {
@@ -92,13 +102,17 @@ pub fn names<'a>(handlers: impl IntoIterator<Item = &'a Handler>) -> Names {
     let mut names = Names::default();
     for handler in handlers {
         names.all.push(handler.name.clone());
-        names.commands.extend(handler.is_command.then(|| handler.name.clone()));
+        names
+            .commands
+            .extend(handler.is_command.then(|| handler.name.clone()));
     }
     names
 }
 
 pub fn decode<M: Message>(cx: &Context) -> Result<M, Failure> {
-    M::decode(&cx.0.payload).map_err(Error::decode(M::NAME)).map_err(Failure::of_ours)
+    M::decode(&cx.0.payload)
+        .map_err(Error::decode(M::NAME))
+        .map_err(Failure::of_ours)
 }
 
 pub fn encode(answer: Answer<impl Serialize>) -> Result<Reply, Failure> {
@@ -122,7 +136,10 @@ pub struct RuntimeType {
 
 impl RuntimeType {
     pub fn of<T: Any>() -> Self {
-        Self { id: TypeId::of::<T>(), name: type_name::<T>() }
+        Self {
+            id: TypeId::of::<T>(),
+            name: type_name::<T>(),
+        }
     }
 
     pub fn is<T: Any>(self) -> bool {
@@ -138,12 +155,20 @@ pub struct AppState {
 
 impl AppState {
     pub fn new<S: Send + Sync + 'static>(value: S) -> Self {
-        Self { value: Box::new(value), of_type: RuntimeType::of::<S>() }
+        Self {
+            value: Box::new(value),
+            of_type: RuntimeType::of::<S>(),
+        }
     }
 
     /// Code that takes no state asks for `()`, which is always there.
     pub fn get<S: Any>(&self) -> Result<&S, Failure> {
-        let state = self.value.downcast_ref().or((&() as &dyn Any).downcast_ref());
-        state.ok_or_else(|| format!("the worker has no state of the type {}", type_name::<S>()).into())
+        let state = self
+            .value
+            .downcast_ref()
+            .or((&() as &dyn Any).downcast_ref());
+        state.ok_or_else(|| {
+            format!("the worker has no state of the type {}", type_name::<S>()).into()
+        })
     }
 }

@@ -96,8 +96,14 @@ impl Failure {
     }
 
     pub(crate) fn panic(payload: &(dyn Any + Send)) -> Self {
-        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        Self(Kind::Panic(format!("panicked: {}", text.unwrap_or("with no message"))))
+        let text = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref::<&str>().copied());
+        Self(Kind::Panic(format!(
+            "panicked: {}",
+            text.unwrap_or("with no message")
+        )))
     }
 }
 
@@ -120,7 +126,9 @@ impl fmt::Display for Failure {
         match &self.0 {
             Kind::Error(error) => {
                 write!(f, "{error}")?;
-                chain(&**error).skip(1).try_for_each(|cause| write!(f, ": {cause}"))
+                chain(&**error)
+                    .skip(1)
+                    .try_for_each(|cause| write!(f, ": {cause}"))
             }
             Kind::Panic(text) | Kind::Never(text) => f.write_str(text),
             Kind::Timeout(limit) => write!(f, "cancelled at its timeout of {limit:?}"),

@@ -37,7 +37,10 @@ pub struct Next<'a, D = Diesel> {
 
 impl<'a, D> Next<'a, D> {
     pub(crate) fn new(rest: Rest<'a>) -> Self {
-        Self { rest, driver: PhantomData }
+        Self {
+            rest,
+            driver: PhantomData,
+        }
     }
 }
 
@@ -72,7 +75,8 @@ impl<D> fmt::Debug for Next<'_, D> {
 pub(crate) type Running<'a> = BoxFuture<'a, Result<Done, Failure>>;
 
 /// One middleware, with its types erased.
-pub(crate) type Layer = Arc<dyn for<'a> Fn(Rest<'a>, &'a Context, &'a AppState) -> Running<'a> + Send + Sync>;
+pub(crate) type Layer =
+    Arc<dyn for<'a> Fn(Rest<'a>, &'a Context, &'a AppState) -> Running<'a> + Send + Sync>;
 
 /// One try of a handler, at the centre of the layers.
 pub(crate) trait Attempt: Send {
@@ -91,10 +95,24 @@ pub(crate) struct Rest<'a> {
 
 impl<'a> Rest<'a> {
     pub fn run(self) -> Running<'a> {
-        let Self { layers, attempt, cx, state } = self;
+        let Self {
+            layers,
+            attempt,
+            cx,
+            state,
+        } = self;
         match layers {
             [] => attempt.run(),
-            [layer, layers @ ..] => layer(Self { layers, attempt, cx, state }, cx, state),
+            [layer, layers @ ..] => layer(
+                Self {
+                    layers,
+                    attempt,
+                    cx,
+                    state,
+                },
+                cx,
+                state,
+            ),
         }
     }
 }

@@ -42,7 +42,11 @@ thread_local! {
 
 impl fmt::Display for Refused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        PRINTED.with_borrow_mut(|printed| printed.iter_mut().for_each(|reasons| reasons.push(self.0.clone())));
+        PRINTED.with_borrow_mut(|printed| {
+            printed
+                .iter_mut()
+                .for_each(|reasons| reasons.push(self.0.clone()))
+        });
         f.write_str(&self.0)
     }
 }

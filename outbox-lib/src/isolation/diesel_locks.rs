@@ -22,9 +22,13 @@ use super::results::unless_locked;
 use crate::Error;
 
 /// A row's columns, and the lock on it.
-type Checked<Row> = (<<Row as HasTable>::Table as Table>::AllColumns, OnRow<<Row as HasTable>::Table>);
+type Checked<Row> = (
+    <<Row as HasTable>::Table as Table>::AllColumns,
+    OnRow<<Row as HasTable>::Table>,
+);
 
-/// Adds locks to `table.find(id)`. The table must be protected: `SELECT outbox.protect('accounts')`.
+/// Adds locks to `table.find(id)`. The table must be protected:
+/// `SELECT outbox.protect('accounts')`.
 ///
 /// ```
 /// use diesel::prelude::*;
@@ -83,7 +87,10 @@ pub trait Lockable: HasTable + SelectDsl<Checked<Self>> + Clone {
 
     /// `lock`, on a connection of diesel-async.
     #[cfg(feature = "diesel-async")]
-    fn lock_async<'q, Row: Send>(self, conn: &mut AsyncPgConnection) -> impl Future<Output = Result<Row, Error>> + Send
+    fn lock_async<'q, Row: Send>(
+        self,
+        conn: &mut AsyncPgConnection,
+    ) -> impl Future<Output = Result<Row, Error>> + Send
     where
         dsl::Select<Self, Checked<Self>>: diesel_async::RunQueryDsl<AsyncPgConnection>
             + AsyncLoadQuery<'q, AsyncPgConnection, (Row, Option<String>)>
@@ -102,7 +109,13 @@ pub trait Lockable: HasTable + SelectDsl<Checked<Self>> + Clone {
 impl<Row: HasTable + SelectDsl<Checked<Row>> + Clone> Lockable for Row {}
 
 fn select<Row: Lockable>(row: Row, expression: RowExpression) -> dsl::Select<Row, Checked<Row>> {
-    row.select((Row::Table::all_columns(), OnRow { expression, table: PhantomData }))
+    row.select((
+        Row::Table::all_columns(),
+        OnRow {
+            expression,
+            table: PhantomData,
+        },
+    ))
 }
 
 /// An SQL expression around a table's whole row. It appears only in the bounds of [`Lockable`].
@@ -112,7 +125,9 @@ pub struct OnRow<T> {
     table: PhantomData<T>,
 }
 
-impl<T: HasTable<Table = T> + QuerySource<FromClause: QueryFragment<Pg>>> QueryFragment<Pg> for OnRow<T> {
+impl<T: HasTable<Table = T> + QuerySource<FromClause: QueryFragment<Pg>>> QueryFragment<Pg>
+    for OnRow<T>
+{
     fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> QueryResult<()> {
         let mut name = diesel::pg::PgQueryBuilder::default();
         T::table().from_clause().to_sql(&mut name, &Pg)?;

@@ -1,4 +1,5 @@
-//! The versioned update on diesel and diesel-async. It never overwrites a change that it has not seen.
+//! The versioned update on diesel and diesel-async. It never overwrites a change that it has not
+//! seen.
 
 use std::{fmt, ops::Add};
 
@@ -15,7 +16,8 @@ use diesel::{
 use super::results::only;
 use crate::Error;
 
-/// Names the version column of one of your diesel tables: `versioned!(users::table, users::version)`.
+/// Names the version column of one of your diesel tables:
+/// `versioned!(users::table, users::version)`.
 ///
 /// The column is an `integer` or a `bigint`, and is `NOT NULL`.
 #[macro_export]
@@ -41,7 +43,9 @@ pub trait Versioned: Table {
 }
 
 /// The SQL type of a version column: `Integer` or `BigInt`.
-#[diagnostic::on_unimplemented(message = "a version column must be `integer NOT NULL` or `bigint NOT NULL`")]
+#[diagnostic::on_unimplemented(
+    message = "a version column must be `integer NOT NULL` or `bigint NOT NULL`"
+)]
 pub trait Counter: SingleValue + diesel::expression::TypedExpressionType + Sized {
     /// The Rust type of a version.
     type Number: AsExpression<Self> + Copy + From<u8> + Into<i64>;
@@ -76,7 +80,10 @@ type Raise<Row> = dsl::Eq<Version<Row>, <Version<Row> as Add<Number<Row>>>::Outp
 pub trait AtVersion: HasTable<Table: Versioned> + Sized {
     /// Writes to this row only if it is still at the version that you read.
     fn at_version(self, expected: Number<Self>) -> Expecting<Self> {
-        Expecting { row: self, expected }
+        Expecting {
+            row: self,
+            expected,
+        }
     }
 }
 
@@ -92,28 +99,38 @@ pub struct Expecting<Row: AtVersion> {
 impl<Row: AtVersion> fmt::Debug for Expecting<Row> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let version: i64 = self.expected.into();
-        f.debug_struct("Expecting").field("version", &version).finish_non_exhaustive()
+        f.debug_struct("Expecting")
+            .field("version", &version)
+            .finish_non_exhaustive()
     }
 }
 
 /// The statements, which both drivers share.
 impl<Row> Expecting<Row>
 where
-    Row: AtVersion + Clone + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>> + SelectDsl<Version<Row>>,
+    Row:
+        AtVersion + Clone + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>> + SelectDsl<Version<Row>>,
     Unchanged<Row>: IntoUpdateTarget<Table = Row::Table>,
 {
     fn unchanged(&self) -> Unchanged<Row> {
-        self.row.clone().filter(Row::Table::VERSION.eq(self.expected))
+        self.row
+            .clone()
+            .filter(Row::Table::VERSION.eq(self.expected))
     }
 
-    fn updating<Changes>(&self, changes: Changes) -> dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>
+    fn updating<Changes>(
+        &self,
+        changes: Changes,
+    ) -> dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>
     where
-        Version<Row>: Add<Number<Row>, Output: AsExpression<<Version<Row> as diesel::Expression>::SqlType>>,
+        Version<Row>:
+            Add<Number<Row>, Output: AsExpression<<Version<Row> as diesel::Expression>::SqlType>>,
         (Changes, Raise<Row>): AsChangeset<Target = Row::Table>,
         dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>: AsQuery,
     {
         let version = Row::Table::VERSION;
-        diesel::update(self.unchanged()).set((changes, version.eq(version + Number::<Row>::from(1))))
+        diesel::update(self.unchanged())
+            .set((changes, version.eq(version + Number::<Row>::from(1))))
     }
 
     fn version(&self) -> dsl::Select<Row, Version<Row>> {
@@ -122,7 +139,10 @@ where
 
     /// Why nothing was written, given the version that was read afterwards.
     fn conflict(&self, actual: QueryResult<Number<Row>>) -> Error {
-        let conflict = |actual: Number<Row>| Error::Conflict { expected: self.expected.into(), actual: actual.into() };
+        let conflict = |actual: Number<Row>| Error::Conflict {
+            expected: self.expected.into(),
+            actual: actual.into(),
+        };
         actual.map_or_else(Error::from, |actual| conflict(actual).noted())
     }
 }
@@ -138,21 +158,34 @@ mod blocking {
 
     impl<'q, Row> Expecting<Row>
     where
-        Row: AtVersion + Clone + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>> + SelectDsl<Version<Row>>,
+        Row: AtVersion
+            + Clone
+            + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>>
+            + SelectDsl<Version<Row>>,
         Unchanged<Row>: IntoUpdateTarget<Table = Row::Table>,
-        dsl::Select<Row, Version<Row>>: RunQueryDsl<PgConnection> + LoadQuery<'q, PgConnection, Number<Row>>,
+        dsl::Select<Row, Version<Row>>:
+            RunQueryDsl<PgConnection> + LoadQuery<'q, PgConnection, Number<Row>>,
     {
         /// Applies `changes` and raises the version by one, in one statement. Returns the new row.
         ///
         /// Fails with [`Error::Conflict`] if someone else got there first, and with
         /// [`Error::NotFound`] if the row is gone.
-        pub fn update<New, Changes>(self, conn: &mut PgConnection, changes: Changes) -> Result<New, Error>
+        pub fn update<New, Changes>(
+            self,
+            conn: &mut PgConnection,
+            changes: Changes,
+        ) -> Result<New, Error>
         where
-            Version<Row>: Add<Number<Row>, Output: AsExpression<<Version<Row> as diesel::Expression>::SqlType>>,
+            Version<Row>: Add<
+                    Number<Row>,
+                    Output: AsExpression<<Version<Row> as diesel::Expression>::SqlType>,
+                >,
             (Changes, Raise<Row>): AsChangeset<Target = Row::Table>,
-            dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>: AsQuery + LoadQuery<'q, PgConnection, New>,
+            dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>:
+                AsQuery + LoadQuery<'q, PgConnection, New>,
         {
-            only(self.updating(changes).load(conn)?)?.ok_or_else(|| self.conflict(self.version().get_result(conn)))
+            only(self.updating(changes).load(conn)?)?
+                .ok_or_else(|| self.conflict(self.version().get_result(conn)))
         }
 
         /// Deletes the row. It fails as [`update`](Self::update) does.
@@ -178,19 +211,28 @@ mod asynchronous {
 
     impl<Row> Expecting<Row>
     where
-        Row: AtVersion + Clone + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>> + SelectDsl<Version<Row>>,
+        Row: AtVersion
+            + Clone
+            + FilterDsl<dsl::Eq<Version<Row>, Number<Row>>>
+            + SelectDsl<Version<Row>>,
         Unchanged<Row>: IntoUpdateTarget<Table = Row::Table>,
         dsl::Select<Row, Version<Row>>: RunQueryDslSupport,
         Number<Row>: Send,
     {
         /// `update`, on a connection of diesel-async.
-        pub async fn update_async<'q, New, Changes, Conn>(self, conn: &mut Conn, changes: Changes) -> Result<New, Error>
+        pub async fn update_async<'q, New, Changes, Conn>(
+            self,
+            conn: &mut Conn,
+            changes: Changes,
+        ) -> Result<New, Error>
         where
             Conn: AsyncConnectionCore<Backend = Pg>,
             New: Send,
-            Version<Row>: Add<Number<Row>, Output: AsExpression<<Version<Row> as Expression>::SqlType>>,
+            Version<Row>:
+                Add<Number<Row>, Output: AsExpression<<Version<Row> as Expression>::SqlType>>,
             (Changes, Raise<Row>): AsChangeset<Target = Row::Table>,
-            dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>: AsQuery + LoadQuery<'q, Conn, New> + 'q,
+            dsl::Update<Unchanged<Row>, (Changes, Raise<Row>)>:
+                AsQuery + LoadQuery<'q, Conn, New> + 'q,
             dsl::Select<Row, Version<Row>>: LoadQuery<'q, Conn, Number<Row>> + 'q,
         {
             match only(self.updating(changes).load(conn).await?)? {
@@ -206,7 +248,14 @@ mod asynchronous {
             dsl::delete<Unchanged<Row>>: ExecuteDsl<Conn> + 'q,
             dsl::Select<Row, Version<Row>>: LoadQuery<'q, Conn, Number<Row>> + 'q,
         {
-            match only(vec![(); ExecuteDsl::execute(diesel::delete(self.unchanged()), conn).await?])? {
+            match only(vec![
+                ();
+                ExecuteDsl::execute(
+                    diesel::delete(self.unchanged()),
+                    conn
+                )
+                .await?
+            ])? {
                 Some(()) => Ok(()),
                 None => Err(self.conflict(self.version().get_result(conn).await)),
             }

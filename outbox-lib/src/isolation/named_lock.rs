@@ -22,5 +22,7 @@ pub async fn lock_async<D>(conn: &mut impl AsyncLink<D>, resource: &str) -> Resu
 /// [`lock_async`], on a blocking connection.
 #[cfg(feature = "diesel")]
 pub fn lock(conn: &mut diesel::PgConnection, resource: &str) -> Result<(), Error> {
-    Ok(crate::drivers::blocking(conn, async |conn| locks::take(conn, resource).await)?)
+    Ok(crate::drivers::blocking(conn, async |conn| {
+        locks::take(conn, resource).await
+    })?)
 }

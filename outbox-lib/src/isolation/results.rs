@@ -7,9 +7,17 @@ use crate::Error;
 /// The row, unless another saga holds its lock. `holder` is JSON.
 pub fn unless_locked<Row>(row: Row, holder: Option<String>) -> Result<Row, Error> {
     let Some(holder) = holder else { return Ok(row) };
-    let Holder { resource, saga_name, saga_id } =
-        serde_json::from_str(&holder).map_err(outbox_core::Error::decode("a lock"))?;
-    Err(Error::Locked { resource, saga: saga_name, saga_id }.noted())
+    let Holder {
+        resource,
+        saga_name,
+        saga_id,
+    } = serde_json::from_str(&holder).map_err(outbox_core::Error::decode("a lock"))?;
+    Err(Error::Locked {
+        resource,
+        saga: saga_name,
+        saga_id,
+    }
+    .noted())
 }
 
 /// The one row that matched, if any did.
@@ -21,5 +29,7 @@ pub fn only<T>(mut matched: Vec<T>) -> Result<Option<T>, Error> {
 }
 
 pub fn several_rows() -> Error {
-    Error::Invalid("the statement matched several rows: roll back, and choose one row by its key".into())
+    Error::Invalid(
+        "the statement matched several rows: roll back, and choose one row by its key".into(),
+    )
 }

@@ -36,7 +36,9 @@ pub fn retry_on_conflict<T>(
     body: impl FnMut(&mut diesel::PgConnection) -> Result<T, Error>,
 ) -> Result<T, Error> {
     let body = std::cell::RefCell::new(body);
-    drivers::blocking(conn, async |conn| retry(conn, tries, async |conn| body.borrow_mut()(conn)).await)
+    drivers::blocking(conn, async |conn| {
+        retry(conn, tries, async |conn| body.borrow_mut()(conn)).await
+    })
 }
 
 async fn retry<Connection: Any, T>(
@@ -56,6 +58,7 @@ async fn retry<Connection: Any, T>(
             result => return result,
         }
         // Up to 1 ms at first, and up to 256 ms in the end.
-        conn.sleep(Duration::from_micros(fastrand::u64(..500 << tried.min(9)))).await;
+        conn.sleep(Duration::from_micros(fastrand::u64(..500 << tried.min(9))))
+            .await;
     }
 }

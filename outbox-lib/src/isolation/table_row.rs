@@ -15,8 +15,9 @@ use crate::Error;
 ///
 /// ```
 /// use outbox_lib::{Error, TableRow};
+/// use sqlx::PgConnection;
 ///
-/// async fn save(tx: &mut sqlx::PgConnection, id: i64, seen: i64, cents: i64) -> Result<(), Error> {
+/// async fn save(tx: &mut PgConnection, id: i64, seen: i64, cents: i64) -> Result<(), Error> {
 ///     let update = "UPDATE wallets SET cents = $3, version = version + 1
 ///                   WHERE id = $1 AND version = $2";
 ///     let written = sqlx::query(update).bind(id).bind(seen).bind(cents).execute(&mut *tx).await?;
@@ -34,7 +35,11 @@ pub struct TableRow {
 impl TableRow {
     /// Both are SQL. `condition` chooses one row by its columns, as in `tenant = $1 AND id = $2`.
     pub fn new(table: &'static str, condition: &'static str) -> Self {
-        Self { table, condition, arguments: Ok(PgArguments::default()) }
+        Self {
+            table,
+            condition,
+            arguments: Ok(PgArguments::default()),
+        }
     }
 
     /// Gives the condition its next parameter.
@@ -49,12 +54,24 @@ impl TableRow {
 
     /// For a write whose SQL has required this version.
     pub fn at_version(self, expected: impl Into<i64>) -> VersionedWrite {
-        VersionedWrite { row: self, expected: expected.into(), column: "version" }
+        VersionedWrite {
+            row: self,
+            expected: expected.into(),
+            column: "version",
+        }
     }
 
     /// Reads the row, unless another saga has it locked and so may still undo what it shows.
-    pub async fn read_checked<T: for<'r> FromRow<'r, PgRow>>(&self, conn: &mut PgConnection) -> Result<T, Error> {
-        let row = self.select(conn, &format!("t.*, {} AS outbox_lock", around_row(HOLDER_OF_ROW))).await?;
+    pub async fn read_checked<T: for<'r> FromRow<'r, PgRow>>(
+        &self,
+        conn: &mut PgConnection,
+    ) -> Result<T, Error> {
+        let row = self
+            .select(
+                conn,
+                &format!("t.*, {} AS outbox_lock", around_row(HOLDER_OF_ROW)),
+            )
+            .await?;
         unless_locked(T::from_row(&row)?, row.try_get(row.len() - 1)?)
     }
 
@@ -62,16 +79,27 @@ impl TableRow {
     /// [`lock_async`](crate::lock_async).
     ///
     /// The table must be protected: `SELECT outbox.protect('wallets')`.
-    pub async fn lock<T: for<'r> FromRow<'r, PgRow>>(&self, conn: &mut PgConnection) -> Result<T, Error> {
+    pub async fn lock<T: for<'r> FromRow<'r, PgRow>>(
+        &self,
+        conn: &mut PgConnection,
+    ) -> Result<T, Error> {
         self.select(conn, &around_row(LOCK_ROW)).await?;
         self.read_checked(conn).await
     }
 
     async fn select(&self, conn: &mut PgConnection, columns: &str) -> Result<PgRow, Error> {
-        let Self { table, condition, arguments } = self;
-        let arguments = arguments.clone().map_err(outbox_core::Error::encode("the row's key"))?;
+        let Self {
+            table,
+            condition,
+            arguments,
+        } = self;
+        let arguments = arguments
+            .clone()
+            .map_err(outbox_core::Error::encode("the row's key"))?;
         // Every part is a literal in the program, so none is a user's text.
-        let sql = AssertSqlSafe(format!("SELECT {columns} FROM {table} t WHERE ({condition}) LIMIT 2"));
+        let sql = AssertSqlSafe(format!(
+            "SELECT {columns} FROM {table} t WHERE ({condition}) LIMIT 2"
+        ));
         only(sqlx::query_with(sql, arguments).fetch_all(conn).await?)?.ok_or(Error::NotFound)
     }
 }
@@ -108,12 +136,23 @@ impl VersionedWrite {
     ///
     /// If a row was written, this needs no round trip. If not, it asks why, and fails with
     /// [`Error::Conflict`] or [`Error::NotFound`].
-    pub async fn confirm<W: Written>(self, conn: &mut PgConnection, written: W) -> Result<W::Row, Error> {
+    pub async fn confirm<W: Written>(
+        self,
+        conn: &mut PgConnection,
+        written: W,
+    ) -> Result<W::Row, Error> {
         if let Some(row) = written.into_row()? {
             return Ok(row);
         }
-        let Self { row, expected, column } = self;
-        let actual = row.select(conn, &format!("{column}::bigint")).await?.try_get(0)?;
+        let Self {
+            row,
+            expected,
+            column,
+        } = self;
+        let actual = row
+            .select(conn, &format!("{column}::bigint"))
+            .await?
+            .try_get(0)?;
         if actual == expected {
             // Calling this a conflict would have it retried, with the same result each time.
             return Err(Error::Invalid(format!(

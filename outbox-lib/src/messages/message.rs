@@ -51,7 +51,10 @@ pub trait Message: Serialize + DeserializeOwned {
     }
 
     /// Publishes this event if, and only if, the transaction commits. Returns the message's id.
-    fn enqueue_async<D>(&self, conn: &mut impl AsyncLink<D>) -> impl Future<Output = Result<String, Error>> + Send {
+    fn enqueue_async<D>(
+        &self,
+        conn: &mut impl AsyncLink<D>,
+    ) -> impl Future<Output = Result<String, Error>> + Send {
         self.outgoing().enqueue_async(conn)
     }
 
@@ -62,7 +65,9 @@ pub trait Message: Serialize + DeserializeOwned {
 
     /// Starts a message with more options, such as headers or a delay.
     fn outgoing(&self) -> Outgoing {
-        Outgoing::encoded(Self::NAME, self.encode()).exchange(Self::EXCHANGE).content_type(Self::CONTENT_TYPE)
+        Outgoing::encoded(Self::NAME, self.encode())
+            .exchange(Self::EXCHANGE)
+            .content_type(Self::CONTENT_TYPE)
     }
 }
 
@@ -98,7 +103,12 @@ pub trait Command: Message {
     }
 
     /// Sends this command outside any saga, if the transaction commits. Nobody hears its reply.
-    fn send_async<D>(&self, conn: &mut impl AsyncLink<D>) -> impl Future<Output = Result<String, Error>> + Send {
-        self.outgoing().to_service(Self::SERVICE).enqueue_async(conn)
+    fn send_async<D>(
+        &self,
+        conn: &mut impl AsyncLink<D>,
+    ) -> impl Future<Output = Result<String, Error>> + Send {
+        self.outgoing()
+            .to_service(Self::SERVICE)
+            .enqueue_async(conn)
     }
 }

@@ -43,7 +43,10 @@ impl Outgoing {
         Self::encoded(routing_key, Ok(payload.into()))
     }
 
-    pub(crate) fn encoded(routing_key: impl Into<String>, payload: Result<Vec<u8>, BoxError>) -> Self {
+    pub(crate) fn encoded(
+        routing_key: impl Into<String>,
+        payload: Result<Vec<u8>, BoxError>,
+    ) -> Self {
         Self {
             routing_key: routing_key.into(),
             payload,
@@ -102,7 +105,8 @@ impl Outgoing {
         self
     }
 
-    /// Chooses its id, in place of a new UUID. Workers handle each id once for each sender and name.
+    /// Chooses its id, in place of a new UUID. Workers handle each id once for each sender and
+    /// name.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.message_id = Some(id.into());
         self
@@ -125,7 +129,8 @@ impl Outgoing {
         conn: &mut Link,
         messages: Messages,
     ) -> impl Future<Output = Result<Vec<String>, Error>> + Send + use<'_, D, Link, Messages> {
-        // Collected first, since rustc often cannot prove that an iterator with a closure is `Send`.
+        // Collected first, since rustc often cannot prove that an iterator with a closure is
+        // `Send`.
         let messages = Vec::from_iter(messages.into_iter().map(Self::finish));
         async { Ok(outbox::enqueue_all(&mut *conn.driver(), messages.into_iter()).await?) }
     }
@@ -133,7 +138,9 @@ impl Outgoing {
     /// [`enqueue_async`](Self::enqueue_async), on a blocking connection.
     #[cfg(feature = "diesel")]
     pub fn enqueue(self, conn: &mut diesel::PgConnection) -> Result<String, Error> {
-        Ok(blocking(conn, async |conn| outbox::enqueue(conn, self.finish()?).await)?)
+        Ok(blocking(conn, async |conn| {
+            outbox::enqueue(conn, self.finish()?).await
+        })?)
     }
 
     /// [`enqueue_all_async`](Self::enqueue_all_async), on a blocking connection.
@@ -143,7 +150,9 @@ impl Outgoing {
         messages: impl IntoIterator<Item = Self>,
     ) -> Result<Vec<String>, Error> {
         let messages = messages.into_iter().map(Self::finish);
-        Ok(blocking(conn, async |conn| outbox::enqueue_all(conn, messages).await)?)
+        Ok(blocking(conn, async |conn| {
+            outbox::enqueue_all(conn, messages).await
+        })?)
     }
 
     fn finish(mut self) -> Result<NewMessage, outbox_core::Error> {
@@ -152,7 +161,9 @@ impl Outgoing {
         }
         Ok(NewMessage {
             id: self.message_id.unwrap_or_else(outbox::new_id),
-            payload: self.payload.map_err(outbox_core::Error::encode(&self.routing_key))?,
+            payload: self
+                .payload
+                .map_err(outbox_core::Error::encode(&self.routing_key))?,
             routing_key: self.routing_key,
             content_type: self.content_type,
             exchange: self.exchange,

@@ -22,27 +22,43 @@ use crate::{AsyncLink, Error};
 ///     }
 /// }
 /// ```
-pub async fn reply_async<D>(conn: &mut impl AsyncLink<D>, token: &str, reply: &impl Serialize) -> Result<bool, Error> {
+pub async fn reply_async<D>(
+    conn: &mut impl AsyncLink<D>,
+    token: &str,
+    reply: &impl Serialize,
+) -> Result<bool, Error> {
     let reply = encode(reply)?;
     Ok(inbox::reply_later(&mut *conn.driver(), token, &reply).await?)
 }
 
 /// Refuses a deferred command, if the transaction commits. Otherwise like [`reply_async`].
-pub async fn refuse_async<D>(conn: &mut impl AsyncLink<D>, token: &str, reason: &str) -> Result<bool, Error> {
+pub async fn refuse_async<D>(
+    conn: &mut impl AsyncLink<D>,
+    token: &str,
+    reason: &str,
+) -> Result<bool, Error> {
     Ok(inbox::refuse_later(&mut *conn.driver(), token, reason).await?)
 }
 
 /// [`reply_async`], on a blocking connection.
 #[cfg(feature = "diesel")]
-pub fn reply(conn: &mut diesel::PgConnection, token: &str, reply: &impl Serialize) -> Result<bool, Error> {
+pub fn reply(
+    conn: &mut diesel::PgConnection,
+    token: &str,
+    reply: &impl Serialize,
+) -> Result<bool, Error> {
     let reply = encode(reply)?;
-    Ok(blocking(conn, async |conn| inbox::reply_later(conn, token, &reply).await)?)
+    Ok(blocking(conn, async |conn| {
+        inbox::reply_later(conn, token, &reply).await
+    })?)
 }
 
 /// [`refuse_async`], on a blocking connection.
 #[cfg(feature = "diesel")]
 pub fn refuse(conn: &mut diesel::PgConnection, token: &str, reason: &str) -> Result<bool, Error> {
-    Ok(blocking(conn, async |conn| inbox::refuse_later(conn, token, reason).await)?)
+    Ok(blocking(conn, async |conn| {
+        inbox::refuse_later(conn, token, reason).await
+    })?)
 }
 
 pub(crate) fn encode(reply: &impl Serialize) -> Result<Vec<u8>, Error> {

@@ -14,7 +14,9 @@ use outbox_core::{
 
 use super::{
     definition::Definition,
-    place::{AfterPivot, BeforePivot, CanUndo, Defined, Extendable, HasPivot, InStep, NoPivotYet, Start},
+    place::{
+        AfterPivot, BeforePivot, CanUndo, Defined, Extendable, HasPivot, InStep, NoPivotYet, Start,
+    },
 };
 use crate::{Command, Message};
 
@@ -53,24 +55,45 @@ pub struct Saga<Data, At = Defined> {
 
 impl<Data> Clone for Saga<Data> {
     fn clone(&self) -> Self {
-        Self { definition: self.definition.clone(), at: Defined, data: PhantomData }
+        Self {
+            definition: self.definition.clone(),
+            at: Defined,
+            data: PhantomData,
+        }
     }
 }
 
-fn builder<Data: SagaData, C: Command>(build: impl Fn(&Data) -> C + Send + Sync + 'static) -> CommandBuilder {
-    let payload: OnData<_> = Arc::new(move |data| build(&load(data)?).encode().map_err(Error::encode(C::NAME)));
-    CommandBuilder { service: Some(C::SERVICE), name: C::NAME.into(), content_type: C::CONTENT_TYPE, payload }
+fn builder<Data: SagaData, C: Command>(
+    build: impl Fn(&Data) -> C + Send + Sync + 'static,
+) -> CommandBuilder {
+    let payload: OnData<_> =
+        Arc::new(move |data| build(&load(data)?).encode().map_err(Error::encode(C::NAME)));
+    CommandBuilder {
+        service: Some(C::SERVICE),
+        name: C::NAME.into(),
+        content_type: C::CONTENT_TYPE,
+        payload,
+    }
 }
 
 impl<Data: SagaData> Saga<Data> {
     /// Begins a definition.
     pub fn named(name: &str) -> Saga<Data, Start> {
         let code = Code {
-            plan: Arc::new(Plan { name: name.into(), version: 1, steps: Vec::new(), deadline: None }),
+            plan: Arc::new(Plan {
+                name: name.into(),
+                version: 1,
+                steps: Vec::new(),
+                deadline: None,
+            }),
             steps: Vec::new(),
             mistake: (!is_plain_name(name)).then(|| format!("its name must be {PLAIN_NAME}")),
         };
-        Saga { definition: Arc::new(Definition::new(code)), at: Start, data: PhantomData }
+        Saga {
+            definition: Arc::new(Definition::new(code)),
+            at: Start,
+            data: PhantomData,
+        }
     }
 }
 
@@ -104,11 +127,24 @@ impl<Data, At> Saga<Data, At> {
     }
 
     pub(super) fn moved_to<Next>(self, at: Next) -> Saga<Data, Next> {
-        Saga { definition: self.definition, at, data: PhantomData }
+        Saga {
+            definition: self.definition,
+            at,
+            data: PhantomData,
+        }
     }
 
-    pub(super) fn add(mut self, name: &str, kind: Kind, action: Action, command: Option<CommandBuilder>) -> Self {
-        self.forbid(!is_plain_name(name), format!("the step's name {name:?} must be {PLAIN_NAME}"));
+    pub(super) fn add(
+        mut self,
+        name: &str,
+        kind: Kind,
+        action: Action,
+        command: Option<CommandBuilder>,
+    ) -> Self {
+        self.forbid(
+            !is_plain_name(name),
+            format!("the step's name {name:?} must be {PLAIN_NAME}"),
+        );
         self.forbid(
             self.definition.code.plan.step_named(name).is_some(),
             format!("two steps are named {name:?}: rename one"),
@@ -118,40 +154,87 @@ impl<Data, At> Saga<Data, At> {
         };
         self.forbid(
             command.as_ref().is_some_and(unusable),
-            format!("the command of {name:?} needs a NAME of up to 255 bytes, and a SERVICE of {PLAIN_NAME}"),
+            format!(
+                "the command of {name:?} needs a NAME of up to 255 bytes, and a SERVICE of \
+                 {PLAIN_NAME}"
+            ),
         );
         let code = self.edit();
-        Arc::make_mut(&mut code.plan).steps.push(Step::new(name, code.steps.len(), kind, action));
-        code.steps.push(StepCode { command, ..StepCode::default() });
+        Arc::make_mut(&mut code.plan)
+            .steps
+            .push(Step::new(name, code.steps.len(), kind, action));
+        code.steps.push(StepCode {
+            command,
+            ..StepCode::default()
+        });
         self
     }
 
     fn add_command(self, name: &str, kind: Kind, command: CommandBuilder) -> Self {
-        self.add(name, kind, Action::Command(command.name.clone()), Some(command))
+        self.add(
+            name,
+            kind,
+            Action::Command(command.name.clone()),
+            Some(command),
+        )
     }
 
     fn tune(mut self, change: impl FnOnce(&mut Step, &mut StepCode)) -> Self {
         let code = self.edit();
-        if let (Some(step), Some(step_code)) = (Arc::make_mut(&mut code.plan).steps.last_mut(), code.steps.last_mut()) {
+        if let (Some(step), Some(step_code)) = (
+            Arc::make_mut(&mut code.plan).steps.last_mut(),
+            code.steps.last_mut(),
+        ) {
             change(step, step_code);
         }
         self
     }
 
     pub(super) fn last_name(&self) -> &str {
-        self.definition.code.plan.steps.last().map_or("", |step| &step.name)
+        self.definition
+            .code
+            .plan
+            .steps
+            .last()
+            .map_or("", |step| &step.name)
     }
 
     pub(super) fn add_undo(mut self, undo: CommandBuilder) -> Self {
-        let command = self.definition.code.steps.last().and_then(|step| step.command.as_ref());
-        let has_one = self.definition.code.steps.last().is_some_and(|step| step.undo.is_some());
-        // Another service's barrier knows nothing of the step, and would take the undo for needless.
+        let command = self
+            .definition
+            .code
+            .steps
+            .last()
+            .and_then(|step| step.command.as_ref());
+        let has_one = self
+            .definition
+            .code
+            .steps
+            .last()
+            .is_some_and(|step| step.undo.is_some());
+        // Another service's barrier knows nothing of the step, and would take the undo for
+        // needless.
         let elsewhere = command.is_none_or(|command| command.service != undo.service);
-        self.forbid(has_one, format!("{:?} has two undos: give each effect a step of its own", self.last_name()));
-        self.forbid(elsewhere, format!("the undo of {:?} must go to the service that runs the step", self.last_name()));
+        self.forbid(
+            has_one,
+            format!(
+                "{:?} has two undos: give each effect a step of its own",
+                self.last_name()
+            ),
+        );
+        self.forbid(
+            elsewhere,
+            format!(
+                "the undo of {:?} must go to the service that runs the step",
+                self.last_name()
+            ),
+        );
         self.forbid(
             undo.name.len() > 255,
-            format!("the undo of {:?} needs a NAME of up to 255 bytes", self.last_name()),
+            format!(
+                "the undo of {:?} needs a NAME of up to 255 bytes",
+                self.last_name()
+            ),
         );
         self.tune(|step, code| {
             step.has_undo = true;
@@ -170,7 +253,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: NoPivotYet,
     {
-        self.add_command(name, Kind::Undoable, builder(command)).moved_to(BeforePivot(json::decode))
+        self.add_command(name, Kind::Undoable, builder(command))
+            .moved_to(BeforePivot(json::decode))
     }
 
     /// The command that cancels the last step's effect. It goes to the same service.
@@ -193,7 +277,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: NoPivotYet,
     {
-        self.add_command(name, Kind::Pivot, builder(command)).moved_to(AfterPivot(json::decode))
+        self.add_command(name, Kind::Pivot, builder(command))
+            .moved_to(AfterPivot(json::decode))
     }
 
     /// Adds a step after the pivot. It has no undo: if it cannot succeed, the saga gets stuck.
@@ -205,7 +290,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: HasPivot,
     {
-        self.add_command(name, Kind::Forward, builder(command)).moved_to(AfterPivot(json::decode))
+        self.add_command(name, Kind::Forward, builder(command))
+            .moved_to(AfterPivot(json::decode))
     }
 
     /// Adds a step that runs at the same time as the last one.
@@ -217,7 +303,13 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: Extendable + InStep,
     {
-        let last = self.definition.code.plan.steps.last().map(|step| (step.stage, step.kind));
+        let last = self
+            .definition
+            .code
+            .plan
+            .steps
+            .last()
+            .map(|step| (step.stage, step.kind));
         self.forbid(
             matches!(last, Some((_, Kind::Pivot))),
             format!("{name:?} cannot run alongside the pivot: use `then`"),
@@ -238,7 +330,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
             .moved_to(At::next(|_| Ok(())))
     }
 
-    /// Adds a wait for a [signal](Self::signal_async), such as an approval. One that came early is kept.
+    /// Adds a wait for a [signal](Self::signal_async), such as an approval. One that came early is
+    /// kept.
     ///
     /// If none comes within the step's [`timeout`](Self::timeout), the saga undoes itself or,
     /// after the pivot, gets stuck.
@@ -247,9 +340,22 @@ impl<Data: SagaData, At> Saga<Data, At> {
         At: Extendable,
     {
         let action = Action::Signal(Signal::NAME.into());
-        let taken = self.definition.code.plan.steps.iter().any(|step| step.action == action);
-        self.forbid(taken, format!("two steps wait for {:?}: give each its own type of signal", Signal::NAME));
-        self.add(name, At::KIND, action, None).moved_to(At::next(Signal::decode))
+        let taken = self
+            .definition
+            .code
+            .plan
+            .steps
+            .iter()
+            .any(|step| step.action == action);
+        self.forbid(
+            taken,
+            format!(
+                "two steps wait for {:?}: give each its own type of signal",
+                Signal::NAME
+            ),
+        );
+        self.add(name, At::KIND, action, None)
+            .moved_to(At::next(Signal::decode))
     }
 
     /// Keeps something of the last step's reply, or of its signal, in the saga's data.
@@ -259,9 +365,20 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: InStep<Reply: 'static>,
     {
-        let has_one = self.definition.code.steps.last().is_some_and(|step| step.absorb.is_some());
-        self.forbid(has_one, format!("{:?} has `on_reply` twice: merge them", self.last_name()));
-        let (decode, what) = (self.at.decoder(), format!("the reply of {}", self.last_name()));
+        let has_one = self
+            .definition
+            .code
+            .steps
+            .last()
+            .is_some_and(|step| step.absorb.is_some());
+        self.forbid(
+            has_one,
+            format!("{:?} has `on_reply` twice: merge them", self.last_name()),
+        );
+        let (decode, what) = (
+            self.at.decoder(),
+            format!("the reply of {}", self.last_name()),
+        );
         self.tune(|step, code| {
             step.reads_reply = step.action != Action::Sleep;
             code.absorb = Some(Arc::new(move |data, body| {
@@ -276,11 +393,30 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: InStep,
     {
-        let has_one = self.definition.code.steps.last().is_some_and(|step| step.condition.is_some());
-        self.forbid(has_one, format!("{:?} has `only_if` twice: merge them", self.last_name()));
-        let is_pivot = self.definition.code.plan.steps.last().is_some_and(|step| step.kind == Kind::Pivot);
-        self.forbid(is_pivot, "its pivot has `only_if`, but the point of no return cannot be skipped");
-        self.tune(|_, code| code.condition = Some(Arc::new(move |data| Ok(condition(&load(data)?)))))
+        let has_one = self
+            .definition
+            .code
+            .steps
+            .last()
+            .is_some_and(|step| step.condition.is_some());
+        self.forbid(
+            has_one,
+            format!("{:?} has `only_if` twice: merge them", self.last_name()),
+        );
+        let is_pivot = self
+            .definition
+            .code
+            .plan
+            .steps
+            .last()
+            .is_some_and(|step| step.kind == Kind::Pivot);
+        self.forbid(
+            is_pivot,
+            "its pivot has `only_if`, but the point of no return cannot be skipped",
+        );
+        self.tune(|_, code| {
+            code.condition = Some(Arc::new(move |data| Ok(condition(&load(data)?))))
+        })
     }
 
     /// How long the last step, or its undo, waits for each answer; 30 minutes by default.
@@ -288,7 +424,10 @@ impl<Data: SagaData, At> Saga<Data, At> {
     where
         At: InStep,
     {
-        self.forbid(timeout.is_zero(), format!("the timeout of {:?} must be above zero", self.last_name()));
+        self.forbid(
+            timeout.is_zero(),
+            format!("the timeout of {:?} must be above zero", self.last_name()),
+        );
         self.tune(|step, _| step.timeout = timeout)
     }
 
@@ -300,7 +439,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
         self.tune(|step, _| step.retries = retries)
     }
 
-    /// The last step's first wait after a `failed` reply, in place of `OUTBOX_RETRY_BASE`. It doubles.
+    /// The last step's first wait after a `failed` reply, in place of `OUTBOX_RETRY_BASE`. It
+    /// doubles.
     pub fn backoff(self, first_wait: Duration) -> Self
     where
         At: InStep,
@@ -308,7 +448,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
         self.tune(|step, _| step.backoff = Some(first_wait))
     }
 
-    /// How long the last step may wait for locks. By default 10 s, or half its timeout if that is less.
+    /// How long the last step may wait for locks. By default 10 s, or half its timeout if that is
+    /// less.
     pub fn lock_wait(self, limit: Duration) -> Self
     where
         At: InStep,
@@ -324,8 +465,17 @@ impl<Data: SagaData, At> Saga<Data, At> {
 
 impl<Data, At> fmt::Debug for Saga<Data, At> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Plan { name, version, steps, .. } = &*self.definition.code.plan;
+        let Plan {
+            name,
+            version,
+            steps,
+            ..
+        } = &*self.definition.code.plan;
         let steps = Vec::from_iter(steps.iter().map(|step| &step.name));
-        f.debug_struct("Saga").field("name", name).field("version", version).field("steps", &steps).finish()
+        f.debug_struct("Saga")
+            .field("name", name)
+            .field("version", version)
+            .field("steps", &steps)
+            .finish()
     }
 }

@@ -14,7 +14,12 @@ use crate::{
 
 /// It takes the saga's data as JSON.
 pub type Hook<Extra> = Arc<
-    dyn for<'a> Fn(&'a mut dyn Driver, &'a str, &'a Extra, &'a AppState) -> BoxFuture<'a, Result<(), Failure>>
+    dyn for<'a> Fn(
+            &'a mut dyn Driver,
+            &'a str,
+            &'a Extra,
+            &'a AppState,
+        ) -> BoxFuture<'a, Result<(), Failure>>
         + Send
         + Sync,
 >;
@@ -37,7 +42,13 @@ pub struct Definition {
 
 impl Definition {
     pub fn new(code: Code) -> Self {
-        Self { code, on_completed: None, on_compensated: None, local_steps: Vec::new(), needs: Vec::new() }
+        Self {
+            code,
+            on_completed: None,
+            on_compensated: None,
+            local_steps: Vec::new(),
+            needs: Vec::new(),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -58,14 +69,16 @@ impl Definition {
         for needs in &self.needs {
             if needs.connection != worker.connection {
                 return Err(Error::Invalid(format!(
-                    "a hook or local step of the saga {name:?} takes a {}, but this worker has a {}: \
+                    "a hook or local step of the saga {name:?} takes a {}, but this worker has a \
+                     {}: \
                      write it for the worker's driver",
                     needs.connection.name, worker.connection.name
                 )));
             }
             if needs.state != worker.state && !needs.state.is::<()>() {
                 return Err(Error::Invalid(format!(
-                    "a hook or local step of the saga {name:?} takes the state {}, but this worker has {}: \
+                    "a hook or local step of the saga {name:?} takes the state {}, but this \
+                     worker has {}: \
                      pass that type to `Worker::state`",
                     needs.state.name, worker.state.name
                 )));
@@ -77,7 +90,10 @@ impl Definition {
     /// Names the saga in an error that says that it is missing.
     pub fn naming(&self, key: &str) -> impl FnOnce(outbox_core::Error) -> Error {
         move |error| match error {
-            outbox_core::Error::NoRow => Error::SagaNotFound { saga: self.name().into(), key: key.into() },
+            outbox_core::Error::NoRow => Error::SagaNotFound {
+                saga: self.name().into(),
+                key: key.into(),
+            },
             other => other.into(),
         }
     }

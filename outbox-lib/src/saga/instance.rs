@@ -61,7 +61,8 @@ impl<Data: SagaData, At> Saga<Data, At> {
     /// then. It holds no connection between looks. Call it after the start has committed.
     ///
     /// ```no_run
-    /// # async fn example(pool: sqlx::PgPool, checkout: outbox_lib::Saga<i64>) -> anyhow::Result<()> {
+    /// # use outbox_lib::Saga;
+    /// # async fn example(pool: sqlx::PgPool, checkout: Saga<i64>) -> anyhow::Result<()> {
     /// let saga = checkout.wait_async(&pool, 7, std::time::Duration::from_secs(2)).await?;
     /// let status = if saga.state.is_finished() { 200 } else { 202 };
     /// # Ok(()) }
@@ -79,23 +80,46 @@ impl<Data: SagaData, At> Saga<Data, At> {
 #[cfg(feature = "diesel")]
 impl<Data: SagaData, At> Saga<Data, At> {
     /// [`get_async`](Self::get_async), on a blocking connection.
-    pub fn get(&self, conn: &mut diesel::PgConnection, key: impl ToString) -> Result<Instance<Data>, Error> {
-        blocking(conn, async |conn| get(conn, &self.definition, &key.to_string()).await)
+    pub fn get(
+        &self,
+        conn: &mut diesel::PgConnection,
+        key: impl ToString,
+    ) -> Result<Instance<Data>, Error> {
+        blocking(conn, async |conn| {
+            get(conn, &self.definition, &key.to_string()).await
+        })
     }
 
     /// [`history_async`](Self::history_async), on a blocking connection.
-    pub fn history(&self, conn: &mut diesel::PgConnection, key: impl ToString) -> Result<Vec<HistoryLine>, Error> {
-        blocking(conn, async |conn| history(conn, &self.definition, &key.to_string()).await)
+    pub fn history(
+        &self,
+        conn: &mut diesel::PgConnection,
+        key: impl ToString,
+    ) -> Result<Vec<HistoryLine>, Error> {
+        blocking(conn, async |conn| {
+            history(conn, &self.definition, &key.to_string()).await
+        })
     }
 
     /// [`wait_async`](Self::wait_async), but it blocks.
-    pub fn wait(&self, pool: &crate::Pool, key: impl ToString, timeout: Duration) -> Result<Instance<Data>, Error> {
+    pub fn wait(
+        &self,
+        pool: &crate::Pool,
+        key: impl ToString,
+        timeout: Duration,
+    ) -> Result<Instance<Data>, Error> {
         futures_lite::future::block_on(wait(pool, &self.definition, &key.to_string(), timeout))
     }
 }
 
-async fn get<Data: SagaData>(conn: &mut dyn Driver, saga: &Definition, key: &str) -> Result<Instance<Data>, Error> {
-    let found = requests::find(conn, saga.name(), key).await.map_err(saga.naming(key))?;
+async fn get<Data: SagaData>(
+    conn: &mut dyn Driver,
+    saga: &Definition,
+    key: &str,
+) -> Result<Instance<Data>, Error> {
+    let found = requests::find(conn, saga.name(), key)
+        .await
+        .map_err(saga.naming(key))?;
     Ok(Instance {
         state: found.state()?,
         why: found.progress()?.undoing,
@@ -106,8 +130,14 @@ async fn get<Data: SagaData>(conn: &mut dyn Driver, saga: &Definition, key: &str
     })
 }
 
-async fn history(conn: &mut dyn Driver, saga: &Definition, key: &str) -> Result<Vec<HistoryLine>, Error> {
-    let id = requests::find_id(conn, saga.name(), key).await.map_err(saga.naming(key))?;
+async fn history(
+    conn: &mut dyn Driver,
+    saga: &Definition,
+    key: &str,
+) -> Result<Vec<HistoryLine>, Error> {
+    let id = requests::find_id(conn, saga.name(), key)
+        .await
+        .map_err(saga.naming(key))?;
     Ok(requests::history(conn, &id).await?)
 }
 
@@ -126,7 +156,8 @@ async fn wait<Data: SagaData>(
             if found.state.is_finished() || found.state == State::Stuck || left.is_zero() {
                 return Ok(found);
             }
-            let pause = (began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100));
+            let pause =
+                (began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100));
             conn.sleep(pause.min(left))
         };
         pause.await;

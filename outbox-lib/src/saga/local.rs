@@ -44,7 +44,10 @@ trait Work<Extra>: Send + Sync + 'static {
 }
 
 fn needs<Connection: Any, State: Any>() -> Needs {
-    Needs { connection: RuntimeType::of::<Connection>(), state: RuntimeType::of::<State>() }
+    Needs {
+        connection: RuntimeType::of::<Connection>(),
+        state: RuntimeType::of::<State>(),
+    }
 }
 
 /// `Types` are the data's and the function's signature.
@@ -93,7 +96,13 @@ impl<Data: SagaData, At> Saga<Data, At> {
         At: Extendable,
     {
         let command = self.local_command(name, work);
-        self.add(name, At::KIND, Action::Command("local".into()), Some(command)).moved_to(At::next(json::decode))
+        self.add(
+            name,
+            At::KIND,
+            Action::Command("local".into()),
+            Some(command),
+        )
+        .moved_to(At::next(json::decode))
     }
 
     fn add_local_undo(mut self, work: impl Work<(), Output = ()>) -> Self {
@@ -102,18 +111,28 @@ impl<Data: SagaData, At> Saga<Data, At> {
     }
 
     /// A local step is a command to this service, whose payload is the saga's data.
-    fn local_command<W: Work<(), Output: Serialize>>(&mut self, step: &str, work: W) -> CommandBuilder {
+    fn local_command<W: Work<(), Output: Serialize>>(
+        &mut self,
+        step: &str,
+        work: W,
+    ) -> CommandBuilder {
         let definition = self.edit_definition();
-        let name = format!("outbox.step:{}:{}:{step}", definition.name(), definition.code.plan.version);
+        let name = format!(
+            "outbox.step:{}:{}:{step}",
+            definition.name(),
+            definition.code.plan.version
+        );
         let work = Arc::new(work);
         definition.needs.push(W::needs());
-        definition.local_steps.push(Handler::transactional(&name, move |conn, cx, state| {
-            let work = work.clone();
-            Box::pin(async move {
-                let data = String::from_utf8_lossy(&cx.0.payload);
-                erased::encode(Answer::Now(work.run(conn, &data, &(), state).await?))
-            })
-        }));
+        definition
+            .local_steps
+            .push(Handler::transactional(&name, move |conn, cx, state| {
+                let work = work.clone();
+                Box::pin(async move {
+                    let data = String::from_utf8_lossy(&cx.0.payload);
+                    erased::encode(Answer::Now(work.run(conn, &data, &(), state).await?))
+                })
+            }));
         CommandBuilder {
             service: None,
             name,
@@ -138,13 +157,19 @@ impl<Data: SagaData, At> Saga<Data, At> {
     }
 
     fn set_on_completed(mut self, work: impl Work<()>) -> Saga<Data> {
-        self.forbid(self.definition.on_completed.is_some(), "it has `on_completed` twice: merge them");
+        self.forbid(
+            self.definition.on_completed.is_some(),
+            "it has `on_completed` twice: merge them",
+        );
         self.edit_definition().on_completed = Some(self.hook(work));
         self.finish()
     }
 
     fn set_on_compensated(mut self, work: impl Work<Why>) -> Saga<Data> {
-        self.forbid(self.definition.on_compensated.is_some(), "it has `on_compensated` twice: merge them");
+        self.forbid(
+            self.definition.on_compensated.is_some(),
+            "it has `on_compensated` twice: merge them",
+        );
         self.edit_definition().on_compensated = Some(self.hook(work));
         self.finish()
     }
@@ -153,7 +178,11 @@ impl<Data: SagaData, At> Saga<Data, At> {
 /// For a worker on sqlx or diesel-async. Each takes an `async fn`: see [`SagaFn`].
 impl<Data: SagaData + Send + Sync, At> Saga<Data, At> {
     /// Adds a step that runs in this service, in a transaction, with no command type to declare.
-    pub fn local_async<F, Signature: 'static>(self, name: &str, work: F) -> Saga<Data, At::Next<F::Output>>
+    pub fn local_async<F, Signature: 'static>(
+        self,
+        name: &str,
+        work: F,
+    ) -> Saga<Data, At::Next<F::Output>>
     where
         F: SagaFn<Data, (), Signature, Output: Serialize + DeserializeOwned>,
         At: Extendable,
@@ -162,7 +191,10 @@ impl<Data: SagaData + Send + Sync, At> Saga<Data, At> {
     }
 
     /// The undo of a [`local_async`](Self::local_async) step.
-    pub fn undo_local_async<Signature: 'static>(self, work: impl SagaFn<Data, (), Signature, Output = ()>) -> Self
+    pub fn undo_local_async<Signature: 'static>(
+        self,
+        work: impl SagaFn<Data, (), Signature, Output = ()>,
+    ) -> Self
     where
         At: CanUndo,
     {
@@ -170,12 +202,18 @@ impl<Data: SagaData + Send + Sync, At> Saga<Data, At> {
     }
 
     /// Runs in the transaction that completes the saga.
-    pub fn on_completed_async<Signature: 'static>(self, hook: impl SagaFn<Data, (), Signature>) -> Saga<Data> {
+    pub fn on_completed_async<Signature: 'static>(
+        self,
+        hook: impl SagaFn<Data, (), Signature>,
+    ) -> Saga<Data> {
         self.set_on_completed(typed::<_, (Async, Data, Signature)>(hook))
     }
 
     /// Runs in the transaction that ends the saga, after its last undo.
-    pub fn on_compensated_async<Signature: 'static>(self, hook: impl SagaFn<Data, Why, Signature>) -> Saga<Data> {
+    pub fn on_compensated_async<Signature: 'static>(
+        self,
+        hook: impl SagaFn<Data, Why, Signature>,
+    ) -> Saga<Data> {
         self.set_on_compensated(typed::<_, (Async, Data, Signature)>(hook))
     }
 }
@@ -204,7 +242,9 @@ mod blocking {
             extra: &'a Extra,
             _: &'a AppState,
         ) -> BoxFuture<'a, Result<T, Failure>> {
-            Box::pin(async move { self.0(lend(conn)?, &load(data).map_err(Failure::of_ours)?, extra) })
+            Box::pin(
+                async move { self.0(lend(conn)?, &load(data).map_err(Failure::of_ours)?, extra) },
+            )
         }
     }
 
@@ -217,7 +257,8 @@ mod blocking {
 
     /// For a worker on blocking diesel.
     impl<Data: SagaData, At> Saga<Data, At> {
-        /// Adds a step that runs in this service, in a transaction, with no command type to declare.
+        /// Adds a step that runs in this service, in a transaction, with no command type to
+        /// declare.
         pub fn local<Reply: Serialize + DeserializeOwned>(
             self,
             name: &str,
@@ -245,7 +286,9 @@ mod blocking {
             self,
             hook: impl Fn(&mut PgConnection, &Data) -> Result<T, E> + Send + Sync + 'static,
         ) -> Saga<Data> {
-            self.set_on_completed(closure(move |conn, data, ()| Ok(hook(conn, data).map(drop)?)))
+            self.set_on_completed(closure(move |conn, data, ()| {
+                Ok(hook(conn, data).map(drop)?)
+            }))
         }
 
         /// Runs in the transaction that ends the saga, after its last undo.
@@ -253,7 +296,9 @@ mod blocking {
             self,
             hook: impl Fn(&mut PgConnection, &Data, &Why) -> Result<T, E> + Send + Sync + 'static,
         ) -> Saga<Data> {
-            self.set_on_compensated(closure(move |conn, data, why| Ok(hook(conn, data, why).map(drop)?)))
+            self.set_on_compensated(closure(move |conn, data, why| {
+                Ok(hook(conn, data, why).map(drop)?)
+            }))
         }
     }
 }

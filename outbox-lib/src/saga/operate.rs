@@ -28,16 +28,26 @@ impl<Data: SagaData, At> Saga<Data, At> {
         key: impl ToString,
         signal: &impl Message,
     ) -> Result<(), Error> {
-        self.at_any_move(key).signal(&mut *conn.driver(), signal).await
+        self.at_any_move(key)
+            .signal(&mut *conn.driver(), signal)
+            .await
     }
 
     /// Undoes a saga. It is not allowed once the pivot has been sent, or the saga has ended.
-    pub async fn cancel_async<D>(&self, conn: &mut impl AsyncLink<D>, key: impl ToString) -> Result<(), Error> {
+    pub async fn cancel_async<D>(
+        &self,
+        conn: &mut impl AsyncLink<D>,
+        key: impl ToString,
+    ) -> Result<(), Error> {
         self.at_any_move(key).cancel_async(conn).await
     }
 
     /// Gives a stuck saga a fresh budget of retries.
-    pub async fn retry_async<D>(&self, conn: &mut impl AsyncLink<D>, key: impl ToString) -> Result<(), Error> {
+    pub async fn retry_async<D>(
+        &self,
+        conn: &mut impl AsyncLink<D>,
+        key: impl ToString,
+    ) -> Result<(), Error> {
         self.at_any_move(key).retry_async(conn).await
     }
 
@@ -54,20 +64,34 @@ impl<Data: SagaData, At> Saga<Data, At> {
     }
 
     /// Deletes a finished saga now, with its data and history. Its key can then start a new one.
-    pub async fn forget_async<D>(&self, conn: &mut impl AsyncLink<D>, key: impl ToString) -> Result<(), Error> {
-        self.at_any_move(key).perform(&mut *conn.driver(), Operation::Forget).await
+    pub async fn forget_async<D>(
+        &self,
+        conn: &mut impl AsyncLink<D>,
+        key: impl ToString,
+    ) -> Result<(), Error> {
+        self.at_any_move(key)
+            .perform(&mut *conn.driver(), Operation::Forget)
+            .await
     }
 
     /// For an action that a person has decided on. `last_move` is the
     /// [`Instance::last_move`](super::Instance::last_move) that they saw.
     ///
-    /// A late reply can move a saga while they think, and their decision would then hit another step.
+    /// A late reply can move a saga while they think, and their decision would then hit another
+    /// step.
     pub fn at_move(&self, key: impl ToString, last_move: i64) -> AtMove {
-        AtMove { seen_move: Some(last_move), ..self.at_any_move(key) }
+        AtMove {
+            seen_move: Some(last_move),
+            ..self.at_any_move(key)
+        }
     }
 
     fn at_any_move(&self, key: impl ToString) -> AtMove {
-        AtMove { saga: self.definition.clone(), key: key.to_string(), seen_move: None }
+        AtMove {
+            saga: self.definition.clone(),
+            key: key.to_string(),
+            seen_move: None,
+        }
     }
 }
 
@@ -80,7 +104,9 @@ impl<Data: SagaData, At> Saga<Data, At> {
         key: impl ToString,
         signal: &Signal,
     ) -> Result<(), Error> {
-        blocking(conn, async |conn| self.at_any_move(key).signal(conn, signal).await)
+        blocking(conn, async |conn| {
+            self.at_any_move(key).signal(conn, signal).await
+        })
     }
 
     /// [`cancel_async`](Self::cancel_async), on a blocking connection.
@@ -105,7 +131,9 @@ impl<Data: SagaData, At> Saga<Data, At> {
 
     /// [`forget_async`](Self::forget_async), on a blocking connection.
     pub fn forget(&self, conn: &mut diesel::PgConnection, key: impl ToString) -> Result<(), Error> {
-        blocking(conn, async |conn| self.at_any_move(key).perform(conn, Operation::Forget).await)
+        blocking(conn, async |conn| {
+            self.at_any_move(key).perform(conn, Operation::Forget).await
+        })
     }
 }
 
@@ -131,21 +159,47 @@ impl AtMove {
     }
 
     /// Like [`Saga::resolve_async`].
-    pub async fn resolve_async<D>(self, conn: &mut impl AsyncLink<D>, resolution: Resolution) -> Result<(), Error> {
-        self.perform(&mut *conn.driver(), Operation::Resolve { resolution, force: false }).await
+    pub async fn resolve_async<D>(
+        self,
+        conn: &mut impl AsyncLink<D>,
+        resolution: Resolution,
+    ) -> Result<(), Error> {
+        self.perform(
+            &mut *conn.driver(),
+            Operation::Resolve {
+                resolution,
+                force: false,
+            },
+        )
+        .await
     }
 
     async fn perform(self, conn: &mut dyn Driver, operation: Operation) -> Result<(), Error> {
-        let Self { saga, key, seen_move } = self;
-        let id = requests::find_id(conn, saga.name(), &key).await.map_err(saga.naming(&key))?;
-        let performed = operate::perform(conn, &id, seen_move, operation, Some(&saga.code.plan)).await;
+        let Self {
+            saga,
+            key,
+            seen_move,
+        } = self;
+        let id = requests::find_id(conn, saga.name(), &key)
+            .await
+            .map_err(saga.naming(&key))?;
+        let performed =
+            operate::perform(conn, &id, seen_move, operation, Some(&saga.code.plan)).await;
         performed.map_err(saga.naming(&key))
     }
 
-    async fn signal<Signal: Message>(self, conn: &mut dyn Driver, signal: &Signal) -> Result<(), Error> {
+    async fn signal<Signal: Message>(
+        self,
+        conn: &mut dyn Driver,
+        signal: &Signal,
+    ) -> Result<(), Error> {
         let Self { saga, key, .. } = self;
-        let body = signal.encode().map_err(outbox_core::Error::encode(Signal::NAME))?;
-        requests::signal(conn, saga.name(), &key, Signal::NAME, &body).await.map_err(saga.naming(&key))
+        let body = signal
+            .encode()
+            .map_err(outbox_core::Error::encode(Signal::NAME))?;
+        requests::signal(conn, saga.name(), &key, Signal::NAME, &body)
+            .await
+            .map_err(saga.naming(&key))
     }
 }
 
@@ -153,17 +207,34 @@ impl AtMove {
 impl AtMove {
     /// Like [`Saga::cancel`].
     pub fn cancel(self, conn: &mut diesel::PgConnection) -> Result<(), Error> {
-        blocking(conn, async |conn| self.perform(conn, Operation::Cancel).await)
+        blocking(conn, async |conn| {
+            self.perform(conn, Operation::Cancel).await
+        })
     }
 
     /// Like [`Saga::retry`].
     pub fn retry(self, conn: &mut diesel::PgConnection) -> Result<(), Error> {
-        blocking(conn, async |conn| self.perform(conn, Operation::Retry).await)
+        blocking(conn, async |conn| {
+            self.perform(conn, Operation::Retry).await
+        })
     }
 
     /// Like [`Saga::resolve`].
-    pub fn resolve(self, conn: &mut diesel::PgConnection, resolution: Resolution) -> Result<(), Error> {
-        blocking(conn, async |conn| self.perform(conn, Operation::Resolve { resolution, force: false }).await)
+    pub fn resolve(
+        self,
+        conn: &mut diesel::PgConnection,
+        resolution: Resolution,
+    ) -> Result<(), Error> {
+        blocking(conn, async |conn| {
+            self.perform(
+                conn,
+                Operation::Resolve {
+                    resolution,
+                    force: false,
+                },
+            )
+            .await
+        })
     }
 }
 

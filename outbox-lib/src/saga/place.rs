@@ -75,7 +75,9 @@ impl<Reply> InStep for AfterPivot<Reply> {
 }
 
 /// A place from which a step can follow on the same side of the pivot.
-#[diagnostic::on_unimplemented(message = "steps must come before `on_completed`, `on_compensated` and `finish`")]
+#[diagnostic::on_unimplemented(
+    message = "steps must come before `on_completed`, `on_compensated` and `finish`"
+)]
 pub trait Extendable {
     #[doc(hidden)]
     const KIND: Kind;

@@ -50,16 +50,20 @@ impl<Data: SagaData, At> Saga<Data, At> {
         start(&mut *conn.driver(), &self.definition, key.to_string(), data).await
     }
 
-    /// Like [`start_async`](Self::start_async), with writes of your own that commit together with it.
+    /// Like [`start_async`](Self::start_async), with writes of your own that commit together with
+    /// it.
     ///
     /// `writes` runs only if the saga is new, so a repeated request changes nothing. It may take
     /// [locks](crate::lock_async) for the saga.
     ///
     /// ```
-    /// async fn place(pool: &sqlx::PgPool, checkout: &outbox_lib::Saga<i64>, id: i64) -> anyhow::Result<String> {
+    /// use anyhow::Result;
+    /// use outbox_lib::Saga;
+    ///
+    /// async fn place(pool: &sqlx::PgPool, checkout: &Saga<i64>, id: i64) -> Result<String> {
     ///     let insert = sqlx::query("INSERT INTO orders (id) VALUES ($1)").bind(id);
-    ///     let mut conn = pool.acquire().await?;
-    ///     checkout.start_with_async(&mut conn, id, &id, async |tx| Ok(insert.execute(tx).await?)).await
+    ///     let conn = &mut pool.acquire().await?;
+    ///     checkout.start_with_async(conn, id, &id, async |tx| Ok(insert.execute(tx).await?)).await
     /// }
     /// ```
     pub async fn start_with_async<D, Link: AsyncLink<D>, T, E: From<Error>>(
@@ -69,14 +73,26 @@ impl<Data: SagaData, At> Saga<Data, At> {
         data: &Data,
         writes: impl AsyncFnOnce(&mut Link::Connection) -> Result<T, E>,
     ) -> Result<String, E> {
-        start_with(&mut *conn.driver(), &self.definition, key.to_string(), data, writes).await
+        start_with(
+            &mut *conn.driver(),
+            &self.definition,
+            key.to_string(),
+            data,
+            writes,
+        )
+        .await
     }
 }
 
 #[cfg(feature = "diesel")]
 impl<Data: SagaData, At> Saga<Data, At> {
     /// [`start_async`](Self::start_async), on a blocking connection.
-    pub fn start(&self, conn: &mut diesel::PgConnection, key: impl ToString, data: &Data) -> Result<String, Error> {
+    pub fn start(
+        &self,
+        conn: &mut diesel::PgConnection,
+        key: impl ToString,
+        data: &Data,
+    ) -> Result<String, Error> {
         Ok(self.start_or_find(conn, key, data)?.id)
     }
 
@@ -87,7 +103,9 @@ impl<Data: SagaData, At> Saga<Data, At> {
         key: impl ToString,
         data: &Data,
     ) -> Result<Started, Error> {
-        blocking(conn, async |conn| start(conn, &self.definition, key.to_string(), data).await)
+        blocking(conn, async |conn| {
+            start(conn, &self.definition, key.to_string(), data).await
+        })
     }
 
     /// [`start_with_async`](Self::start_with_async), on a blocking connection.
@@ -99,7 +117,14 @@ impl<Data: SagaData, At> Saga<Data, At> {
         writes: impl FnOnce(&mut diesel::PgConnection) -> Result<T, E>,
     ) -> Result<String, E> {
         blocking(conn, async |conn| {
-            start_with(conn, &self.definition, key.to_string(), data, async |conn| writes(conn)).await
+            start_with(
+                conn,
+                &self.definition,
+                key.to_string(),
+                data,
+                async |conn| writes(conn),
+            )
+            .await
         })
     }
 }
@@ -113,10 +138,15 @@ async fn start<Data: SagaData>(
     let input = data::save(data)?;
     match requests::start(conn, &saga.code, &key, &input, trace::current()).await? {
         StartOutcome::New { id } => Ok(Started { id, is_new: true }),
-        StartOutcome::Exists { id, input: first } if data::is_same_input::<Data>(&first, &input) => {
+        StartOutcome::Exists { id, input: first }
+            if data::is_same_input::<Data>(&first, &input) =>
+        {
             Ok(Started { id, is_new: false })
         }
-        StartOutcome::Exists { .. } => Err(Error::KeyTaken { saga: saga.name().into(), key }),
+        StartOutcome::Exists { .. } => Err(Error::KeyTaken {
+            saga: saga.name().into(),
+            key,
+        }),
     }
 }
 
@@ -127,14 +157,17 @@ async fn start_with<Data: SagaData, Connection: Any, T, E: From<Error>>(
     data: &Data,
     writes: impl AsyncFnOnce(&mut Connection) -> Result<T, E>,
 ) -> Result<String, E> {
-    let transaction = Transaction::begin_as_user(conn).await.map_err(Error::from)?;
+    let transaction = Transaction::begin_as_user(conn)
+        .await
+        .map_err(Error::from)?;
     let work = async {
         let Started { id, is_new } = start(conn, saga, key, data).await?;
         if is_new {
             let acting = Acting::begin(conn, &id, "do").await.map_err(Error::from)?;
             let own = drivers::lend(conn).map_err(Error::from)?;
             writes(own).await?;
-            // This also fails if `writes` swallowed an SQL error, which has aborted the transaction.
+            // This also fails if `writes` swallowed an SQL error, which has aborted the
+            // transaction.
             acting.end(conn).await.map_err(Error::from)?;
         }
         Ok(id)

@@ -8,7 +8,9 @@ use outbox_core::{
 };
 
 use super::{faults::Broken, simulator::Simulator};
-use crate::{AsyncLink, BoxError, Command, Error, Message, Worker, drivers::AsyncBackend, messages::reply};
+use crate::{
+    AsyncLink, BoxError, Command, Error, Message, Worker, drivers::AsyncBackend, messages::reply,
+};
 
 /// Stands in for the relay, the broker and the clock, on sqlx or diesel-async.
 ///
@@ -69,7 +71,9 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
 
     /// The messages of one type that have been sent so far.
     pub async fn sent<M: Message>(&mut self) -> Result<Vec<M>, Error> {
-        self.simulator.sent_of_type(&mut *D::driver(self.conn)).await
+        self.simulator
+            .sent_of_type(&mut *D::driver(self.conn))
+            .await
     }
 
     /// Delivers messages to the handlers, and runs them, until nothing more can happen now.
@@ -82,17 +86,33 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
 
     /// Answers the last command of this type that a saga sent, and runs.
     pub async fn reply<C: Command>(&mut self, reply: &C::Reply) -> Result<(), Error> {
-        self.simulator.answer(&mut *D::driver(self.conn), C::NAME, "ok", &reply::encode(reply)?).await
+        self.simulator
+            .answer(
+                &mut *D::driver(self.conn),
+                C::NAME,
+                "ok",
+                &reply::encode(reply)?,
+            )
+            .await
     }
 
     /// Refuses the last command of this type that a saga sent, and runs.
     pub async fn refuse<C: Command>(&mut self, reason: &str) -> Result<(), Error> {
-        self.simulator.answer(&mut *D::driver(self.conn), C::NAME, "refused", reason.as_bytes()).await
+        self.simulator
+            .answer(
+                &mut *D::driver(self.conn),
+                C::NAME,
+                "refused",
+                reason.as_bytes(),
+            )
+            .await
     }
 
     /// Lets time pass. Retries, delays, sleeps and steps' timeouts happen in their order.
     pub async fn advance(&mut self, time: Duration) -> Result<(), Error> {
-        self.simulator.advance(&mut *D::driver(self.conn), time).await
+        self.simulator
+            .advance(&mut *D::driver(self.conn), time)
+            .await
     }
 
     /// The errors of handlers that have failed and not yet succeeded, and of all dead letters.
@@ -113,12 +133,16 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
         start: impl AsyncFnMut(&mut D::Connection) -> Result<String, E>,
         invariant: impl AsyncFnMut(&mut D::Connection, State) -> Result<(), BoxError>,
     ) -> Result<usize, Broken> {
-        self.simulator.try_faults(&mut *D::driver(self.conn), start, invariant).await
+        self.simulator
+            .try_faults(&mut *D::driver(self.conn), start, invariant)
+            .await
     }
 }
 
 impl<D: AsyncBackend> fmt::Debug for AsyncKit<'_, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AsyncKit").field("handlers", &self.simulator.names.all).finish_non_exhaustive()
+        f.debug_struct("AsyncKit")
+            .field("handlers", &self.simulator.names.all)
+            .finish_non_exhaustive()
     }
 }

@@ -13,7 +13,11 @@ use crate::{BoxError, Command, Error, Message, Pool, Worker, drivers::blocking, 
 
 /// A worker with no database of its own, to give handlers and sagas to.
 pub fn worker() -> Worker {
-    Worker::new(Pool::builder().min_idle(Some(0)).build_unchecked(ConnectionManager::new("")))
+    Worker::new(
+        Pool::builder()
+            .min_idle(Some(0))
+            .build_unchecked(ConnectionManager::new("")),
+    )
 }
 
 /// Stands in for the relay, the broker and the clock, on blocking diesel. Each method does what
@@ -42,7 +46,9 @@ pub struct Kit<'a> {
 impl<'a> Kit<'a> {
     /// Makes the `outbox` schema if it is missing. Call this first in the test's transaction.
     pub fn new(conn: &'a mut PgConnection, worker: Worker) -> Result<Self, Error> {
-        let simulator = blocking(conn, async |conn| Simulator::new(conn, worker.setup.registry).await)?;
+        let simulator = blocking(conn, async |conn| {
+            Simulator::new(conn, worker.setup.registry).await
+        })?;
         Ok(Self { conn, simulator })
     }
 
@@ -64,7 +70,9 @@ impl<'a> Kit<'a> {
 
     /// The messages of one type that have been sent so far.
     pub fn sent<M: Message>(&mut self) -> Result<Vec<M>, Error> {
-        blocking(self.conn, async |conn| self.simulator.sent_of_type(conn).await)
+        blocking(self.conn, async |conn| {
+            self.simulator.sent_of_type(conn).await
+        })
     }
 
     /// Runs the handlers until nothing more can happen now. It fails if one of them panics.
@@ -74,22 +82,34 @@ impl<'a> Kit<'a> {
 
     /// Answers the last command of this type that a saga sent, and runs.
     pub fn reply<C: Command>(&mut self, reply: &C::Reply) -> Result<(), Error> {
-        blocking(self.conn, async |conn| self.simulator.answer(conn, C::NAME, "ok", &reply::encode(reply)?).await)
+        blocking(self.conn, async |conn| {
+            self.simulator
+                .answer(conn, C::NAME, "ok", &reply::encode(reply)?)
+                .await
+        })
     }
 
     /// Refuses the last command of this type that a saga sent, and runs.
     pub fn refuse<C: Command>(&mut self, reason: &str) -> Result<(), Error> {
-        blocking(self.conn, async |conn| self.simulator.answer(conn, C::NAME, "refused", reason.as_bytes()).await)
+        blocking(self.conn, async |conn| {
+            self.simulator
+                .answer(conn, C::NAME, "refused", reason.as_bytes())
+                .await
+        })
     }
 
     /// Lets time pass.
     pub fn advance(&mut self, time: Duration) -> Result<(), Error> {
-        blocking(self.conn, async |conn| self.simulator.advance(conn, time).await)
+        blocking(self.conn, async |conn| {
+            self.simulator.advance(conn, time).await
+        })
     }
 
     /// The errors of handlers that have failed and not yet succeeded, and of all dead letters.
     pub fn errors(&mut self) -> Result<Vec<String>, Error> {
-        Ok(blocking(self.conn, async |conn| simulation::errors(conn).await)?)
+        Ok(blocking(self.conn, async |conn| {
+            simulation::errors(conn).await
+        })?)
     }
 
     /// Runs a saga under one fault after another: see
@@ -100,13 +120,21 @@ impl<'a> Kit<'a> {
         mut invariant: impl FnMut(&mut PgConnection, State) -> Result<(), BoxError>,
     ) -> Result<usize, Broken> {
         blocking(self.conn, async |conn| {
-            self.simulator.try_faults(conn, async |conn| start(conn), async |conn, state| invariant(conn, state)).await
+            self.simulator
+                .try_faults(
+                    conn,
+                    async |conn| start(conn),
+                    async |conn, state| invariant(conn, state),
+                )
+                .await
         })
     }
 }
 
 impl fmt::Debug for Kit<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Kit").field("handlers", &self.simulator.names.all).finish_non_exhaustive()
+        f.debug_struct("Kit")
+            .field("handlers", &self.simulator.names.all)
+            .finish_non_exhaustive()
     }
 }

@@ -42,7 +42,10 @@ const FAULTS: [(Fault, &str); 8] = [
     (Fault::ReplyDropped, "has its first reply dropped"),
     (Fault::RepliesDropped, "has every reply dropped"),
     (Fault::Duplicated, "arrives twice"),
-    (Fault::Delayed, "arrives only after the saga has given up on it"),
+    (
+        Fault::Delayed,
+        "arrives only after the saga has given up on it",
+    ),
 ];
 
 impl Fault {
@@ -51,7 +54,10 @@ impl Fault {
     }
 
     fn hits_every_try(self) -> bool {
-        matches!(self, Self::FailsAlways | Self::RepliesDropped | Self::Delayed)
+        matches!(
+            self,
+            Self::FailsAlways | Self::RepliesDropped | Self::Delayed
+        )
     }
 }
 
@@ -124,8 +130,10 @@ impl Simulator<'_> {
             let sent_before = self.sent.len();
             let tried = async {
                 let started = start(lend(conn)?).await;
-                let saga = started.map_err(|error| Broken(format!("`start` failed: {}", Failure::from(error))))?;
-                self.try_schedule(conn, saga, &schedule, &mut invariant).await
+                let saga = started
+                    .map_err(|error| Broken(format!("`start` failed: {}", Failure::from(error))))?;
+                self.try_schedule(conn, saga, &schedule, &mut invariant)
+                    .await
             };
             let targets = tried.await;
             self.sent.truncate(sent_before);
@@ -143,22 +151,34 @@ impl Simulator<'_> {
         schedule: &[Injection],
         invariant: &mut impl AsyncFnMut(&mut Connection, State) -> Result<(), BoxError>,
     ) -> Result<Vec<Target>, Broken> {
-        let mut run = Run { saga, injections: schedule.to_vec(), targets: Vec::new() };
+        let mut run = Run {
+            saga,
+            injections: schedule.to_vec(),
+            targets: Vec::new(),
+        };
         let ended = self.run_to_the_end(conn, &mut run).await;
         // Read first, since a failing invariant may abort the transaction.
         let history = requests::history(conn, &run.saga).await.unwrap_or_default();
-        let is_unhandled =
-            |sent: &&simulation::Sent| simulation::call_of(sent).is_some() && !self.names.all.contains(&sent.name);
+        let is_unhandled = |sent: &&simulation::Sent| {
+            simulation::call_of(sent).is_some() && !self.names.all.contains(&sent.name)
+        };
         let problem = match (ended, self.sent.iter().find(is_unhandled)) {
             (Err(error), _) => error.to_string(),
             (_, Some(sent)) => format!("the kit has no handler for {}", sent.name),
-            (Ok((_, true)), None) if schedule.is_empty() => "with no fault, the saga gives up on a step: \
+            (Ok((_, true)), None) if schedule.is_empty() => {
+                "with no fault, the saga gives up on a step: \
                 look for a failing handler, or a signal that `start` does not give"
-                .into(),
-            (Ok((state, _)), None) if !state.is_finished() => format!("the saga never ends: it is {}", state.as_str()),
+                    .into()
+            }
+            (Ok((state, _)), None) if !state.is_finished() => {
+                format!("the saga never ends: it is {}", state.as_str())
+            }
             (Ok((state, _)), None) => {
                 let own = lend(conn)?;
-                match AssertUnwindSafe(async { invariant(own, state).await }).catch_unwind().await {
+                match AssertUnwindSafe(async { invariant(own, state).await })
+                    .catch_unwind()
+                    .await
+                {
                     Ok(Ok(())) => return Ok(run.targets),
                     Ok(Err(error)) => format!("the invariant is broken: {error}"),
                     Err(panic) => format!("the invariant {}", Failure::panic(&*panic)),
@@ -169,12 +189,17 @@ impl Simulator<'_> {
     }
 
     /// Returns the saga's state, and whether it gave up on a step.
-    async fn run_to_the_end(&mut self, conn: &mut dyn Driver, run: &mut Run) -> Result<(State, bool), Error> {
+    async fn run_to_the_end(
+        &mut self,
+        conn: &mut dyn Driver,
+        run: &mut Run,
+    ) -> Result<(State, bool), Error> {
         let mut ended = self.settle(conn, run).await?;
         // What was delayed arrives now. Then a person mends the cause, and retries.
         simulation::release_delayed(conn).await?;
         for _ in 0..RETRIES_BY_HAND {
-            run.injections.retain(|injection| ended.0 == State::Stuck && !injection.has_struck);
+            run.injections
+                .retain(|injection| ended.0 == State::Stuck && !injection.has_struck);
             ended = self.settle(conn, run).await?;
             if ended.0 == State::Stuck {
                 operate::perform(conn, &run.saga, None, Operation::Retry, None).await?;
@@ -184,9 +209,14 @@ impl Simulator<'_> {
     }
 
     /// Runs and lets time pass until the saga can go no further.
-    async fn settle(&mut self, conn: &mut dyn Driver, run: &mut Run) -> Result<(State, bool), Error> {
+    async fn settle(
+        &mut self,
+        conn: &mut dyn Driver,
+        run: &mut Run,
+    ) -> Result<(State, bool), Error> {
         for _ in 0..MOST_TIMERS {
-            self.run_with(conn, async |conn, job| run.intercept(conn, job).await).await?;
+            self.run_with(conn, async |conn, job| run.intercept(conn, job).await)
+                .await?;
             match simulation::next_timer(conn, &self.names.all).await? {
                 Some(wait) => simulation::shift_time(conn, wait).await?,
                 None => break,
@@ -207,7 +237,12 @@ fn next_schedules(schedule: &[Injection], targets: Vec<Target>) -> Vec<Vec<Injec
     let mut schedules = Vec::new();
     for target in targets.into_iter().filter(comes_next) {
         for (fault, description) in FAULTS {
-            let injection = Injection { target: target.clone(), fault, description, has_struck: false };
+            let injection = Injection {
+                target: target.clone(),
+                fault,
+                description,
+                has_struck: false,
+            };
             schedules.push([schedule, &[injection]].concat());
         }
     }
@@ -215,15 +250,28 @@ fn next_schedules(schedule: &[Injection], targets: Vec<Target>) -> Vec<Vec<Injec
 }
 
 fn report(problem: &str, schedule: &[Injection], history: Vec<HistoryLine>) -> Broken {
-    let faults = Vec::from_iter(schedule.iter().map(|Injection { target, description, .. }| {
-        let undo = if target.is_undo { "the undo of " } else { "" };
-        format!("{undo}{} {description}", target.step)
-    }));
-    let faults = if faults.is_empty() { "no fault".into() } else { faults.join(", and ") };
+    let faults = Vec::from_iter(schedule.iter().map(
+        |Injection {
+             target,
+             description,
+             ..
+         }| {
+            let undo = if target.is_undo { "the undo of " } else { "" };
+            format!("{undo}{} {description}", target.step)
+        },
+    ));
+    let faults = if faults.is_empty() {
+        "no fault".into()
+    } else {
+        faults.join(", and ")
+    };
     let mut report = format!("{problem}\nschedule: {faults}\nhistory:");
     for line in history {
         let parts = [line.step, Some(line.event), line.detail];
-        report += &format!("\n  {}", Vec::from_iter(parts.into_iter().flatten()).join(": "));
+        report += &format!(
+            "\n  {}",
+            Vec::from_iter(parts.into_iter().flatten()).join(": ")
+        );
     }
     Broken(report)
 }
@@ -236,10 +284,14 @@ impl Run {
             Some(event) => event.call.as_ref().filter(|_| event.kind == "reply"),
             None => job.awaited.as_ref().map(|awaited| &awaited.call),
         };
-        let Some(call) = call.filter(|call| call.id == self.saga && call.direction != "undo-again") else {
+        let Some(call) = call.filter(|call| call.id == self.saga && call.direction != "undo-again")
+        else {
             return Ok(true);
         };
-        let target = Target { step: call.step.clone(), is_undo: call.direction == "undo" };
+        let target = Target {
+            step: call.step.clone(),
+            is_undo: call.direction == "undo",
+        };
         if !is_reply && !self.targets.contains(&target) {
             self.targets.push(target.clone());
         }
@@ -254,7 +306,14 @@ impl Run {
         match injection.fault {
             Fault::Refused => inbox::refuse(conn, job, "the test kit refuses it").await?,
             Fault::FailsOnce | Fault::FailsAlways => {
-                inbox::fail(conn, job, "handler_failed", "the test kit fails it", RetryPolicy::NO_RETRY).await?;
+                inbox::fail(
+                    conn,
+                    job,
+                    "handler_failed",
+                    "the test kit fails it",
+                    RetryPolicy::NO_RETRY,
+                )
+                .await?;
             }
             Fault::CommandDropped | Fault::ReplyDropped | Fault::RepliesDropped => {
                 simulation::drop_message(conn, job).await?;

@@ -20,7 +20,10 @@ const MOST_ROUNDS: usize = 100_000;
 
 /// A test's closure that plays the outside world.
 trait Outside {
-    fn act<'a>(&'a mut self, conn: &'a mut dyn Driver) -> Pin<Box<dyn Future<Output = Result<(), BoxError>> + 'a>>;
+    fn act<'a>(
+        &'a mut self,
+        conn: &'a mut dyn Driver,
+    ) -> Pin<Box<dyn Future<Output = Result<(), BoxError>> + 'a>>;
 }
 
 impl<Connection: Any, F, E> Outside for (F, PhantomData<(Connection, E)>)
@@ -28,7 +31,10 @@ where
     F: AsyncFnMut(&mut Connection) -> Result<(), E>,
     E: Into<BoxError>,
 {
-    fn act<'a>(&'a mut self, conn: &'a mut dyn Driver) -> Pin<Box<dyn Future<Output = Result<(), BoxError>> + 'a>> {
+    fn act<'a>(
+        &'a mut self,
+        conn: &'a mut dyn Driver,
+    ) -> Pin<Box<dyn Future<Output = Result<(), BoxError>> + 'a>> {
         Box::pin(async { self.0(drivers::lend(conn)?).await.map_err(Into::into) })
     }
 }
@@ -47,7 +53,12 @@ impl<'a> Simulator<'a> {
         schema::all_at_once(conn, service).await?;
         registry.record(conn).await?;
         let names = erased::names(registry.handlers.values());
-        Ok(Self { registry, names, sent: Vec::new(), outside: None })
+        Ok(Self {
+            registry,
+            names,
+            sent: Vec::new(),
+            outside: None,
+        })
     }
 
     pub fn when_quiet<Connection: Any, E: Into<BoxError> + 'a>(
@@ -61,17 +72,36 @@ impl<'a> Simulator<'a> {
         Ok(simulation::publish(conn, &self.names.all, &mut self.sent).await?)
     }
 
-    pub async fn sent_of_type<M: Message>(&mut self, conn: &mut dyn Driver) -> Result<Vec<M>, Error> {
+    pub async fn sent_of_type<M: Message>(
+        &mut self,
+        conn: &mut dyn Driver,
+    ) -> Result<Vec<M>, Error> {
         self.publish(conn).await?;
         let of_type = self.sent.iter().filter(|sent| sent.name == M::NAME);
-        of_type.map(|sent| Ok(M::decode(&sent.payload).map_err(outbox_core::Error::decode(M::NAME))?)).collect()
+        of_type
+            .map(|sent| Ok(M::decode(&sent.payload).map_err(outbox_core::Error::decode(M::NAME))?))
+            .collect()
     }
 
     /// Answers the last command of this name that a saga sent, and runs.
-    pub async fn answer(&mut self, conn: &mut dyn Driver, name: &str, outcome: &str, body: &[u8]) -> Result<(), Error> {
+    pub async fn answer(
+        &mut self,
+        conn: &mut dyn Driver,
+        name: &str,
+        outcome: &str,
+        body: &[u8],
+    ) -> Result<(), Error> {
         self.run(conn).await?;
-        let Some(call) = self.sent.iter().rev().filter(|sent| sent.name == name).find_map(simulation::call_of) else {
-            return Err(Error::Invalid(format!("no saga has sent {name}, so there is nothing to answer")));
+        let Some(call) = self
+            .sent
+            .iter()
+            .rev()
+            .filter(|sent| sent.name == name)
+            .find_map(simulation::call_of)
+        else {
+            return Err(Error::Invalid(format!(
+                "no saga has sent {name}, so there is nothing to answer"
+            )));
         };
         simulation::answer(conn, call, outcome, body).await?;
         self.run(conn).await
@@ -80,7 +110,10 @@ impl<'a> Simulator<'a> {
     pub async fn advance(&mut self, conn: &mut dyn Driver, time: Duration) -> Result<(), Error> {
         let mut left = database::seconds(time);
         self.run(conn).await?;
-        while let Some(wait) = simulation::next_timer(conn, &self.names.all).await?.filter(|wait| *wait <= left) {
+        while let Some(wait) = simulation::next_timer(conn, &self.names.all)
+            .await?
+            .filter(|wait| *wait <= left)
+        {
             left -= wait;
             simulation::shift_time(conn, wait).await?;
             self.run(conn).await?;
@@ -102,7 +135,17 @@ impl<'a> Simulator<'a> {
         for _ in 0..MOST_ROUNDS {
             simulation::reset_settings(conn).await?;
             self.publish(conn).await?;
-            if let Some(job) = inbox::claim(conn, &self.names, Wanted::Batch { most: 1, since: None }).await?.pop() {
+            if let Some(job) = inbox::claim(
+                conn,
+                &self.names,
+                Wanted::Batch {
+                    most: 1,
+                    since: None,
+                },
+            )
+            .await?
+            .pop()
+            {
                 outside_has_acted = false;
                 if intercept(conn, &job).await? {
                     self.handle(conn, &Context(job)).await?;
@@ -112,25 +155,39 @@ impl<'a> Simulator<'a> {
             } else if let Some(outside) = &mut self.outside
                 && !mem::replace(&mut outside_has_acted, true)
             {
-                outside.act(conn).await.map_err(|error| match error.downcast() {
-                    Ok(ours) => *ours,
-                    Err(other) => Error::Invalid(format!("`when_quiet` failed: {other:#}")),
-                })?;
+                outside
+                    .act(conn)
+                    .await
+                    .map_err(|error| match error.downcast() {
+                        Ok(ours) => *ours,
+                        Err(other) => Error::Invalid(format!("`when_quiet` failed: {other:#}")),
+                    })?;
             } else {
                 return Ok(());
             }
         }
-        Err(Error::Invalid("the handlers never go quiet: look for messages that keep causing each other".into()))
+        Err(Error::Invalid(
+            "the handlers never go quiet: look for messages that keep causing each other".into(),
+        ))
     }
 
     /// A panic is most often a failed assertion, or a runtime that is misused. Retrying it quietly,
     /// as a worker does, would let the test pass.
     async fn handle(&self, conn: &mut dyn Driver, cx: &Context) -> Result<(), Error> {
-        let Some(handler) = self.registry.handlers.get(cx.name()) else { return Ok(()) };
-        let handling = Handling { registry: &self.registry, handler, cx };
+        let Some(handler) = self.registry.handlers.get(cx.name()) else {
+            return Ok(());
+        };
+        let handling = Handling {
+            registry: &self.registry,
+            handler,
+            cx,
+        };
         let failure = handling.run(&mut Session::on(conn)).await?;
         match failure.filter(|failure| failure.kind() == FailureKind::Panic) {
-            Some(panic) => Err(Error::Invalid(format!("the handler of {} {panic}", cx.name()))),
+            Some(panic) => Err(Error::Invalid(format!(
+                "the handler of {} {panic}",
+                cx.name()
+            ))),
             None => Ok(()),
         }
     }

@@ -60,7 +60,13 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
     /// Handles a command in a transaction, and replies.
     pub fn command<C: Command, Signature>(
         self,
-        handler: impl TransactionalHandler<D::Connection, C, State, Signature, Output: IntoAnswer<C::Reply>>,
+        handler: impl TransactionalHandler<
+            D::Connection,
+            C,
+            State,
+            Signature,
+            Output: IntoAnswer<C::Reply>,
+        >,
     ) -> Self {
         self.with(Self::transactional::<C, C::Reply, _>(handler).answering())
     }
@@ -68,7 +74,8 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
     /// Subscribes to an event whose handler calls the outside world. It holds no connection while
     /// it waits, so hundreds can wait at once.
     ///
-    /// It may run more than once: pass [`Context::idempotency_key`](crate::Context::idempotency_key) on.
+    /// It may run more than once: pass
+    /// [`Context::idempotency_key`](crate::Context::idempotency_key) on.
     pub fn external_event<M: Message, Signature>(
         self,
         handler: impl ExternalHandler<M, State, Signature, Output = ()>,
@@ -94,16 +101,28 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
 
     /// Runs around every handler, and sees each of its failures: see [`Next`]. The first that is
     /// added is the outermost.
-    pub fn middleware<Signature>(mut self, middleware: impl AsyncMiddleware<D, State, Signature>) -> Self {
-        self.setup.registry.middleware.push(Arc::new(move |rest, cx, state| match state.get() {
-            Ok(state) => middleware.wrap(Next::new(rest), cx, state),
-            Err(failure) => Box::pin(async { Err(failure) }),
-        }));
+    pub fn middleware<Signature>(
+        mut self,
+        middleware: impl AsyncMiddleware<D, State, Signature>,
+    ) -> Self {
+        self.setup
+            .registry
+            .middleware
+            .push(Arc::new(move |rest, cx, state| match state.get() {
+                Ok(state) => middleware.wrap(Next::new(rest), cx, state),
+                Err(failure) => Box::pin(async { Err(failure) }),
+            }));
         self
     }
 
     fn transactional<M: Message, Reply: Serialize, Signature>(
-        handler: impl TransactionalHandler<D::Connection, M, State, Signature, Output: IntoAnswer<Reply>>,
+        handler: impl TransactionalHandler<
+            D::Connection,
+            M,
+            State,
+            Signature,
+            Output: IntoAnswer<Reply>,
+        >,
     ) -> Handler {
         let handler = Arc::new(handler);
         Handler::transactional(M::NAME, move |conn, cx, state| {

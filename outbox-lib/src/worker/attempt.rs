@@ -81,20 +81,34 @@ impl Handling<'_> {
                     let cause = error.class();
                     match cause {
                         Some(ErrorClass::Contention) if free_tries > 0 => free_tries -= 1,
-                        _ => return Ok(Err(Failed { failure: Failure::of_ours(error), cause })),
+                        _ => {
+                            return Ok(Err(Failed {
+                                failure: Failure::of_ours(error),
+                                cause,
+                            }));
+                        }
                     }
                     continue;
                 }
             };
-            let mut attempt = InTransaction { handling: self, session, has_committed: false };
+            let mut attempt = InTransaction {
+                handling: self,
+                session,
+                has_committed: false,
+            };
             let result = self.through_middleware(&mut attempt).await;
-            let (Err(failed), false) = (result, attempt.has_committed) else { return Ok(Ok(())) };
+            let (Err(failed), false) = (result, attempt.has_committed) else {
+                return Ok(Ok(()));
+            };
             // A middleware may have failed without running the handler.
             end_failed(session, &failed.failure).await;
             match failed.cause {
                 // It did not wait for its lock as long as it might have, so this is not its fault.
                 Some(ErrorClass::Contention) if gives_way => {
-                    return Ok(Err(Failed { failure: Failure::later(BUSY_DELAY), cause: None }));
+                    return Ok(Err(Failed {
+                        failure: Failure::later(BUSY_DELAY),
+                        cause: None,
+                    }));
                 }
                 Some(ErrorClass::Contention) if free_tries > 0 => free_tries -= 1,
                 _ => return Ok(Err(failed)),
@@ -113,7 +127,11 @@ impl Handling<'_> {
     }
 
     /// Records that an external handler is about to run. Returns whether it should.
-    pub async fn begin_call(self, session: &mut Session<'_>, keeps_connection: bool) -> Result<bool, Error> {
+    pub async fn begin_call(
+        self,
+        session: &mut Session<'_>,
+        keeps_connection: bool,
+    ) -> Result<bool, Error> {
         let should_run = inbox::begin_handling(session.begin().await?, &self.cx.0, true).await;
         match should_run {
             Ok(_) => session.commit(keeps_connection).await?,
@@ -123,35 +141,59 @@ impl Handling<'_> {
     }
 
     pub async fn call(self) -> CallResult {
-        let mut attempt = Call { handling: self, reply: None };
+        let mut attempt = Call {
+            handling: self,
+            reply: None,
+        };
         let result = self.through_middleware(&mut attempt).await;
         // The outside world has changed, whatever a middleware says afterwards.
         attempt.reply.map_or_else(|| result.map(|_| None), Ok)
     }
 
     /// The outside world has changed, so this waits out an outage, and outlives its claim.
-    pub async fn record_call(self, session: &mut Session<'_>, result: CallResult) -> Result<Option<Failure>, Error> {
+    pub async fn record_call(
+        self,
+        session: &mut Session<'_>,
+        result: CallResult,
+    ) -> Result<Option<Failure>, Error> {
         let reply = match result {
             Ok(reply) => reply,
             Err(failed) => return self.record(session, Err(failed)).await,
         };
         loop {
-            let Err(error) = self.record_reply(session, reply.as_deref()).await else { return Ok(None) };
+            let Err(error) = self.record_reply(session, reply.as_deref()).await else {
+                return Ok(None);
+            };
             let cause = error.class();
             if !matches!(cause, Some(ErrorClass::Outage | ErrorClass::Contention)) {
-                return self.record(session, Err(Failed { failure: Failure::of_ours(error), cause })).await;
+                return self
+                    .record(
+                        session,
+                        Err(Failed {
+                            failure: Failure::of_ours(error),
+                            cause,
+                        }),
+                    )
+                    .await;
             }
             session.release().await;
             self.registry.runtime.sleep(RECORD_AGAIN_AFTER).await;
         }
     }
 
-    async fn record_reply(self, session: &mut Session<'_>, reply: Option<&[u8]>) -> Result<(), Error> {
+    async fn record_reply(
+        self,
+        session: &mut Session<'_>,
+        reply: Option<&[u8]>,
+    ) -> Result<(), Error> {
         let job = &self.cx.0;
         let completed = inbox::complete(session.begin().await?, job, reply).await;
         match (session.end(completed).await, reply) {
-            (Err(error), Some(reply)) if error.class() == Some(ErrorClass::ClaimLost) && job.awaited.is_some() => {
-                let replied = inbox::reply_later(session.begin().await?, &job.idempotency_key, reply).await;
+            (Err(error), Some(reply))
+                if error.class() == Some(ErrorClass::ClaimLost) && job.awaited.is_some() =>
+            {
+                let replied =
+                    inbox::reply_later(session.begin().await?, &job.idempotency_key, reply).await;
                 session.end(replied).await.map(drop)
             }
             (completed, _) => completed,
@@ -159,16 +201,37 @@ impl Handling<'_> {
     }
 
     async fn through_middleware(self, attempt: &mut dyn Attempt) -> Result<Done, Failed> {
-        let Self { registry, handler, cx } = self;
-        let rest = Rest { layers: &registry.middleware, attempt, cx, state: &registry.state };
-        let layers = self.guarded(handler.timeout.saturating_add(MIDDLEWARE_GRACE), async { rest.run().await });
+        let Self {
+            registry,
+            handler,
+            cx,
+        } = self;
+        let rest = Rest {
+            layers: &registry.middleware,
+            attempt,
+            cx,
+            state: &registry.state,
+        };
+        let layers = self.guarded(handler.timeout.saturating_add(MIDDLEWARE_GRACE), async {
+            rest.run().await
+        });
         let mut notes = Notes::default();
-        let result = notes.during(layers).instrument(trace::handling(&cx.0)).await;
-        result.map_err(|failure| Failed { cause: cause::of(&failure, &notes), failure })
+        let result = notes
+            .during(layers)
+            .instrument(trace::handling(&cx.0))
+            .await;
+        result.map_err(|failure| Failed {
+            cause: cause::of(&failure, &notes),
+            failure,
+        })
     }
 
     /// Turns a panic or a timeout into a failure.
-    async fn guarded<T>(self, limit: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    async fn guarded<T>(
+        self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
         let work = self.registry.runtime.timeout(limit, work);
         match AssertUnwindSafe(work).catch_unwind().await {
             Ok(Some(result)) => result,
@@ -178,17 +241,27 @@ impl Handling<'_> {
     }
 
     /// Call it after the handler's own transaction has ended.
-    pub async fn record(self, session: &mut Session<'_>, result: Result<(), Failed>) -> Result<Option<Failure>, Error> {
+    pub async fn record(
+        self,
+        session: &mut Session<'_>,
+        result: Result<(), Failed>,
+    ) -> Result<Option<Failure>, Error> {
         let Err(failed) = result else { return Ok(None) };
         let recorded = self.record_failure(session.begin().await?, &failed).await;
         session.end(recorded).await?;
         Ok(Some(failed.failure))
     }
 
-    async fn record_failure(self, conn: &mut dyn Driver, Failed { failure, cause }: &Failed) -> Result<(), Error> {
+    async fn record_failure(
+        self,
+        conn: &mut dyn Driver,
+        Failed { failure, cause }: &Failed,
+    ) -> Result<(), Error> {
         let (job, retries) = (&self.cx.0, self.handler.retries);
         match cause {
-            Some(ErrorClass::Locked(resource)) => return inbox::wait_for_lock(conn, job, resource).await,
+            Some(ErrorClass::Locked(resource)) => {
+                return inbox::wait_for_lock(conn, job, resource).await;
+            }
             Some(ErrorClass::ClaimLost) => return Ok(()),
             Some(ErrorClass::SagaBusy) => return inbox::postpone(conn, job, BUSY_DELAY).await,
             Some(ErrorClass::Outage) if !self.handler.is_external() => {
@@ -199,7 +272,9 @@ impl Handling<'_> {
         let (reason, retries) = match &failure.0 {
             Kind::Refused(reason) => return inbox::refuse(conn, job, reason).await,
             Kind::Later(delay) => return inbox::postpone(conn, job, *delay).await,
-            Kind::Error(error) if matches!(error.downcast_ref(), Some(crate::Error::Decode { .. })) => {
+            Kind::Error(error)
+                if matches!(error.downcast_ref(), Some(crate::Error::Decode { .. })) =>
+            {
                 ("undecodable", retries)
             }
             Kind::Never(_) => ("handler_failed", RetryPolicy::NO_RETRY),
@@ -220,7 +295,11 @@ impl Handling<'_> {
 
     /// The handler alone. `conn` is its transaction, if it has one.
     async fn run_handler(self, conn: Option<&mut dyn Driver>) -> Result<Reply, Failure> {
-        let Self { registry, handler, cx } = self;
+        let Self {
+            registry,
+            handler,
+            cx,
+        } = self;
         let body = async {
             match (&handler.body, conn) {
                 (Body::Transactional(body), Some(conn)) => body(conn, cx, &registry.state).await,
@@ -251,7 +330,9 @@ impl InTransaction<'_, '_> {
         let reply = self.handling.run_handler(self.session.connection()).await?;
         let conn = self.session.begin().await.map_err(Failure::of_ours)?;
         // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
-        inbox::complete(conn, &self.handling.cx.0, reply.as_deref()).await.map_err(Failure::of_ours)?;
+        inbox::complete(conn, &self.handling.cx.0, reply.as_deref())
+            .await
+            .map_err(Failure::of_ours)?;
         self.session.commit(true).await.map_err(Failure::of_ours)?;
         self.has_committed = true;
         Ok(Done(()))

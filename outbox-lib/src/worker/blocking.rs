@@ -86,7 +86,9 @@ impl Worker<Diesel> {
         middleware: impl Fn(Next<'_>, &Context) -> Result<Done, Failure> + Send + Sync + 'static,
     ) -> Self {
         let layers = &mut self.setup.registry.middleware;
-        layers.push(Arc::new(move |rest, cx, _| Box::pin(ready(middleware(Next::new(rest), cx)))));
+        layers.push(Arc::new(move |rest, cx, _| {
+            Box::pin(ready(middleware(Next::new(rest), cx)))
+        }));
         self
     }
 
@@ -103,7 +105,8 @@ fn transactional<M: Message, Reply: Serialize, A: IntoAnswer<Reply>>(
     handler: impl Fn(&mut PgConnection, M, &Context) -> Result<A, Failure> + Send + Sync + 'static,
 ) -> Handler {
     Handler::transactional(M::NAME, move |conn, cx, _| {
-        let reply = lend(conn).and_then(|conn| encode(handler(conn, decode(cx)?, cx)?.into_answer()));
+        let reply =
+            lend(conn).and_then(|conn| encode(handler(conn, decode(cx)?, cx)?.into_answer()));
         Box::pin(ready(reply))
     })
 }

@@ -19,7 +19,7 @@ use crate::{
 /// `D` is the driver, and `State` is what async handlers share.
 ///
 /// ```no_run
-/// use outbox_lib::{Context, Message, Worker};
+/// use outbox_lib::{Message, Worker};
 ///
 /// #[derive(serde::Serialize, serde::Deserialize)]
 /// struct OrderPlaced {
@@ -36,7 +36,8 @@ use crate::{
 ///     Ok(())
 /// }
 ///
-/// # async fn example(pool: sqlx::PgPool, token: tokio_util::sync::CancellationToken) -> anyhow::Result<()> {
+/// # use tokio_util::sync::CancellationToken;
+/// # async fn example(pool: sqlx::PgPool, token: CancellationToken) -> anyhow::Result<()> {
 /// Worker::sqlx(pool).event(confirm).run_until(token.cancelled()).await?;
 /// # Ok(()) }
 /// ```
@@ -58,7 +59,11 @@ impl<D: Backend, State> Worker<D, State> {
             waits_for_schema: false,
             shutdown_timeout: Duration::from_secs(20),
         };
-        Self { setup, last_added: Vec::new(), types: PhantomData }
+        Self {
+            setup,
+            last_added: Vec::new(),
+            types: PhantomData,
+        }
     }
 }
 
@@ -67,7 +72,10 @@ impl<D, State> Worker<D, State> {
     pub fn saga<Data, At>(mut self, saga: &Saga<Data, At>) -> Self {
         let definition = &saga.definition;
         let handler = saga_moves::handler(definition.clone());
-        self.setup.registry.sagas.insert(handler.name.clone(), definition.clone());
+        self.setup
+            .registry
+            .sagas
+            .insert(handler.name.clone(), definition.clone());
         self = self.with(handler);
         for step in &definition.local_steps {
             self.last_added.push(step.name.clone());
@@ -78,17 +86,23 @@ impl<D, State> Worker<D, State> {
 
     /// How many tries the handler added last gets, in place of `OUTBOX_MAX_ATTEMPTS`.
     pub fn max_attempts(self, attempts: u16) -> Self {
-        self.tune("max_attempts", attempts == 0, |last| last.retries.max_attempts = Some(attempts.into()))
+        self.tune("max_attempts", attempts == 0, |last| {
+            last.retries.max_attempts = Some(attempts.into())
+        })
     }
 
     /// The first retry delay of the handler added last, in place of `OUTBOX_RETRY_BASE`.
     pub fn retry_base(self, delay: Duration) -> Self {
-        self.tune("retry_base", delay.is_zero(), |last| last.retries.retry_base = Some(delay))
+        self.tune("retry_base", delay.is_zero(), |last| {
+            last.retries.retry_base = Some(delay)
+        })
     }
 
     /// How many messages the handler added last may have at once, in this process.
     pub fn concurrency(self, most: usize) -> Self {
-        self.tune("concurrency", most == 0, |last| last.concurrency = Some(most))
+        self.tune("concurrency", most == 0, |last| {
+            last.concurrency = Some(most)
+        })
     }
 
     /// Waits at the start while the database is out of reach, or its schema is missing or old.
@@ -99,7 +113,8 @@ impl<D, State> Worker<D, State> {
         self
     }
 
-    /// How long [`run_until`](Self::run_until) waits for running handlers at the end; 20 s by default.
+    /// How long [`run_until`](Self::run_until) waits for running handlers at the end; 20 s by
+    /// default.
     pub fn shutdown_timeout(mut self, limit: Duration) -> Self {
         self.setup.shutdown_timeout = limit;
         self
@@ -110,7 +125,8 @@ impl<D, State> Worker<D, State> {
         Health::of(self.setup.queue.clone())
     }
 
-    /// Runs the worker until `shutdown` resolves. For a `CancellationToken`, pass its `cancelled()`.
+    /// Runs the worker until `shutdown` resolves. For a `CancellationToken`, pass its
+    /// `cancelled()`.
     ///
     /// It then takes no more messages, hands back those not begun, and waits for the running
     /// handlers. At the [`shutdown_timeout`](Self::shutdown_timeout) it cancels the async ones,
@@ -130,7 +146,11 @@ impl<D, State> Worker<D, State> {
     }
 
     pub(super) fn with_types<NewState>(self) -> Worker<D, NewState> {
-        Worker { setup: self.setup, last_added: self.last_added, types: PhantomData }
+        Worker {
+            setup: self.setup,
+            last_added: self.last_added,
+            types: PhantomData,
+        }
     }
 
     /// Changes the handler added last. For a saga, that is the one that moves it.
@@ -139,11 +159,22 @@ impl<D, State> Worker<D, State> {
     }
 
     /// Also changes a saga's local steps.
-    pub(super) fn tune_all(self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
+    pub(super) fn tune_all(
+        self,
+        method: &str,
+        is_zero: bool,
+        change: impl Fn(&mut Handler),
+    ) -> Self {
         self.tune_first(usize::MAX, method, is_zero, change)
     }
 
-    fn tune_first(mut self, count: usize, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
+    fn tune_first(
+        mut self,
+        count: usize,
+        method: &str,
+        is_zero: bool,
+        change: impl Fn(&mut Handler),
+    ) -> Self {
         let registry = &mut self.setup.registry;
         if self.last_added.is_empty() {
             registry.note_mistake(format!("`{method}` tunes a handler: put it after one"));
@@ -151,7 +182,11 @@ impl<D, State> Worker<D, State> {
             registry.note_mistake(format!("`{method}` must be above zero"));
         }
         for name in self.last_added.iter().take(count) {
-            registry.handlers.get_mut(name).into_iter().for_each(&change);
+            registry
+                .handlers
+                .get_mut(name)
+                .into_iter()
+                .for_each(&change);
         }
         self
     }
@@ -159,6 +194,8 @@ impl<D, State> Worker<D, State> {
 
 impl<D, State> fmt::Debug for Worker<D, State> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("handlers", &self.setup.registry.handlers.keys()).finish_non_exhaustive()
+        f.debug_struct("Worker")
+            .field("handlers", &self.setup.registry.handlers.keys())
+            .finish_non_exhaustive()
     }
 }

@@ -44,7 +44,12 @@ const BOOKMARK_MARGIN: Duration = Duration::from_millis(50);
 /// How long other work pauses so that suspects run alone. A slow handler must not stop the rest.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: Arc<Queue>, slots: usize) {
+pub async fn run(
+    pool: Arc<dyn ConnectionPool>,
+    registry: Arc<Registry>,
+    queue: Arc<Queue>,
+    slots: usize,
+) {
     let mut dispatcher = Dispatcher::new(&registry, &queue, slots);
     while let Err(error) = dispatcher.serve(&*pool).await {
         let is_stopping = queue.lock().is_stopping;
@@ -107,7 +112,9 @@ struct Group {
 
 impl Group {
     fn new(registry: &Registry, handlers: &[&Handler], limit: Option<usize>) -> Self {
-        let in_slots = handlers.iter().filter(|handler| limit.is_some() || !is_call(registry, handler));
+        let in_slots = handlers
+            .iter()
+            .filter(|handler| limit.is_some() || !is_call(registry, handler));
         Self {
             names: erased::names(handlers.iter().copied()),
             names_without_calls: erased::names(in_slots.copied()),
@@ -118,15 +125,28 @@ impl Group {
     }
 
     fn room(&self, busy: usize) -> usize {
-        self.limit.map_or(usize::MAX, |limit| limit.saturating_sub(busy))
+        self.limit
+            .map_or(usize::MAX, |limit| limit.saturating_sub(busy))
     }
 
     /// Only a claim from the start of the index finds every late commit. An old snapshot makes
     /// that slow, and then most claims go on from the bookmark instead.
-    async fn claim(&mut self, database: &mut Database, most: usize, with_calls: bool) -> Result<Vec<Claimed>, Error> {
+    async fn claim(
+        &mut self,
+        database: &mut Database,
+        most: usize,
+        with_calls: bool,
+    ) -> Result<Vec<Claimed>, Error> {
         let began = Instant::now();
-        let since = self.bookmark.filter(|_| began < self.next_sweep).map(|time| time - BOOKMARK_MARGIN);
-        let names = if with_calls { &self.names } else { &self.names_without_calls };
+        let since = self
+            .bookmark
+            .filter(|_| began < self.next_sweep)
+            .map(|time| time - BOOKMARK_MARGIN);
+        let names = if with_calls {
+            &self.names
+        } else {
+            &self.names_without_calls
+        };
         let jobs = database.claim(names, Wanted::Batch { most, since }).await?;
         if since.is_none() && began.elapsed() > SLOW_SWEEP {
             self.next_sweep = began + began.elapsed() * 10;
@@ -165,9 +185,13 @@ struct Dispatcher<'a> {
 
 impl<'a> Dispatcher<'a> {
     fn new(registry: &'a Registry, queue: &'a Queue, slots: usize) -> Self {
-        let (limited, free): (Vec<_>, Vec<_>) =
-            registry.handlers.values().partition(|handler| handler.concurrency.is_some());
-        let limited = limited.into_iter().map(|handler| Group::new(registry, &[handler], handler.concurrency));
+        let (limited, free): (Vec<_>, Vec<_>) = registry
+            .handlers
+            .values()
+            .partition(|handler| handler.concurrency.is_some());
+        let limited = limited
+            .into_iter()
+            .map(|handler| Group::new(registry, &[handler], handler.concurrency));
         let free = (!free.is_empty()).then(|| Group::new(registry, &free, None));
         let now = Instant::now();
         Self {
@@ -186,7 +210,10 @@ impl<'a> Dispatcher<'a> {
     /// Returns `Ok` once the worker has stopped.
     async fn serve(&mut self, pool: &dyn ConnectionPool) -> Result<(), Error> {
         let mut conn = session::connect(pool).await?;
-        let database = &mut Database { isolation: ReadCommitted::new(&mut *conn).await?, conn };
+        let database = &mut Database {
+            isolation: ReadCommitted::new(&mut *conn).await?,
+            conn,
+        };
         let mut next_heartbeat = Instant::now();
         let mut pace = Pace::new(IDLE_POLL);
         while !self.hand_back(database).await? {
@@ -198,8 +225,13 @@ impl<'a> Dispatcher<'a> {
                 next_heartbeat = Instant::now() + HEARTBEAT;
             }
             let has_work = self.claim(database).await?;
-            self.queue.wait_for_progress(pace.after(has_work.into())).await;
-            self.registry.runtime.sleep(self.next_claim.saturating_duration_since(Instant::now())).await;
+            self.queue
+                .wait_for_progress(pace.after(has_work.into()))
+                .await;
+            self.registry
+                .runtime
+                .sleep(self.next_claim.saturating_duration_since(Instant::now()))
+                .await;
         }
         Ok(())
     }
@@ -226,8 +258,13 @@ impl<'a> Dispatcher<'a> {
 
     async fn heartbeat(&mut self, conn: &mut dyn Driver) -> Result<(), Error> {
         self.queue.relieve();
-        let (ids, claims): (Vec<_>, Vec<_>) =
-            self.queue.lock().held.iter().map(|(id, held)| (*id, held.job.0.claim.clone())).unzip();
+        let (ids, claims): (Vec<_>, Vec<_>) = self
+            .queue
+            .lock()
+            .held
+            .iter()
+            .map(|(id, held)| (*id, held.job.0.claim.clone()))
+            .unzip();
         if !ids.is_empty() {
             inbox::renew(conn, &ids, &claims).await?;
         }
@@ -247,24 +284,36 @@ impl<'a> Dispatcher<'a> {
     /// `Err` if it is not time to claim. It then says whether any message has finished.
     fn take_snapshot(&mut self) -> Result<Snapshot, bool> {
         let mut state = self.queue.lock();
-        let load = Load { slots: self.slots, since_last_claim: self.last_claim.elapsed(), ..state.load() };
+        let load = Load {
+            slots: self.slots,
+            since_last_claim: self.last_claim.elapsed(),
+            ..state.load()
+        };
         if !load.runs_low() {
             return Err(load.finished > 0);
         }
         state.finished = 0;
-        let is_pausing = self.pausing_since.is_some_and(|since| since.elapsed() < LONGEST_PAUSE);
+        let is_pausing = self
+            .pausing_since
+            .is_some_and(|since| since.elapsed() < LONGEST_PAUSE);
         if state.is_stopping || is_pausing && !state.held.is_empty() {
             return Err(load.finished > 0);
         }
         state.has_backlog = false;
         self.last_claim = Instant::now();
-        let mut snapshot =
-            Snapshot { load, busy: vec![0; self.groups.len()], calls: Calls::default(), has_suspect: false };
+        let mut snapshot = Snapshot {
+            load,
+            busy: vec![0; self.groups.len()],
+            calls: Calls::default(),
+            has_suspect: false,
+        };
         for held in state.held.values() {
             snapshot.busy[held.group] += 1;
             snapshot.has_suspect |= held.job.0.suspect;
             let handler = self.registry.handlers.get(held.job.name());
-            if handler.is_some_and(|handler| handler.concurrency.is_none() && is_call(self.registry, handler)) {
+            if handler.is_some_and(|handler| {
+                handler.concurrency.is_none() && is_call(self.registry, handler)
+            }) {
                 snapshot.calls.count += 1;
                 snapshot.calls.bytes += held.job.0.payload.len();
             }
@@ -274,11 +323,19 @@ impl<'a> Dispatcher<'a> {
 
     /// Returns whether there is any work about.
     async fn claim(&mut self, database: &mut Database) -> Result<bool, Error> {
-        let Snapshot { load, busy, calls, has_suspect } = match self.take_snapshot() {
+        let Snapshot {
+            load,
+            busy,
+            calls,
+            has_suspect,
+        } = match self.take_snapshot() {
             Ok(snapshot) => snapshot,
             Err(has_work) => return Ok(has_work),
         };
-        if self.pausing_since.is_some() && !has_suspect && self.claim_suspect(database, &busy).await? {
+        if self.pausing_since.is_some()
+            && !has_suspect
+            && self.claim_suspect(database, &busy).await?
+        {
             return Ok(true);
         }
         let mut has_work = load.finished > 0;
@@ -287,9 +344,15 @@ impl<'a> Dispatcher<'a> {
             if room == 0 {
                 continue;
             }
-            let jobs = group.claim(database, room, calls.have_room_for(room)).await?;
-            // Each row of a key is ready only once the last is done, so waiting would gather nothing.
-            if jobs.len() < room && group.limit.is_none() && jobs.iter().all(|job| job.ordering_key.is_none()) {
+            let jobs = group
+                .claim(database, room, calls.have_room_for(room))
+                .await?;
+            // Each row of a key is ready only once the last is done, so waiting would gather
+            // nothing.
+            if jobs.len() < room
+                && group.limit.is_none()
+                && jobs.iter().all(|job| job.ordering_key.is_none())
+            {
                 self.next_claim = Instant::now() + pace::linger(jobs.len());
             }
             if jobs.len() == MAX_BATCH {
@@ -302,7 +365,11 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Returns whether there was one. If not, the pause for suspects is over.
-    async fn claim_suspect(&mut self, database: &mut Database, busy: &[usize]) -> Result<bool, Error> {
+    async fn claim_suspect(
+        &mut self,
+        database: &mut Database,
+        busy: &[usize],
+    ) -> Result<bool, Error> {
         for (index, group) in self.groups.iter().enumerate() {
             if group.room(busy[index]) == 0 {
                 continue;

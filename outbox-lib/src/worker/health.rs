@@ -4,7 +4,8 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use super::queue::Queue;
 
-/// A worker tells the database every second that it is alive. After this long, its claims have run out.
+/// A worker tells the database every second that it is alive. After this long, its claims have run
+/// out.
 const STALLED_AFTER: Duration = Duration::from_secs(10);
 
 /// Tells whether a worker is working. Get it from [`Worker::health`](crate::Worker::health).
@@ -31,7 +32,10 @@ pub enum Unhealthy {
     #[error("the worker has not reached the database for 10 s")]
     Stalled,
     /// A newer release has migrated the schema, and that no longer serves this program.
-    #[error("the worker has stopped, since a newer release has migrated the schema: upgrade this program")]
+    #[error(
+        "the worker has stopped, since a newer release has migrated the schema: \
+         upgrade this program"
+    )]
     Outdated,
     /// It was asked to stop, or could not start.
     #[error("the worker has stopped")]

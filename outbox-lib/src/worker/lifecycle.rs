@@ -28,9 +28,13 @@ pub struct Setup {
 
 impl Setup {
     pub async fn run_until(self, shutdown: impl Future) -> Result<(), Error> {
-        let stop = StopOnDrop { queue: self.queue.clone(), limit: self.shutdown_timeout };
+        let stop = StopOnDrop {
+            queue: self.queue.clone(),
+            limit: self.shutdown_timeout,
+        };
         let queue = self.queue.clone();
-        // The start has a task of its own, since a blocking driver would block the caller's runtime.
+        // The start has a task of its own, since a blocking driver would block the caller's
+        // runtime.
         queue.spawn(self.launch_or_end())?;
         or(async { drop(shutdown.await) }, queue.stopping()).await;
         drop(stop);
@@ -55,7 +59,9 @@ impl Setup {
         let slots = self.slots()?;
         self.registry.check()?;
         if self.registry.handlers.is_empty() {
-            return Err(Error::Invalid("this worker has no handlers: add one".into()));
+            return Err(Error::Invalid(
+                "this worker has no handlers: add one".into(),
+            ));
         }
         let is_ready = async { self.prepare_database().await.map(|()| true) };
         let is_stopped = async {
@@ -80,14 +86,18 @@ impl Setup {
         let connections = self.pool.max_connections();
         let default = if self.registry.runtime.is_async() {
             // The service's own requests use the same pool.
-            (connections / 2).saturating_sub(1).clamp(1, MOST_DEFAULT_TASKS)
+            (connections / 2)
+                .saturating_sub(1)
+                .clamp(1, MOST_DEFAULT_TASKS)
         } else {
             DEFAULT_THREADS.min(connections.saturating_sub(1))
         };
         match self.slots.unwrap_or(default) {
             slots if slots > 0 && connections >= 2 => Ok(slots),
             _ => Err(Error::Invalid(
-                "a worker needs at least 1 thread or transaction, and a pool of at least 2 connections".into(),
+                "a worker needs at least 1 thread or transaction, and a pool of at least 2 \
+                 connections"
+                    .into(),
             )),
         }
     }
@@ -113,16 +123,22 @@ impl Setup {
     /// An error comes with whether waiting may mend it.
     async fn try_database(&self) -> Result<(), (outbox_core::Error, bool)> {
         let outage = |error: outbox_core::Error| {
-            let may_pass = matches!(error.class(), Some(ErrorClass::Outage | ErrorClass::Contention));
+            let may_pass = matches!(
+                error.class(),
+                Some(ErrorClass::Outage | ErrorClass::Contention)
+            );
             (error, may_pass)
         };
         let mut conn = self.pool.connect(None).await.map_err(outage)?;
         // Asked first, since the schema may be migrated between the two.
         let is_behind = schema::is_behind(&mut *conn).await.map_err(outage)?;
-        self.registry.record(&mut *conn).await.map_err(|error| match error {
-            outbox_core::Error::Schema(_) => (error, is_behind),
-            other => outage(other),
-        })
+        self.registry
+            .record(&mut *conn)
+            .await
+            .map_err(|error| match error {
+                outbox_core::Error::Schema(_) => (error, is_behind),
+                other => outage(other),
+            })
     }
 }
 
@@ -138,7 +154,10 @@ impl Drop for StopOnDrop {
         queue.stop();
         let timer = self.queue.spawn(async move {
             if !queue.ends_within(limit).await {
-                tracing::warn!(?limit, "the worker stops before all of its handlers have ended");
+                tracing::warn!(
+                    ?limit,
+                    "the worker stops before all of its handlers have ended"
+                );
                 queue.end();
             }
         });

@@ -1,7 +1,7 @@
 //! The worker, which handles a service's inbox.
 //!
 //! ```text
-//!  inbox ──claim──▶ dispatcher ──▶ queue ──▶ slot ──▶ attempt: middleware, handler, commit
+//!  inbox --claim--> dispatcher --> queue --> slot --> attempt: middleware, handler, commit
 //!                   1 connection            1 connection each
 //! ```
 //!

@@ -65,7 +65,12 @@ pub struct State {
 impl State {
     /// Gives up the waiting messages that `chosen` picks, at no cost to them.
     pub fn hand_back(&mut self, chosen: impl Fn(&Held) -> bool) {
-        let Self { waiting, held, to_hand_back, .. } = self;
+        let Self {
+            waiting,
+            held,
+            to_hand_back,
+            ..
+        } = self;
         waiting.retain(|job| {
             let goes = held.get(&job.0.id).is_none_or(&chosen);
             if goes {
@@ -159,7 +164,15 @@ impl Queue {
         for claimed in claimed {
             let (id, runs_alone) = (claimed.id, claimed.suspect);
             let job = Arc::new(Context(claimed));
-            state.held.insert(id, Held { job: job.clone(), group, runs_alone, since: Instant::now() });
+            state.held.insert(
+                id,
+                Held {
+                    job: job.clone(),
+                    group,
+                    runs_alone,
+                    since: Instant::now(),
+                },
+            );
             state.waiting.push_back(job);
         }
         drop(state);
@@ -179,9 +192,15 @@ impl Queue {
     /// `first`, and the waiting messages that may share its transaction. If there are any, call
     /// [`end_sharing`](Self::end_sharing) afterwards.
     pub fn gather(&self, first: &Job) -> Option<Arc<[Job]>> {
-        let State { waiting, held, shared, .. } = &mut *self.lock();
-        let may_share =
-            |job: &Job| job.name() == first.name() && held.get(&job.0.id).is_some_and(|held| !held.runs_alone);
+        let State {
+            waiting,
+            held,
+            shared,
+            ..
+        } = &mut *self.lock();
+        let may_share = |job: &Job| {
+            job.name() == first.name() && held.get(&job.0.id).is_some_and(|held| !held.runs_alone)
+        };
         if !may_share(first) || !waiting.iter().any(may_share) {
             return None;
         }
@@ -195,7 +214,13 @@ impl Queue {
     /// Those that are not `done` each get a transaction of their own, in any slot. Only the first
     /// call counts.
     pub fn end_sharing(&self, jobs: &Arc<[Job]>, done: &[i64]) {
-        if self.lock().shared.extract_if(.., |(other, _)| Arc::ptr_eq(other, jobs)).count() == 0 {
+        if self
+            .lock()
+            .shared
+            .extract_if(.., |(other, _)| Arc::ptr_eq(other, jobs))
+            .count()
+            == 0
+        {
             return;
         }
         for job in jobs.iter() {
@@ -204,7 +229,10 @@ impl Queue {
                 continue;
             }
             let mut state = self.lock();
-            state.held.entry(job.0.id).and_modify(|held| held.runs_alone = true);
+            state
+                .held
+                .entry(job.0.id)
+                .and_modify(|held| held.runs_alone = true);
             state.waiting.push_back(job.clone());
             self.for_slots.notify_additional(1);
         }
@@ -216,7 +244,10 @@ impl Queue {
         state.hand_back(|held| !held.runs_alone && held.since.elapsed() > PATIENCE);
         let shared = state.shared.clone();
         drop(state);
-        for (jobs, _) in shared.iter().filter(|(_, since)| since.elapsed() > PATIENCE) {
+        for (jobs, _) in shared
+            .iter()
+            .filter(|(_, since)| since.elapsed() > PATIENCE)
+        {
             self.end_sharing(jobs, &[]);
         }
     }
@@ -234,14 +265,19 @@ impl Queue {
         state.calls -= 1;
         state.results.extend(result);
         // After the last call of a stopping worker, every slot can exit.
-        self.for_slots.notify_additional(if state.is_stopping { usize::MAX } else { 1 });
+        self.for_slots
+            .notify_additional(if state.is_stopping { usize::MAX } else { 1 });
     }
 
     /// Stops renewing a claim.
     pub fn finish(&self, job: &Job, hand_back: bool) {
         let mut state = self.lock();
         // The row may have been claimed again meanwhile.
-        if state.held.get(&job.0.id).is_some_and(|held| Arc::ptr_eq(&held.job, job)) {
+        if state
+            .held
+            .get(&job.0.id)
+            .is_some_and(|held| Arc::ptr_eq(&held.job, job))
+        {
             state.held.remove(&job.0.id);
         }
         if hand_back {
@@ -261,19 +297,29 @@ impl Queue {
 
     /// Waits until the slots run low, or for `limit`.
     pub async fn wait_for_progress(&self, limit: Duration) {
-        let has_progress = |state: &mut State| (state.finished > 0 && state.load().runs_low()).then_some(());
-        self.wait(&self.for_dispatcher, Some(limit), has_progress).await;
+        let has_progress =
+            |state: &mut State| (state.finished > 0 && state.load().runs_low()).then_some(());
+        self.wait(&self.for_dispatcher, Some(limit), has_progress)
+            .await;
     }
 
     /// Runs one of the worker's loops or calls. An async one is cancelled when the worker ends.
-    pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) -> Result<(), Error> {
+    pub fn spawn(
+        self: &Arc<Self>,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<(), Error> {
         let queue = self.clone();
         let spawned = if self.runtime.is_async() {
-            self.runtime.spawn(Box::pin(async move { or(work, queue.ended()).await }))
+            self.runtime
+                .spawn(Box::pin(async move { or(work, queue.ended()).await }))
         } else {
             self.runtime.spawn(Box::pin(work))
         };
-        spawned.map_err(|error| Error::Invalid(format!("cannot start a thread or task of the worker: {error}")))
+        spawned.map_err(|error| {
+            Error::Invalid(format!(
+                "cannot start a thread or task of the worker: {error}"
+            ))
+        })
     }
 
     /// Takes no more messages.
@@ -295,19 +341,33 @@ impl Queue {
     }
 
     pub async fn stopping(&self) {
-        self.wait(&self.on_stop_or_end, None, |state| state.is_stopping.then_some(())).await;
+        self.wait(&self.on_stop_or_end, None, |state| {
+            state.is_stopping.then_some(())
+        })
+        .await;
     }
 
     pub async fn stops_within(&self, limit: Duration) -> bool {
-        self.wait(&self.on_stop_or_end, Some(limit), |state| state.is_stopping.then_some(())).await.is_some()
+        self.wait(&self.on_stop_or_end, Some(limit), |state| {
+            state.is_stopping.then_some(())
+        })
+        .await
+        .is_some()
     }
 
     async fn ended(&self) {
-        self.wait(&self.on_stop_or_end, None, |state| state.has_ended.then_some(())).await;
+        self.wait(&self.on_stop_or_end, None, |state| {
+            state.has_ended.then_some(())
+        })
+        .await;
     }
 
     pub async fn ends_within(&self, limit: Duration) -> bool {
-        self.wait(&self.on_stop_or_end, Some(limit), |state| state.has_ended.then_some(())).await.is_some()
+        self.wait(&self.on_stop_or_end, Some(limit), |state| {
+            state.has_ended.then_some(())
+        })
+        .await
+        .is_some()
     }
 
     /// Waits for the end, and gives the error that caused it, if one did.

@@ -47,7 +47,9 @@ impl Registry {
 
     pub fn add(&mut self, handler: Handler) {
         if let Some(Handler { name, .. }) = self.handlers.insert(handler.name.clone(), handler) {
-            self.note_mistake(format!("{name:?} has two handlers: one name has one, so remove the other"));
+            self.note_mistake(format!(
+                "{name:?} has two handlers: one name has one, so remove the other"
+            ));
         }
     }
 
@@ -62,7 +64,10 @@ impl Registry {
         }
         for saga in self.sagas.values() {
             saga.code.check()?;
-            saga.check_worker(Needs { connection: self.connection, state: self.state.of_type })?;
+            saga.check_worker(Needs {
+                connection: self.connection,
+                state: self.state.of_type,
+            })?;
         }
         Ok(())
     }
@@ -76,7 +81,9 @@ impl Registry {
             transaction.end(conn, result).await?;
         }
         for handler in self.handlers.values() {
-            let Some(exchange) = handler.exchange else { continue };
+            let Some(exchange) = handler.exchange else {
+                continue;
+            };
             let transaction = Transaction::begin(conn, IDLE_LIMIT).await?;
             let result = inbox::subscribe(conn, exchange, &handler.name).await;
             transaction.end(conn, result).await?;

@@ -45,15 +45,24 @@ pub fn handler(saga: Arc<Definition>) -> Handler {
             if saga.on_completed.is_some() || saga.on_compensated.is_some() {
                 apply_with_hook(conn, &saga, event, &cx.0.payload, state).await?;
             } else {
-                apply_locked(conn, &saga, event, &cx.0.payload).await.map_err(Failure::of_ours)?;
+                apply_locked(conn, &saga, event, &cx.0.payload)
+                    .await
+                    .map_err(Failure::of_ours)?;
             }
             erased::encode(Answer::Now(()))
         })
     })
 }
 
-async fn apply_locked(conn: &mut dyn Driver, saga: &Definition, event: &SagaEvent, body: &[u8]) -> Result<(), Error> {
-    let Some(mut record) = store::lock_for_worker(conn, &saga.code, &event.saga).await? else { return Ok(()) };
+async fn apply_locked(
+    conn: &mut dyn Driver,
+    saga: &Definition,
+    event: &SagaEvent,
+    body: &[u8],
+) -> Result<(), Error> {
+    let Some(mut record) = store::lock_for_worker(conn, &saga.code, &event.saga).await? else {
+        return Ok(());
+    };
     store::write(conn, &decide(&mut record, &saga.code, event, body)?).await
 }
 
@@ -64,20 +73,34 @@ async fn apply_with_hook(
     body: &[u8],
     state: &AppState,
 ) -> Result<(), Failure> {
-    let read = store::read_for_worker(conn, &saga.code, &event.saga).await.map_err(Failure::of_ours)?;
-    let Some((mut record, as_of)) = read else { return Ok(()) };
+    let read = store::read_for_worker(conn, &saga.code, &event.saga)
+        .await
+        .map_err(Failure::of_ours)?;
+    let Some((mut record, as_of)) = read else {
+        return Ok(());
+    };
     let moves = decide(&mut record, &saga.code, event, body).map_err(Failure::of_ours)?;
     if runs_hook(saga, &record, &moves) {
-        let acting = Acting::begin(conn, &record.id, "end").await.map_err(Failure::of_ours)?;
-        match (&record.progress.undoing, &saga.on_completed, &saga.on_compensated) {
+        let acting = Acting::begin(conn, &record.id, "end")
+            .await
+            .map_err(Failure::of_ours)?;
+        match (
+            &record.progress.undoing,
+            &saga.on_completed,
+            &saga.on_compensated,
+        ) {
             (None, Some(hook), _) => hook(conn, &record.data, &(), state).await?,
             (Some(why), _, Some(hook)) => hook(conn, &record.data, why, state).await?,
             _ => {}
         }
         acting.end(conn).await.map_err(Failure::of_ours)?;
-        store::run_deferred_checks(conn).await.map_err(Failure::of_ours)?;
+        store::run_deferred_checks(conn)
+            .await
+            .map_err(Failure::of_ours)?;
     }
-    store::write_if_unchanged(conn, &record.id, as_of, &moves).await.map_err(Failure::of_ours)
+    store::write_if_unchanged(conn, &record.id, as_of, &moves)
+        .await
+        .map_err(Failure::of_ours)
 }
 
 fn runs_hook(saga: &Definition, record: &Record, moves: &Moves) -> bool {
@@ -107,15 +130,31 @@ pub async fn apply_together(
     session.end(result).await
 }
 
-fn decide_together<'a>(saga: &Definition, records: Vec<Record>, jobs: &'a [Arc<Context>]) -> (Moves, Vec<&'a Claimed>) {
-    let mut records = HashMap::<_, _>::from_iter(records.into_iter().map(|record| (record.id.clone(), record)));
+fn decide_together<'a>(
+    saga: &Definition,
+    records: Vec<Record>,
+    jobs: &'a [Arc<Context>],
+) -> (Moves, Vec<&'a Claimed>) {
+    let mut records = HashMap::<_, _>::from_iter(
+        records
+            .into_iter()
+            .map(|record| (record.id.clone(), record)),
+    );
     let (mut moves, mut done) = (Moves::default(), Vec::new());
     let began = Instant::now();
-    for job in jobs.iter().map(|job| &job.0).take_while(|_| began.elapsed() < SHARED_TIME) {
+    for job in jobs
+        .iter()
+        .map(|job| &job.0)
+        .take_while(|_| began.elapsed() < SHARED_TIME)
+    {
         let Some(event) = &job.event else { continue };
         // Removed, since a saga can be in the moves only once.
-        let Some(mut record) = records.remove(&event.saga) else { continue };
-        let decided = catch_unwind(AssertUnwindSafe(|| decide(&mut record, &saga.code, event, &job.payload)));
+        let Some(mut record) = records.remove(&event.saga) else {
+            continue;
+        };
+        let decided = catch_unwind(AssertUnwindSafe(|| {
+            decide(&mut record, &saga.code, event, &job.payload)
+        }));
         if let Ok(Ok(decided)) = decided
             && !runs_hook(saga, &record, &decided)
         {

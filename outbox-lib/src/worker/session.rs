@@ -45,8 +45,19 @@ enum Source<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn on_pool(pool: &'a dyn ConnectionPool, can_cancel: bool, has_more: &'a (dyn Fn() -> bool + Sync)) -> Self {
-        Self::new(Source::Pool { pool, has_more, held: None }, can_cancel.then(TransactionTag::random))
+    pub fn on_pool(
+        pool: &'a dyn ConnectionPool,
+        can_cancel: bool,
+        has_more: &'a (dyn Fn() -> bool + Sync),
+    ) -> Self {
+        Self::new(
+            Source::Pool {
+                pool,
+                has_more,
+                held: None,
+            },
+            can_cancel.then(TransactionTag::random),
+        )
     }
 
     pub fn on(conn: &'a mut dyn Driver) -> Self {
@@ -55,8 +66,14 @@ impl<'a> Session<'a> {
     }
 
     fn new(source: Source<'a>, tag: Option<TransactionTag>) -> Self {
-        let statements = std::iter::once(Transaction::limit_idling(IDLE_LIMIT)).chain(tag.map(|tag| tag.statement()));
-        Self { source, transaction: None, tag, setup: Vec::from_iter(statements).join("; ") }
+        let statements = std::iter::once(Transaction::limit_idling(IDLE_LIMIT))
+            .chain(tag.map(|tag| tag.statement()));
+        Self {
+            source,
+            transaction: None,
+            tag,
+            setup: Vec::from_iter(statements).join("; "),
+        }
     }
 
     /// Begins a transaction, unless the last commit has done so.
@@ -85,7 +102,8 @@ impl<'a> Session<'a> {
     /// If it `may_chain` and more messages wait, it also begins the next transaction.
     pub async fn commit(&mut self, may_chain: bool) -> Result<(), Error> {
         let chains = may_chain && self.source.goes_on();
-        let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection()) else {
+        let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection())
+        else {
             return Ok(());
         };
         if chains {
@@ -96,7 +114,8 @@ impl<'a> Session<'a> {
     }
 
     pub async fn roll_back(&mut self) {
-        if let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection()) {
+        if let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection())
+        {
             transaction.roll_back(conn).await;
         }
     }
@@ -113,7 +132,7 @@ impl<'a> Session<'a> {
         *held = None;
         let terminate = async { tag.terminate(self.source.connect().await?).await };
         if let Err(error) = terminate.await {
-            tracing::warn!(%error, "cannot end the session of a cancelled handler; it ends with its statement");
+            tracing::warn!(%error, "cannot end the session of a cancelled handler");
         }
     }
 
@@ -126,8 +145,7 @@ impl<'a> Session<'a> {
 
     /// Call it between messages.
     pub async fn end_turn_if_due(&mut self) {
-        let is_due = matches!(&self.source, Source::Pool { held: Some((_, since)), .. } if since.elapsed() > TURN);
-        if is_due && self.transaction.is_none() {
+        if self.transaction.is_none() && !self.source.has_turn() {
             self.release().await;
         }
     }
@@ -168,6 +186,10 @@ impl Source<'_> {
 
     /// Whether this connection will handle another message at once.
     fn goes_on(&self) -> bool {
-        matches!(self, Self::Pool { held: Some((_, since)), has_more, .. } if since.elapsed() < TURN && has_more())
+        self.has_turn() && matches!(self, Self::Pool { has_more, .. } if has_more())
+    }
+
+    fn has_turn(&self) -> bool {
+        matches!(self, Self::Pool { held: Some((_, since)), .. } if since.elapsed() < TURN)
     }
 }

@@ -20,13 +20,19 @@ use crate::drivers::ConnectionPool;
 const SHORT_GAP: Duration = Duration::from_millis(10);
 /// By then the dispatcher has noticed an outage, if there is one.
 const OUTAGE_SHOWS_WITHIN: Duration = Duration::from_millis(250);
-const IDLED: &str = "the database ended the handler's transaction, as it does after 30 s of idling: \
-    make slow calls in an `external_event` or `external_command` handler, and none in a saga's closures";
+const IDLED: &str = "the database ended the handler's transaction, \
+    as it does after 30 s of idling: \
+    make slow calls in an `external_event` or `external_command` handler, and none in a saga's \
+    closures";
 
 pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: Arc<Queue>) {
     let has_more = || queue.has_tasks();
     let session = Session::on_pool(&*pool, registry.runtime.is_async(), &has_more);
-    let mut slot = Slot { registry: &registry, queue: &queue, session };
+    let mut slot = Slot {
+        registry: &registry,
+        queue: &queue,
+        session,
+    };
     loop {
         let mut task = queue.pop(Some(SHORT_GAP)).await;
         if task.is_none() {
@@ -36,10 +42,13 @@ pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: 
         match task {
             Some(Task::Handle(job)) => slot.handle(job).await,
             Some(Task::Record(job, result)) => {
-                let Some(handling) = handling(&registry, &job) else { continue };
+                let Some(handling) = handling(&registry, &job) else {
+                    continue;
+                };
                 let before = slot.before();
                 let recorded = handling.record_call(&mut slot.session, result).await;
-                slot.finish(handling, &job, before, recorded.map(drop)).await;
+                slot.finish(handling, &job, before, recorded.map(drop))
+                    .await;
             }
             Some(Task::Exit) | None => return slot.session.release().await,
         }
@@ -48,7 +57,11 @@ pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: 
 }
 
 fn handling<'a>(registry: &'a Registry, job: &'a Job) -> Option<Handling<'a>> {
-    Some(Handling { registry, handler: registry.handlers.get(job.name())?, cx: job })
+    Some(Handling {
+        registry,
+        handler: registry.handlers.get(job.name())?,
+        cx: job,
+    })
 }
 
 struct Slot<'a> {
@@ -65,12 +78,17 @@ struct Before {
 
 impl Slot<'_> {
     fn before(&self) -> Before {
-        Before { time: Instant::now(), outages: self.queue.lock().outages }
+        Before {
+            time: Instant::now(),
+            outages: self.queue.lock().outages,
+        }
     }
 
     async fn handle(&mut self, job: Job) {
         let registry = self.registry;
-        let Some(handling) = handling(registry, &job) else { return };
+        let Some(handling) = handling(registry, &job) else {
+            return;
+        };
         if let Some(saga) = registry.sagas.get(job.name())
             && let Some(jobs) = self.queue.gather(&job)
         {
@@ -110,16 +128,30 @@ impl Slot<'_> {
         }
     }
 
-    async fn finish(&mut self, handling: Handling<'_>, job: &Job, before: Before, recorded: Result<(), Error>) {
+    async fn finish(
+        &mut self,
+        handling: Handling<'_>,
+        job: &Job,
+        before: Before,
+        recorded: Result<(), Error>,
+    ) {
         let hand_back = match recorded {
             Ok(()) => false,
             Err(error) if error.class() == Some(ErrorClass::ClaimLost) => false,
             Err(Error::NoConnection(error)) => {
-                tracing::warn!(%error, "a handler got no connection: if the database is up, enlarge the pool");
+                tracing::warn!(
+                    %error,
+                    "a handler got no connection: if the database is up, enlarge the pool",
+                );
                 true
             }
             Err(error) => {
-                tracing::warn!(name = job.name(), id = job.message_id(), %error, "cannot record a handler's result");
+                tracing::warn!(
+                    name = job.name(),
+                    id = job.message_id(),
+                    %error,
+                    "cannot record a handler's result",
+                );
                 !self.blame_handler(handling, before).await
             }
         };
@@ -138,7 +170,17 @@ impl Slot<'_> {
         let is_to_blame = is_broken && self.queue.lock().outages == before.outages;
         if is_to_blame && before.time.elapsed() > IDLE_LIMIT {
             // If this fails too, the claim runs out.
-            drop(handling.record(&mut self.session, Err(Failed { failure: IDLED.into(), cause: None })).await);
+            drop(
+                handling
+                    .record(
+                        &mut self.session,
+                        Err(Failed {
+                            failure: IDLED.into(),
+                            cause: None,
+                        }),
+                    )
+                    .await,
+            );
         }
         is_to_blame
     }

@@ -16,7 +16,11 @@ pub struct Person {
 
 impl Person {
     pub fn new(who: String, why: Option<String>) -> Self {
-        Self { who, why, command: fastrand::i64(..) }
+        Self {
+            who,
+            why,
+            command: fastrand::i64(..),
+        }
     }
 }
 
@@ -35,10 +39,31 @@ row! {
 }
 
 /// Call it in the action's own transaction.
-pub(super) fn record(conn: &mut PgConnection, person: &Person, action: &str, targets: &[String]) -> Result<(), Error> {
-    let why = person.why.as_deref().filter(|why| !why.is_empty()).map(sql::storable);
-    let record = "INSERT INTO outbox.audit (who, action, targets, why, command) VALUES (left($1, 200), $2, $3, left($4, 2000), $5)";
-    sql::run(conn, record, &[&sql::storable(&person.who), &action, &targets, &why, &person.command]).map(drop)
+pub(super) fn record(
+    conn: &mut PgConnection,
+    person: &Person,
+    action: &str,
+    targets: &[String],
+) -> Result<(), Error> {
+    let why = person
+        .why
+        .as_deref()
+        .filter(|why| !why.is_empty())
+        .map(sql::storable);
+    let record = "INSERT INTO outbox.audit (who, action, targets, why, command)
+         VALUES (left($1, 200), $2, $3, left($4, 2000), $5)";
+    sql::run(
+        conn,
+        record,
+        &[
+            &sql::storable(&person.who),
+            &action,
+            &targets,
+            &why,
+            &person.command,
+        ],
+    )
+    .map(drop)
 }
 
 /// One entry for each command, newest first.

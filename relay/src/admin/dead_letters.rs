@@ -24,10 +24,14 @@ macro_rules! matching {
             AND ($1 ->> 'reason' IS NULL OR reason = $1 ->> 'reason')
             AND ($1 ->> 'error' IS NULL OR strpos(error, $1 ->> 'error') > 0)
             AND ($1 ->> 'group' IS NULL OR gist = $1 ->> 'group')
-            AND ($1 ->> 'search' IS NULL OR message_id = $1 ->> 'search' OR ordering_key = $1 ->> 'search'
-                OR reason = $1 ->> 'search' OR strpos(name, $1 ->> 'search') > 0 OR strpos(error, $1 ->> 'search') > 0)
-            AND ($1 ->> 'older_than' IS NULL OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
-            AND ($1 ->> 'newer_than' IS NULL OR created_at > now() - make_interval(secs => ($1 ->> 'newer_than')::float8)) "
+            AND ($1 ->> 'search' IS NULL OR message_id = $1 ->> 'search'
+                OR ordering_key = $1 ->> 'search'
+                OR reason = $1 ->> 'search' OR strpos(name, $1 ->> 'search') > 0
+                    OR strpos(error, $1 ->> 'search') > 0)
+            AND ($1 ->> 'older_than' IS NULL OR created_at < now() - make_interval(secs => ($1
+                ->> 'older_than')::float8))
+            AND ($1 ->> 'newer_than' IS NULL OR created_at > now() - make_interval(secs => ($1
+                ->> 'newer_than')::float8)) "
     };
 }
 
@@ -89,9 +93,15 @@ row! {
 }
 
 /// Dead letters after the id `after`, oldest first.
-pub fn list(conn: &mut PgConnection, filter: &Filter, after: i64, limit: i64) -> Result<Vec<DeadLetter>, Error> {
+pub fn list(
+    conn: &mut PgConnection,
+    filter: &Filter,
+    after: i64,
+    limit: i64,
+) -> Result<Vec<DeadLetter>, Error> {
     let list = concat!(
-        "SELECT id, message_id, name, reason, error, attempts, created_at, origin, ordering_key, saga_id::text",
+        "SELECT id, message_id, name, reason, error, attempts, created_at, origin, ordering_key,
+         saga_id::text",
         matching!(),
         "AND id > $2 ORDER BY id LIMIT $3"
     );
@@ -103,11 +113,15 @@ pub fn summary(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<V
     let summary = concat!(
         "WITH held AS (
             SELECT origin, sender, ordering_key, count(*) FROM (
-                (SELECT 'outbox', '', ordering_key FROM outbox.parked WHERE state = 'pending' AND retry_at IS NULL LIMIT $3)
-                UNION ALL (SELECT 'inbox', sender, ordering_key FROM outbox.inbox WHERE run_at IS NULL AND NOT dead LIMIT $3)
+                (SELECT 'outbox', '', ordering_key FROM outbox.parked WHERE state = 'pending'
+                    AND retry_at IS NULL LIMIT $3)
+                UNION ALL (SELECT 'inbox', sender, ordering_key FROM outbox.inbox
+                    WHERE run_at IS NULL AND NOT dead LIMIT $3)
             ) waiting (origin, sender, ordering_key) GROUP BY 1, 2, 3)
-         SELECT reason, name, gist, count(*), coalesce(sum(held.count), 0)::bigint, min(created_at), max(created_at)
-         FROM (SELECT reason, name, gist, origin, coalesce(sender, '') AS sender, ordering_key, created_at",
+         SELECT reason, name, gist, count(*), coalesce(sum(held.count), 0)::bigint,
+             min(created_at), max(created_at)
+         FROM (SELECT reason, name, gist, origin, coalesce(sender, '') AS sender, ordering_key,
+             created_at",
         matching!(),
         "ORDER BY id DESC LIMIT $3) letters LEFT JOIN held USING (origin, sender, ordering_key)
          GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1, 2 LIMIT $2"
@@ -116,8 +130,14 @@ pub fn summary(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<V
 }
 
 pub fn find(conn: &mut PgConnection, id: i64) -> Result<DeadLetter, Error> {
-    let found = list(conn, &Filter::default(), id.saturating_sub(1), 1)?.pop().filter(|letter| letter.id == id);
-    found.ok_or_else(|| Error::Invalid(format!("there is no dead letter {id}: `outbox-relay dead list` shows them")))
+    let found = list(conn, &Filter::default(), id.saturating_sub(1), 1)?
+        .pop()
+        .filter(|letter| letter.id == id);
+    found.ok_or_else(|| {
+        Error::Invalid(format!(
+            "there is no dead letter {id}: `outbox-relay dead list` shows them"
+        ))
+    })
 }
 
 pub fn show(conn: &mut PgConnection, id: i64) -> Result<Whole, Error> {
@@ -129,34 +149,63 @@ pub fn show(conn: &mut PgConnection, id: i64) -> Result<Whole, Error> {
          FROM outbox.dead_letter WHERE id = $1",
         &[&id],
     )?;
-    Ok(Whole { letter, payload: String::from_utf8(contents.bytes.clone()).ok(), contents })
+    Ok(Whole {
+        letter,
+        payload: String::from_utf8(contents.bytes.clone()).ok(),
+        contents,
+    })
 }
 
 /// The ids that a bulk action takes, oldest first. They are fixed before it begins, so one that
 /// dies again is not taken twice. Stuck sagas are left out.
-pub fn choose(conn: &mut PgConnection, filter: &Filter, limit: Option<i64>) -> Result<Vec<i64>, Error> {
-    let choose = concat!("SELECT ARRAY(SELECT id", matching!(), "AND origin <> 'saga' ORDER BY id LIMIT $2)");
+pub fn choose(
+    conn: &mut PgConnection,
+    filter: &Filter,
+    limit: Option<i64>,
+) -> Result<Vec<i64>, Error> {
+    let choose = concat!(
+        "SELECT ARRAY(SELECT id",
+        matching!(),
+        "AND origin <> 'saga' ORDER BY id LIMIT $2)"
+    );
     sql::one(conn, choose, &[&filter.to_json()?, &limit])
 }
 
 /// Checks ids that a person has named.
 pub fn check(conn: &mut PgConnection, ids: &[i64]) -> Result<(), Error> {
-    ids.iter().try_for_each(|id| match find(conn, *id)?.saga_id {
-        None => Ok(()),
-        Some(saga) => Err(Error::Invalid(format!(
-            "the dead letter {id} is a stuck saga's, and closes when that moves: use `outbox-relay saga retry {saga}`, or resolve or cancel it"
-        ))),
-    })
+    ids.iter()
+        .try_for_each(|id| match find(conn, *id)?.saga_id {
+            None => Ok(()),
+            Some(saga) => Err(Error::Invalid(format!(
+                "the dead letter {id} is a stuck saga's, and closes when that moves: \
+             use `outbox-relay saga retry {saga}`, or resolve or cancel it"
+            ))),
+        })
 }
 
 /// Replays or discards these, a batch at a time. Returns how many were still there.
-pub fn close(conn: &mut PgConnection, ids: &[i64], replay: bool, person: &Person) -> Result<usize, Error> {
-    let close = "SELECT closed FROM unnest($1) id, outbox.close_dead_letter(id, $2) closed WHERE closed IS NOT NULL";
+pub fn close(
+    conn: &mut PgConnection,
+    ids: &[i64],
+    replay: bool,
+    person: &Person,
+) -> Result<usize, Error> {
+    let close = "SELECT closed FROM unnest($1) id, outbox.close_dead_letter(id, $2) closed
+         WHERE closed IS NOT NULL";
     ids.chunks(BATCH as usize).try_fold(0, |total, batch| {
         sql::atomically(conn, |conn| {
             let closed: Vec<String> = sql::all(conn, close, &[&batch, &replay])?;
             if !closed.is_empty() {
-                audit::record(conn, person, if replay { "dead replay" } else { "dead discard" }, &closed)?;
+                audit::record(
+                    conn,
+                    person,
+                    if replay {
+                        "dead replay"
+                    } else {
+                        "dead discard"
+                    },
+                    &closed,
+                )?;
             }
             Ok(total + closed.len())
         })
@@ -165,5 +214,9 @@ pub fn close(conn: &mut PgConnection, ids: &[i64], replay: bool, person: &Person
 
 /// The highest id so far.
 pub fn newest(conn: &mut PgConnection) -> Result<i64, Error> {
-    sql::one(conn, "SELECT coalesce(max(id), 0) FROM outbox.dead_letter", &[])
+    sql::one(
+        conn,
+        "SELECT coalesce(max(id), 0) FROM outbox.dead_letter",
+        &[],
+    )
 }

@@ -38,11 +38,15 @@ impl Filter {
         let mut json = json!(self);
         // An unset shell variable must not widen the choice to everything.
         let is_empty = |(name, value): &(&String, &Value)| {
-            *name != "group" && value.as_str().is_some_and(|text| text.is_empty() || text.contains('\0'))
+            *name != "group"
+                && value
+                    .as_str()
+                    .is_some_and(|text| text.is_empty() || text.contains('\0'))
         };
         if let Some((name, _)) = json.as_object().into_iter().flatten().find(is_empty) {
             return Err(Error::Invalid(format!(
-                "the filter {name} is empty or has a zero character: give it a value, or leave it out"
+                "the filter {name} is empty or has a zero character: \
+                 give it a value, or leave it out"
             )));
         }
         json["older_than"] = json!(self.older_than.map(sql::seconds));

@@ -21,14 +21,20 @@ row! {
 }
 
 /// Oldest first.
-pub fn list(conn: &mut PgConnection, resource: Option<&str>, limit: i64) -> Result<Vec<Lock>, Error> {
+pub fn list(
+    conn: &mut PgConnection,
+    resource: Option<&str>,
+    limit: i64,
+) -> Result<Vec<Lock>, Error> {
     sql::all(
         conn,
-        "SELECT resource, saga_name, saga_id::text, extract(epoch FROM now() - since)::float8, to_jsonb(ARRAY(
+        "SELECT resource, saga_name, saga_id::text, extract(epoch
+         FROM now() - since)::float8, to_jsonb(ARRAY(
              SELECT jsonb_build_object('saga', headers -> 'outbox-saga', 'saga_id', (call).id,
                  'age_seconds', extract(epoch FROM now() - waiting_since))
              FROM outbox.inbox WHERE waits_for = resource ORDER BY waiting_since LIMIT 100))
-         FROM (SELECT * FROM outbox.lock WHERE $1::text IS NULL OR resource = $1 ORDER BY since LIMIT $2) held ORDER BY since",
+         FROM (SELECT * FROM outbox.lock WHERE $1::text IS NULL OR resource = $1 ORDER BY since
+             LIMIT $2) held ORDER BY since",
         &[&resource, &limit],
     )
 }
@@ -43,7 +49,12 @@ pub fn break_lock(conn: &mut PgConnection, lock: &Lock, person: &Person) -> Resu
         )?;
         sql::run(conn, "SELECT outbox.wake($1)", &[&lock.resource])?;
         if broken > 0 {
-            audit::record(conn, person, "lock break", &[format!("{} of {}", lock.resource, lock.saga_id)])?;
+            audit::record(
+                conn,
+                person,
+                "lock break",
+                &[format!("{} of {}", lock.resource, lock.saga_id)],
+            )?;
         }
         Ok(broken > 0)
     })

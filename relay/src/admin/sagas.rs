@@ -28,7 +28,13 @@ use super::{
 use crate::database::sql;
 
 /// In the order that lists show them.
-pub const STATES: [&str; 5] = ["stuck", "compensating", "running", "completed", "compensated"];
+pub const STATES: [&str; 5] = [
+    "stuck",
+    "compensating",
+    "running",
+    "completed",
+    "compensated",
+];
 
 row! {
     #[derive(Serialize)]
@@ -58,7 +64,8 @@ pub struct Whole {
 }
 
 impl Whole {
-    /// Whether it is stuck because a step that was resolved by hand must be reversed by hand. A retry cannot help then.
+    /// Whether it is stuck because a step that was resolved by hand must be reversed by hand. A
+    /// retry cannot help then.
     pub fn needs_reversal(&self) -> bool {
         matches!(&self.history[..], [.., answered, _stuck] if answered.event == UNDO_ANSWERED)
     }
@@ -67,16 +74,25 @@ impl Whole {
 /// Stuck sagas first, then unfinished ones, each kind newest first.
 pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<Summary>, Error> {
     let mut sagas = Vec::new();
-    for state in STATES.iter().filter(|state| filter.state.as_deref().is_none_or(|wanted| wanted == **state)) {
+    for state in STATES.iter().filter(|state| {
+        filter
+            .state
+            .as_deref()
+            .is_none_or(|wanted| wanted == **state)
+    }) {
         // A key is looked up through the plans' names, since the index begins with the name.
         sagas.extend(sql::all(
             conn,
-            "SELECT id::text, name, key, state, step, version, created_at, updated_at, outbox.last_move(id) FROM outbox.saga
+            "SELECT id::text, name, key, state, step, version, created_at, updated_at,
+             outbox.last_move(id) FROM outbox.saga
              WHERE state = $2 AND ($1 ->> 'name' IS NULL OR name = $1 ->> 'name')
-               AND ($1 ->> 'key' IS NULL OR name = ANY (ARRAY(SELECT name FROM outbox.plan)) AND key = $1 ->> 'key')
+               AND ($1 ->> 'key' IS NULL OR name = ANY (ARRAY(SELECT name FROM outbox.plan))
+                   AND key = $1 ->> 'key')
                AND ($1 ->> 'step' IS NULL OR step = $1 ->> 'step')
-               AND ($1 ->> 'older_than' IS NULL OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
-               AND ($1 ->> 'newer_than' IS NULL OR created_at > now() - make_interval(secs => ($1 ->> 'newer_than')::float8))
+               AND ($1 ->> 'older_than' IS NULL
+                   OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
+               AND ($1 ->> 'newer_than' IS NULL
+                   OR created_at > now() - make_interval(secs => ($1 ->> 'newer_than')::float8))
              ORDER BY created_at DESC LIMIT $3",
             &[&filter.to_json()?, state, &(limit - sagas.len() as i64)],
         )?);
@@ -97,50 +113,79 @@ row! {
 pub fn stuck_summary(conn: &mut PgConnection) -> Result<Vec<StuckGroup>, Error> {
     sql::all(
         conn,
-        "SELECT name, step, count(*), min(updated_at) FROM (SELECT * FROM outbox.saga WHERE state = 'stuck' LIMIT $1) stuck
+        "SELECT name, step, count(*), min(updated_at) FROM (SELECT * FROM outbox.saga
+         WHERE state = 'stuck' LIMIT $1) stuck
          GROUP BY 1, 2 ORDER BY 3 DESC LIMIT 20",
         &[&COUNT_LIMIT],
     )
 }
 
 pub fn has_plan(conn: &mut PgConnection, name: &str) -> Result<bool, Error> {
-    sql::one(conn, "SELECT EXISTS (SELECT FROM outbox.plan WHERE name = $1)", &[&name])
+    sql::one(
+        conn,
+        "SELECT EXISTS (SELECT FROM outbox.plan WHERE name = $1)",
+        &[&name],
+    )
 }
 
 pub fn find(conn: &mut PgConnection, id: &str) -> Result<Summary, Error> {
     sql::all(
         conn,
-        "SELECT id::text, name, key, state, step, version, created_at, updated_at, outbox.last_move(id) FROM outbox.saga
-         WHERE id = substring(lower($1) FROM '^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$')::uuid",
+        "SELECT id::text, name, key, state, step, version, created_at, updated_at,
+         outbox.last_move(id) FROM outbox.saga
+         WHERE id = substring(lower($1) FROM
+             '^[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$')::uuid",
         &[&id.trim()],
     )?
     .pop()
     .ok_or_else(|| {
-        Error::Invalid(format!("there is no saga with the id {id:?}: `outbox-relay saga list` shows the ids"))
+        Error::Invalid(format!(
+            "there is no saga with the id {id:?}: `outbox-relay saga list` shows the ids"
+        ))
     })
 }
 
 /// The saga as a person saw it: at the move that they name, or else as it stands now.
 pub fn as_seen(conn: &mut PgConnection, id: &str, at_move: Option<i64>) -> Result<Summary, Error> {
     let saga = find(conn, id)?;
-    Ok(Summary { last_move: at_move.unwrap_or(saga.last_move), ..saga })
+    Ok(Summary {
+        last_move: at_move.unwrap_or(saga.last_move),
+        ..saga
+    })
 }
 
 pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
     let summary = find(conn, id)?;
     let (data, progress, plan, problem): (String, Value, Value, Option<String>) = sql::one(
         conn,
-        "SELECT data, progress, definition, (SELECT min(error) FROM outbox.dead_letter WHERE saga_id = saga.id)
+        "SELECT data, progress, definition, (SELECT min(error) FROM outbox.dead_letter
+         WHERE saga_id = saga.id)
          FROM outbox.saga JOIN outbox.plan USING (name, version) WHERE id = $1::uuid",
         &[&summary.id],
     )?;
     let history = history(conn, &summary.id)?;
-    let steps = timeline::steps(&from_stored(plan)?, &from_stored(progress)?, &history, summary.state == "stuck");
-    Ok(Whole { data: serde_json::from_str(&data).ok(), problem, steps, history, summary })
+    let steps = timeline::steps(
+        &from_stored(plan)?,
+        &from_stored(progress)?,
+        &history,
+        summary.state == "stuck",
+    );
+    Ok(Whole {
+        data: serde_json::from_str(&data).ok(),
+        problem,
+        steps,
+        history,
+        summary,
+    })
 }
 
 /// `seen` is the saga as the person saw it.
-pub fn act(conn: &mut PgConnection, seen: &Summary, operation: Operation, person: &Person) -> Result<(), Error> {
+pub fn act(
+    conn: &mut PgConnection,
+    seen: &Summary,
+    operation: Operation,
+    person: &Person,
+) -> Result<(), Error> {
     let name = match &operation {
         Operation::Retry => "saga retry",
         Operation::Cancel => "saga cancel",
@@ -163,7 +208,11 @@ async fn perform(conn: &mut dyn Driver, seen: &Summary, operation: Operation) ->
 }
 
 /// Whether the saga allows the operation now. It tries it, and rolls back.
-pub fn rehearse(conn: &mut PgConnection, seen: &Summary, operation: Operation) -> Result<(), Error> {
+pub fn rehearse(
+    conn: &mut PgConnection,
+    seen: &Summary,
+    operation: Operation,
+) -> Result<(), Error> {
     sql::on(conn, async |conn| {
         let transaction = Transaction::begin(conn, Duration::from_secs(5)).await?;
         let result = perform(conn, seen, operation).await;
@@ -176,17 +225,20 @@ fn history(conn: &mut PgConnection, id: &str) -> Result<Vec<HistoryLine>, Error>
     sql::on(conn, async |conn| requests::history(conn, id).await)
 }
 
-/// Acts on each that allows it, and returns how many did. Others may have moved since they were listed.
+/// Acts on each that allows it, and returns how many did. Others may have moved since they were
+/// listed.
 pub fn act_on_each(
     conn: &mut PgConnection,
     seen: &[Summary],
     operation: &Operation,
     person: &Person,
 ) -> Result<usize, Error> {
-    seen.iter().try_fold(0, |done, saga| match act(conn, saga, operation.clone(), person) {
-        Ok(()) => Ok(done + 1),
-        Err(Error::NotAllowed { .. } | Error::NoRow) => Ok(done),
-        Err(error) => Err(error),
+    seen.iter().try_fold(0, |done, saga| {
+        match act(conn, saga, operation.clone(), person) {
+            Ok(()) => Ok(done + 1),
+            Err(Error::NotAllowed { .. } | Error::NoRow) => Ok(done),
+            Err(error) => Err(error),
+        }
     })
 }
 
@@ -202,8 +254,13 @@ pub fn act_and_watch(
     act(conn, seen, operation, person)?;
     for _ in 0..100 {
         let new_lines = Vec::from_iter(history(conn, &seen.id)?.into_iter().skip(known));
-        let waits_for_worker = new_lines.first().is_some_and(|line| line.event == RESOLVING);
-        match new_lines.iter().find(|line| ["resolved", NOT_RESOLVED].contains(&line.event.as_str())) {
+        let waits_for_worker = new_lines
+            .first()
+            .is_some_and(|line| line.event == RESOLVING);
+        match new_lines
+            .iter()
+            .find(|line| ["resolved", NOT_RESOLVED].contains(&line.event.as_str()))
+        {
             Some(line) if line.event == NOT_RESOLVED => {
                 return Err(Error::Invalid(format!(
                     "it was not resolved: {}",

@@ -31,17 +31,41 @@ pub struct Leg {
 }
 
 /// `parked` is whether the saga is stuck, which a failed closure makes it without any step knowing.
-pub(super) fn steps(plan: &Plan, progress: &Progress, history: &[HistoryLine], parked: bool) -> Vec<StepView> {
+pub(super) fn steps(
+    plan: &Plan,
+    progress: &Progress,
+    history: &[HistoryLine],
+    parked: bool,
+) -> Vec<StepView> {
     let views = plan.steps.iter().zip(&progress.steps).map(|(step, phase)| {
-        let lines = Vec::from_iter(history.iter().filter(|line| line.step.as_ref() == Some(&step.name)));
-        let (doing, undoing) =
-            lines.split_at(lines.iter().position(|line| line.event == "undo began").unwrap_or(lines.len()));
-        let past = if doing.iter().any(|line| line.event == "ok") { "done" } else { "unknown" };
+        let lines = Vec::from_iter(
+            history
+                .iter()
+                .filter(|line| line.step.as_ref() == Some(&step.name)),
+        );
+        let (doing, undoing) = lines.split_at(
+            lines
+                .iter()
+                .position(|line| line.event == "undo began")
+                .unwrap_or(lines.len()),
+        );
+        let past = if doing.iter().any(|line| line.event == "ok") {
+            "done"
+        } else {
+            "unknown"
+        };
         let (state, undo_state) = match phase {
             Phase::Open(attempt) => {
-                let open =
-                    if attempt.stuck.is_some() || parked && progress.stuck().is_none() { "stuck" } else { "waiting" };
-                if attempt.undo { (past, open) } else { (open, "ahead") }
+                let open = if attempt.stuck.is_some() || parked && progress.stuck().is_none() {
+                    "stuck"
+                } else {
+                    "waiting"
+                };
+                if attempt.undo {
+                    (past, open)
+                } else {
+                    (open, "ahead")
+                }
             }
             Phase::Undone => (past, "done"),
             Phase::Ahead => ("ahead", "ahead"),
@@ -69,10 +93,15 @@ fn leg(state: &'static str, lines: &[&HistoryLine]) -> Leg {
     Leg {
         state,
         began: lines.first().map(|line| line.at),
-        ended: lines.last().map(|line| line.at).filter(|_| state != "waiting"),
+        ended: lines
+            .last()
+            .map(|line| line.at)
+            .filter(|_| state != "waiting"),
         sends: lines
             .iter()
-            .filter(|line| ["began", "undo began", "sent again", "retried"].contains(&line.event.as_str()))
+            .filter(|line| {
+                ["began", "undo began", "sent again", "retried"].contains(&line.event.as_str())
+            })
             .count(),
     }
 }

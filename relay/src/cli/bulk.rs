@@ -57,8 +57,18 @@ pub struct Signature {
 
 impl Signature {
     pub fn person(&self) -> Person {
-        let login = || env::var("SUDO_USER").ok().or_else(|| whoami::username().ok());
-        Person::new(self.operator.clone().or_else(login).unwrap_or("unknown".into()), self.why.clone())
+        let login = || {
+            env::var("SUDO_USER")
+                .ok()
+                .or_else(|| whoami::username().ok())
+        };
+        Person::new(
+            self.operator
+                .clone()
+                .or_else(login)
+                .unwrap_or("unknown".into()),
+            self.why.clone(),
+        )
     }
 }
 
@@ -68,7 +78,12 @@ pub struct Bulk {
     #[arg(long, conflicts_with = "ids")]
     all: bool,
     /// At most this many
-    #[arg(long, value_parser = value_parser!(i64).range(0..), value_name = "N", conflicts_with = "ids")]
+    #[arg(
+        long,
+        value_parser = value_parser!(i64).range(0..),
+        value_name = "N",
+        conflicts_with = "ids",
+    )]
     pub limit: Option<i64>,
     /// At most this many a second
     #[arg(long, value_parser = value_parser!(u32).range(1..), value_name = "N")]
@@ -102,13 +117,23 @@ impl Bulk {
         if self.dry_run {
             return say(&format!("This would {what}.")).map(|()| None);
         } else if ask && !targets.is_empty() {
-            self.signature.consent.ask(&format!("This will {what}. Go on?"))?;
+            self.signature
+                .consent
+                .ask(&format!("This will {what}. Go on?"))?;
         }
-        let (person, began, progress) =
-            (self.signature.person(), Instant::now(), ProgressBar::new(targets.len() as u64));
+        let (person, began, progress) = (
+            self.signature.person(),
+            Instant::now(),
+            ProgressBar::new(targets.len() as u64),
+        );
         let mut done = 0;
-        for batch in targets.chunks(self.rate.map_or(200, |rate| (rate as usize / 10).clamp(1, 200))) {
-            let due = self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(progress.position()) / rate);
+        for batch in targets.chunks(
+            self.rate
+                .map_or(200, |rate| (rate as usize / 10).clamp(1, 200)),
+        ) {
+            let due = self.rate.map_or(Duration::ZERO, |rate| {
+                Duration::from_secs(progress.position()) / rate
+            });
             thread::sleep(due.saturating_sub(began.elapsed()));
             done += act(batch, &person)?;
             progress.inc(batch.len() as u64);

@@ -91,12 +91,16 @@ pub struct Choice {
 
 pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     match command {
-        Command::Summary(Query { listing, filters }) => {
-            listing.print(dead_letters::summary(conn, &filters.filter(), listing.limit)?, "dead letters", summary)
-        }
-        Command::List(Query { listing, filters }) => {
-            listing.print(dead_letters::list(conn, &filters.filter(), 0, listing.limit)?, "dead letters", list)
-        }
+        Command::Summary(Query { listing, filters }) => listing.print(
+            dead_letters::summary(conn, &filters.filter(), listing.limit)?,
+            "dead letters",
+            summary,
+        ),
+        Command::List(Query { listing, filters }) => listing.print(
+            dead_letters::list(conn, &filters.filter(), 0, listing.limit)?,
+            "dead letters",
+            list,
+        ),
         Command::Show { id, format } => format.print(&dead_letters::show(conn, id)?, show),
         Command::Replay(choice) => close(conn, &choice, true),
         Command::Discard(choice) => close(conn, &choice, false),
@@ -115,7 +119,10 @@ fn summary(groups: &[Group]) -> String {
         ]
     });
     let advice = |sagas, command| {
-        if groups.iter().any(|group| (group.reason == "saga_stuck") == sagas) {
+        if groups
+            .iter()
+            .any(|group| (group.reason == "saga_stuck") == sagas)
+        {
             format!("\n  {command}")
         } else {
             String::new()
@@ -125,9 +132,19 @@ fn summary(groups: &[Group]) -> String {
     format!(
         "{}\n\n{}Mend the cause, then:{}{}",
         table(["COUNT", "HELD", "REASON", "NAME", "LAST", "ERROR"], rows),
-        if partial { format!("These are the newest {COUNT_LIMIT}. ") } else { String::new() },
-        advice(false, "outbox-relay dead replay --reason REASON --name NAME"),
-        advice(true, "outbox-relay saga retry --all, or see outbox-relay saga list --state stuck")
+        if partial {
+            format!("These are the newest {COUNT_LIMIT}. ")
+        } else {
+            String::new()
+        },
+        advice(
+            false,
+            "outbox-relay dead replay --reason REASON --name NAME"
+        ),
+        advice(
+            true,
+            "outbox-relay saga retry --all, or see outbox-relay saga list --state stuck"
+        )
     )
 }
 
@@ -145,7 +162,13 @@ fn list(letters: &[DeadLetter]) -> String {
     table(["ID", "DIED", "NAME", "REASON", "TRIES", "ERROR"], rows)
 }
 
-fn show(Whole { letter, contents, payload }: &Whole) -> String {
+fn show(
+    Whole {
+        letter,
+        contents,
+        payload,
+    }: &Whole,
+) -> String {
     let json = |value: &Option<serde_json::Value>| value.as_ref().map(ToString::to_string);
     let fields = [
         ("id", Some(letter.id.to_string())),
@@ -164,25 +187,48 @@ fn show(Whole { letter, contents, payload }: &Whole) -> String {
         ("headers", json(&contents.headers)),
         ("properties", json(&contents.properties)),
     ];
-    let body = payload.clone().unwrap_or_else(|| format!("(base64) {}", contents.payload_base64));
-    let fields =
-        table(["", ""], fields.into_iter().filter_map(|(label, value)| Some([label.into(), clipped(&value?, 2000)])));
-    format!("{fields}\n\npayload, {} bytes:\n{}", contents.bytes.len(), output::printable(&clipped(&body, 10_000)))
+    let body = payload
+        .clone()
+        .unwrap_or_else(|| format!("(base64) {}", contents.payload_base64));
+    let fields = table(
+        ["", ""],
+        fields
+            .into_iter()
+            .filter_map(|(label, value)| Some([label.into(), clipped(&value?, 2000)])),
+    );
+    format!(
+        "{fields}\n\npayload, {} bytes:\n{}",
+        contents.bytes.len(),
+        output::printable(&clipped(&body, 10_000))
+    )
 }
 
-fn close(conn: &mut PgConnection, Choice { ids, bulk, filters }: &Choice, replay: bool) -> Result<()> {
+fn close(
+    conn: &mut PgConnection,
+    Choice { ids, bulk, filters }: &Choice,
+    replay: bool,
+) -> Result<()> {
     let chooses = bulk.chooses(!ids.is_empty(), &filters.filter())?;
     dead_letters::check(conn, ids)?;
-    let ids = if chooses { dead_letters::choose(conn, &filters.filter(), bulk.limit)? } else { ids.clone() };
-    let (verb, done) = if replay { ("replay", "Replayed") } else { ("discard, for good,", "Discarded") };
+    let ids = if chooses {
+        dead_letters::choose(conn, &filters.filter(), bulk.limit)?
+    } else {
+        ids.clone()
+    };
+    let (verb, done) = if replay {
+        ("replay", "Replayed")
+    } else {
+        ("discard, for good,", "Discarded")
+    };
     let what = format!("{verb} {} dead letter(s)", ids.len());
-    if let Some(closed) = bulk
-        .run(&what, chooses || !replay, &ids, |batch, person| Ok(dead_letters::close(conn, batch, replay, person)?))?
-    {
+    if let Some(closed) = bulk.run(&what, chooses || !replay, &ids, |batch, person| {
+        Ok(dead_letters::close(conn, batch, replay, person)?)
+    })? {
         say(&format!("{done} {closed} dead letter(s)."))?;
     }
     if chooses && status::status(conn)?.sagas_stuck > 0 {
-        say("Those of stuck sagas close when their sagas move: see `outbox-relay saga list --state stuck`.")?;
+        say("Those of stuck sagas close when their sagas move: \
+             see `outbox-relay saga list --state stuck`.")?;
     }
     Ok(())
 }

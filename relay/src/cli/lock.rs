@@ -24,16 +24,25 @@ pub enum Command {
 
 pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     match command {
-        Command::List(listing) => listing.print(locks::list(conn, None, listing.limit)?, "locks", list),
-        Command::Break { resource, signature } => {
+        Command::List(listing) => {
+            listing.print(locks::list(conn, None, listing.limit)?, "locks", list)
+        }
+        Command::Break {
+            resource,
+            signature,
+        } => {
             let lock = locks::list(conn, Some(&resource), 1)?.pop();
-            let lock =
-                lock.with_context(|| format!("{resource:?} is not locked: `outbox-relay lock list` shows what is"))?;
+            let lock = lock.with_context(|| {
+                format!("{resource:?} is not locked: `outbox-relay lock list` shows what is")
+            })?;
             signature.consent.ask(&format!(
                 "The saga {} ({}) may still undo its change to {resource}. Break its lock?",
                 lock.saga, lock.saga_id
             ))?;
-            ensure!(locks::break_lock(conn, &lock, &signature.person())?, "that saga has let go of it meanwhile");
+            ensure!(
+                locks::break_lock(conn, &lock, &signature.person())?,
+                "that saga has let go of it meanwhile"
+            );
             say("The lock is broken.")
         }
     }
@@ -41,8 +50,13 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
 
 fn list(locks: &[Lock]) -> String {
     let rows = locks.iter().flat_map(|lock| {
-        let holder =
-            [lock.resource.clone(), "holds".into(), lock.saga.clone(), lock.saga_id.clone(), age(lock.age_seconds)];
+        let holder = [
+            lock.resource.clone(),
+            "holds".into(),
+            lock.saga.clone(),
+            lock.saga_id.clone(),
+            age(lock.age_seconds),
+        ];
         let waiters = lock.waiters.as_array().into_iter().flatten().map(|waiter| {
             let text = |field| waiter[field].as_str().unwrap_or_default().into();
             [

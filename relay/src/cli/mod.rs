@@ -81,7 +81,12 @@ enum Command {
     },
     /// Exit with 0 if the relay at OUTBOX_HTTP is healthy, for a container's health check
     Probe {
-        #[arg(long, env = "OUTBOX_HTTP", default_value = observe::DEFAULT_ADDRESS, value_name = "ADDRESS")]
+        #[arg(
+            long,
+            env = "OUTBOX_HTTP",
+            default_value = observe::DEFAULT_ADDRESS,
+            value_name = "ADDRESS",
+        )]
         http: String,
     },
     /// Print completions for a shell
@@ -132,23 +137,31 @@ fn run() -> Result<ExitCode> {
         }
         Command::Run { logging, settings } => {
             logging::start(&logging);
-            let config = Config { listen_by_default: true, ..Config::new(connections, settings)? };
+            let config = Config {
+                listen_by_default: true,
+                ..Config::new(connections, settings)?
+            };
             block_on(async { daemon::run(config, signals::termination()?).await })?;
         }
         Command::Console { args, logging } => {
             logging::start(&logging);
             let address = connections.database()?;
             let service = schema::check(&mut address.connect()?, connections.service())?;
-            block_on(async { console::run(address, service, &args, signals::termination()?).await })?;
+            block_on(async {
+                console::run(address, service, &args, signals::termination()?).await
+            })?;
         }
         Command::Doctor(args) => return block_on(doctor::run(connections, &args)),
-        Command::Audit(listing) => {
-            listing.print(audit::list(&mut open(connections)?, listing.limit)?, "actions", audit_table)?
-        }
+        Command::Audit(listing) => listing.print(
+            audit::list(&mut open(connections)?, listing.limit)?,
+            "actions",
+            audit_table,
+        )?,
         Command::Probe { http } => {
             let (status, body) = http::get(&format!(
                 "http://{}/healthz",
-                http.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
+                http.replace("0.0.0.0", "127.0.0.1")
+                    .replace("[::]", "[::1]")
             ))?;
             anyhow::ensure!(status == 200, "{}", body.trim());
         }
@@ -161,9 +174,11 @@ fn run() -> Result<ExitCode> {
         Command::Dead(command) => dead::run(&mut open(connections)?, command)?,
         Command::Lock(command) => lock::run(&mut open(connections)?, command)?,
         Command::Saga(command) => saga::run(&mut open(connections)?, command)?,
-        Command::Topology(TopologyCommand::Print { user, publishes_to, layout }) => {
-            print_topology(connections, user, &publishes_to, &layout)?
-        }
+        Command::Topology(TopologyCommand::Print {
+            user,
+            publishes_to,
+            layout,
+        }) => print_topology(connections, user, &publishes_to, &layout)?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -178,22 +193,32 @@ fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
     if !print_sql {
         let conn = &mut connections.database()?.connect()?;
         let service = schema::migrate(conn, connections.service())?;
-        return say(&format!("The outbox schema of {service} is up to date, at version {}.", schema::version(conn)?));
+        return say(&format!(
+            "The outbox schema of {service} is up to date, at version {}.",
+            schema::version(conn)?
+        ));
     }
     if !connections.has_database() {
-        let service = connections
-            .service()
-            .context("with no DATABASE_URL, the script needs the service's name: set OUTBOX_SERVICE")?;
+        let service = connections.service().context(
+            "with no DATABASE_URL, the script needs the service's name: set OUTBOX_SERVICE",
+        )?;
         return say(&outbox_core::schema::script(0, service)?);
     }
     let conn = &mut connections.database()?.connect()?;
     let database: String = sql::one(conn, "SELECT current_database()::text", &[])?;
-    say(&outbox_core::schema::script(schema::version(conn)?, connections.service().unwrap_or(&database))?)
+    say(&outbox_core::schema::script(
+        schema::version(conn)?,
+        connections.service().unwrap_or(&database),
+    )?)
 }
 
 fn audit_table(entries: &[audit::Entry]) -> String {
     let rows = entries.iter().map(|entry| {
-        let targets = if entry.count > 1 { format!("{} of them", entry.count) } else { entry.targets.join(" ") };
+        let targets = if entry.count > 1 {
+            format!("{} of them", entry.count)
+        } else {
+            entry.targets.join(" ")
+        };
         [
             output::time(entry.at),
             entry.who.clone(),
@@ -213,12 +238,29 @@ fn print_topology(
 ) -> Result<()> {
     let (service, subscriptions) = if connections.has_database() {
         let conn = &mut connections.database()?.connect()?;
-        (schema::check(conn, connections.service())?, subscriptions::wanted(conn)?)
+        (
+            schema::check(conn, connections.service())?,
+            subscriptions::wanted(conn)?,
+        )
     } else {
-        (connections.service().context("set DATABASE_URL, or else OUTBOX_SERVICE")?.into(), Vec::new())
+        (
+            connections
+                .service()
+                .context("set DATABASE_URL, or else OUTBOX_SERVICE")?
+                .into(),
+            Vec::new(),
+        )
     };
-    let broker = connections.has_broker().then(|| connections.broker()).transpose()?;
-    let user = user.as_deref().or(broker.as_ref().map(|broker| broker.user())).unwrap_or(&service);
+    let broker = connections
+        .has_broker()
+        .then(|| connections.broker())
+        .transpose()?;
+    let user = user
+        .as_deref()
+        .or(broker.as_ref().map(|broker| broker.user()))
+        .unwrap_or(&service);
     let vhost = broker.as_ref().map_or("/", |broker| broker.virtual_host());
-    say(&output::json(&Topology::new(&service, layout)?.definitions(vhost, user, &subscriptions, publishes_to))?)
+    say(&output::json(
+        &Topology::new(&service, layout)?.definitions(vhost, user, &subscriptions, publishes_to),
+    )?)
 }

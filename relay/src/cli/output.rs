@@ -16,14 +16,27 @@ pub struct Format {
 }
 
 impl Format {
-    pub fn print<T: Serialize>(&self, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
-        if self.json { say(&json(value)?) } else { say(&for_people(value)) }
+    pub fn print<T: Serialize>(
+        &self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        if self.json {
+            say(&json(value)?)
+        } else {
+            say(&for_people(value))
+        }
     }
 }
 
 #[derive(Args)]
 pub struct Listing {
-    #[arg(long, default_value = "100", value_parser = clap::value_parser!(i64).range(0..), value_name = "N")]
+    #[arg(
+        long,
+        default_value = "100",
+        value_parser = clap::value_parser!(i64).range(0..),
+        value_name = "N",
+    )]
     pub limit: i64,
     #[command(flatten)]
     format: Format,
@@ -38,7 +51,9 @@ impl Listing {
     ) -> Result<()> {
         self.format.print(&items, |items| match items.len() as i64 {
             0 => format!("No {what} were found."),
-            count if count == self.limit => for_people(items) + "\nThere may be more: raise --limit.",
+            count if count == self.limit => {
+                for_people(items) + "\nThere may be more: raise --limit."
+            }
             _ => for_people(items),
         })
     }
@@ -46,8 +61,17 @@ impl Listing {
 
 /// JSON in which no character can act on a terminal.
 pub fn json(value: &impl Serialize) -> Result<String> {
-    let escape = |c: char| if c != '\n' && is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    Ok(serde_json::to_string_pretty(value)?.chars().map(escape).collect())
+    let escape = |c: char| {
+        if c != '\n' && is_unsafe(c) {
+            format!("\\u{:04x}", u32::from(c))
+        } else {
+            c.into()
+        }
+    };
+    Ok(serde_json::to_string_pretty(value)?
+        .chars()
+        .map(escape)
+        .collect())
 }
 
 pub fn say(text: &str) -> Result<()> {
@@ -60,7 +84,15 @@ fn is_unsafe(c: char) -> bool {
 
 /// Users' text on one line, with its control characters spelled out.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.into() }).collect()
+    text.chars()
+        .map(|c| {
+            if is_unsafe(c) {
+                c.escape_default().to_string()
+            } else {
+                c.into()
+            }
+        })
+        .collect()
 }
 
 pub fn clipped(text: &str, length: usize) -> String {
@@ -89,14 +121,19 @@ pub fn age(seconds: f64) -> String {
 }
 
 /// Aligned columns. An empty `header` is left out.
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     if header.iter().any(|title| !title.is_empty()) {
         table.set_header(header);
     }
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }
 

@@ -69,7 +69,11 @@ pub struct Filters {
 
 impl Filters {
     fn filter(&self) -> Filter {
-        Filter { state: self.state.clone(), step: self.step.clone(), ..self.common.filter() }
+        Filter {
+            state: self.state.clone(),
+            step: self.step.clone(),
+            ..self.common.filter()
+        }
     }
 }
 
@@ -88,16 +92,35 @@ pub struct Choice {
 
 pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
     match command {
-        Command::List { listing, filters } => {
-            listing.print(sagas::list(conn, &filters.filter(), listing.limit)?, "sagas", list)
-        }
+        Command::List { listing, filters } => listing.print(
+            sagas::list(conn, &filters.filter(), listing.limit)?,
+            "sagas",
+            list,
+        ),
         Command::Show { id, format } => format.print(&sagas::show(conn, &id)?, show),
         Command::Retry(choice) => act(conn, &choice, Operation::Retry, "retry", &["stuck"]),
-        Command::Cancel(choice) => act(conn, &choice, Operation::Cancel, "undo", &["stuck", "running"]),
-        Command::Forget(choice) => {
-            act(conn, &choice, Operation::Forget, "delete, for good,", &["completed", "compensated"])
-        }
-        Command::Resolve { id, ok, force, at_move, signature, .. } => {
+        Command::Cancel(choice) => act(
+            conn,
+            &choice,
+            Operation::Cancel,
+            "undo",
+            &["stuck", "running"],
+        ),
+        Command::Forget(choice) => act(
+            conn,
+            &choice,
+            Operation::Forget,
+            "delete, for good,",
+            &["completed", "compensated"],
+        ),
+        Command::Resolve {
+            id,
+            ok,
+            force,
+            at_move,
+            signature,
+            ..
+        } => {
             let saga = sagas::as_seen(conn, &id, at_move)?;
             let (resolution, word) = match ok {
                 Some(reply) => {
@@ -115,9 +138,15 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
                 saga.key,
                 standing(&saga)
             ))?;
-            match sagas::act_and_watch(conn, &saga, Operation::Resolve { resolution, force }, &signature.person())? {
+            match sagas::act_and_watch(
+                conn,
+                &saga,
+                Operation::Resolve { resolution, force },
+                &signature.person(),
+            )? {
                 Some(after) => say(&format!("The saga is now {}.", standing(&after))),
-                None => say("The saga will move when a worker has read the reply. `saga show` tells if it could not."),
+                None => say("The saga will move when a worker has read the reply. \
+                     `saga show` tells if it could not."),
             }
         }
     }
@@ -126,19 +155,35 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
 /// `states` are those in which the action can apply.
 fn act(
     conn: &mut PgConnection,
-    Choice { ids, at_move, bulk, filters }: &Choice,
+    Choice {
+        ids,
+        at_move,
+        bulk,
+        filters,
+    }: &Choice,
     action: Operation,
     verb: &str,
     states: &[&str],
 ) -> Result<()> {
     let (filter, limit) = (filters.filter(), bulk.limit.unwrap_or(i64::MAX));
     let chooses = bulk.chooses(!ids.is_empty(), &filter)?;
-    let mut chosen = ids.iter().map(|id| sagas::as_seen(conn, id, *at_move)).collect::<Result<Vec<_>, _>>()?;
-    for state in states.iter().filter(|state| chooses && filter.state.as_deref().is_none_or(|wanted| wanted == **state))
-    {
+    let mut chosen = ids
+        .iter()
+        .map(|id| sagas::as_seen(conn, id, *at_move))
+        .collect::<Result<Vec<_>, _>>()?;
+    for state in states.iter().filter(|state| {
+        chooses
+            && filter
+                .state
+                .as_deref()
+                .is_none_or(|wanted| wanted == **state)
+    }) {
         chosen.extend(sagas::list(
             conn,
-            &Filter { state: Some((*state).into()), ..filter.clone() },
+            &Filter {
+                state: Some((*state).into()),
+                ..filter.clone()
+            },
             limit - chosen.len() as i64,
         )?);
     }
@@ -147,42 +192,62 @@ fn act(
     let needs_rehearsal = ask || bulk.dry_run || chosen.len() > 1;
     let (mut allowed, mut objections) = (Vec::new(), Vec::new());
     for saga in chosen {
-        match if needs_rehearsal { sagas::rehearse(conn, &saga, action.clone()) } else { Ok(()) } {
+        match if needs_rehearsal {
+            sagas::rehearse(conn, &saga, action.clone())
+        } else {
+            Ok(())
+        } {
             Ok(()) => allowed.push(saga),
-            Err(objection @ outbox_core::Error::NotAllowed { .. }) if chooses => objections.push(objection),
+            Err(objection @ outbox_core::Error::NotAllowed { .. }) if chooses => {
+                objections.push(objection)
+            }
             Err(outbox_core::Error::NoRow) if chooses => {}
             Err(error) => return Err(error.into()),
         }
     }
     if let Some(first) = objections.first() {
-        say(&format!("{} do not allow it. For one, {first}.", objections.len()))?;
+        say(&format!(
+            "{} do not allow it. For one, {first}.",
+            objections.len()
+        ))?;
     }
     let chosen = allowed;
     let what = match chosen.as_slice() {
-        [saga] => format!("{verb} {} {:?}, which is {}", saga.name, saga.key, standing(saga)),
+        [saga] => format!(
+            "{verb} {} {:?}, which is {}",
+            saga.name,
+            saga.key,
+            standing(saga)
+        ),
         many => format!("{verb} {} sagas", many.len()),
     };
     let done = bulk.run(&what, ask, &chosen, |batch, person| {
         if chooses {
             return Ok(sagas::act_on_each(conn, batch, &action, person)?);
         }
-        batch.iter().try_for_each(|saga| sagas::act(conn, saga, action.clone(), person))?;
+        batch
+            .iter()
+            .try_for_each(|saga| sagas::act(conn, saga, action.clone(), person))?;
         Ok(batch.len())
     })?;
     match (done, chosen.as_slice()) {
         (None, _) => Ok(()),
-        (Some(1), [saga]) if !matches!(action, Operation::Forget) => {
-            say(&format!("The saga is now {}.", standing(&sagas::find(conn, &saga.id)?)))
-        }
-        (Some(done), _) if done < chosen.len() => {
-            say(&format!("Done for {done} sagas. The other {} have moved meanwhile.", chosen.len() - done))
-        }
+        (Some(1), [saga]) if !matches!(action, Operation::Forget) => say(&format!(
+            "The saga is now {}.",
+            standing(&sagas::find(conn, &saga.id)?)
+        )),
+        (Some(done), _) if done < chosen.len() => say(&format!(
+            "Done for {done} sagas. The other {} have moved meanwhile.",
+            chosen.len() - done
+        )),
         (Some(done), _) => say(&format!("Done for {done} saga(s).")),
     }
 }
 
 fn standing(saga: &Summary) -> String {
-    saga.step.as_ref().map_or(saga.state.clone(), |step| format!("{} at {step}", saga.state))
+    saga.step.as_ref().map_or(saga.state.clone(), |step| {
+        format!("{} at {step}", saga.state)
+    })
 }
 
 fn list(sagas: &[Summary]) -> String {
@@ -209,9 +274,19 @@ fn next_step(saga: &Whole) -> String {
 }
 
 fn show(saga: &Whole) -> String {
-    let Whole { summary, data, problem, steps, history } = saga;
+    let Whole {
+        summary,
+        data,
+        problem,
+        steps,
+        history,
+    } = saga;
     let steps = steps.iter().map(|view| {
-        let undo = view.undo.as_ref().filter(|undo| undo.state != "ahead").map(|undo| format!(", undo {}", undo.state));
+        let undo = view
+            .undo
+            .as_ref()
+            .filter(|undo| undo.state != "ahead")
+            .map(|undo| format!(", undo {}", undo.state));
         format!(
             "{}{} ({}{})",
             view.name,
@@ -224,7 +299,10 @@ fn show(saga: &Whole) -> String {
         ("started", Some(output::time(summary.created_at))),
         ("last move", Some(summary.last_move.to_string())),
         ("steps", Some(Vec::from_iter(steps).join(" > "))),
-        ("data", data.as_ref().map(|data| clipped(&data.to_string(), 2000))),
+        (
+            "data",
+            data.as_ref().map(|data| clipped(&data.to_string(), 2000)),
+        ),
         ("problem", problem.clone()),
         ("next", problem.as_ref().map(|_| next_step(saga))),
     ];
@@ -246,7 +324,12 @@ fn show(saga: &Whole) -> String {
             summary.version,
             standing(summary)
         )),
-        table(["", ""], facts.into_iter().filter_map(|(label, value)| Some([label.into(), value?]))),
+        table(
+            ["", ""],
+            facts
+                .into_iter()
+                .filter_map(|(label, value)| Some([label.into(), value?]))
+        ),
         table(["TIME", "STEP", "EVENT", "DETAIL"], lines)
     )
 }

@@ -8,7 +8,10 @@ use tokio::{
 
 /// Resolves on SIGTERM or Ctrl-C.
 pub fn termination() -> Result<impl Future<Output = ()> + use<>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     Ok(async move {
         select! { _ = terminate.recv() => (), _ = interrupt.recv() => () }
     })

@@ -40,40 +40,117 @@ struct Trouble {
 pub fn run(conn: &mut PgConnection, args: &Args) -> Result<ExitCode> {
     let troubles = Vec::from_iter(status::troubles(conn)?.into_iter().map(|(reason, name)| {
         let (text, next) = advice::about(&reason);
-        Trouble { text: if name.is_empty() { text.into() } else { format!("{text}: {name}") }, reason, next }
+        Trouble {
+            text: if name.is_empty() {
+                text.into()
+            } else {
+                format!("{text}: {name}")
+            },
+            reason,
+            next,
+        }
     }));
-    let report =
-        Report { status: status::status(conn)?, ok: troubles.is_empty(), troubles, retrying: status::retrying(conn)? };
+    let report = Report {
+        status: status::status(conn)?,
+        ok: troubles.is_empty(),
+        troubles,
+        retrying: status::retrying(conn)?,
+    };
     args.format.print(&report, describe)?;
-    Ok(if args.check && !report.ok { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if args.check && !report.ok {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }
 
-fn describe(Report { status, ok, troubles, retrying }: &Report) -> String {
-    let mut text = format!("{}: {}\n", status.service, if *ok { "all is well." } else { "needs a person." });
-    for Trouble { text: what, next, .. } in troubles {
+fn describe(
+    Report {
+        status,
+        ok,
+        troubles,
+        retrying,
+    }: &Report,
+) -> String {
+    let mut text = format!(
+        "{}: {}\n",
+        status.service,
+        if *ok {
+            "all is well."
+        } else {
+            "needs a person."
+        }
+    );
+    for Trouble {
+        text: what, next, ..
+    } in troubles
+    {
         text += &format!("  ! {}. Next: {next}\n", printable(what));
     }
-    let count = |count: i64| format!("{}{count}", if count >= COUNT_LIMIT { "about " } else { "" });
+    let count = |count: i64| {
+        format!(
+            "{}{count}",
+            if count >= COUNT_LIMIT { "about " } else { "" }
+        )
+    };
     let waiting = |number, oldest: f64| {
-        if oldest >= 1.0 { format!("{}, the oldest for {}", count(number), age(oldest)) } else { count(number) }
+        if oldest >= 1.0 {
+            format!("{}, the oldest for {}", count(number), age(oldest))
+        } else {
+            count(number)
+        }
     };
     let lines = [
-        ("relay", if status.relay_active { "active" } else { "none is active" }.into()),
+        (
+            "relay",
+            if status.relay_active {
+                "active"
+            } else {
+                "none is active"
+            }
+            .into(),
+        ),
         (
             "broker",
-            status.broker_error.clone().unwrap_or(if status.relay_active { "connected" } else { "unknown" }.into()),
+            status.broker_error.clone().unwrap_or(
+                if status.relay_active {
+                    "connected"
+                } else {
+                    "unknown"
+                }
+                .into(),
+            ),
         ),
-        ("pending", waiting(status.pending, status.oldest_pending_seconds)),
+        (
+            "pending",
+            waiting(status.pending, status.oldest_pending_seconds),
+        ),
         ("inbox", waiting(status.inbox, status.oldest_inbox_seconds)),
         ("dead letters", count(status.dead)),
         ("blocked keys", count(status.blocked_keys)),
-        ("sagas", format!("{} running, {} stuck", count(status.sagas_running), count(status.sagas_stuck))),
+        (
+            "sagas",
+            format!(
+                "{} running, {} stuck",
+                count(status.sagas_running),
+                count(status.sagas_stuck)
+            ),
+        ),
         ("locks", count(status.locks)),
     ];
-    text += &format!("\n{}", table(["", ""], lines.map(|(label, value)| [label.into(), value])));
+    text += &format!(
+        "\n{}",
+        table(["", ""], lines.map(|(label, value)| [label.into(), value]))
+    );
     if !retrying.is_empty() {
-        let rows =
-            retrying.iter().map(|r| [r.count.to_string(), r.direction.clone(), r.name.clone(), clipped(&r.error, 200)]);
+        let rows = retrying.iter().map(|r| {
+            [
+                r.count.to_string(),
+                r.direction.clone(),
+                r.name.clone(),
+                clipped(&r.error, 200),
+            ]
+        });
         text += &format!("\n\n{}", table(["RETRYING", "WAY", "NAME", "ERROR"], rows));
     }
     text

@@ -23,7 +23,8 @@ use crate::{
     cli::output::clipped,
 };
 
-const REPLAY: &str = "Each goes back in its old place, with fresh attempts. If the cause is still there, it dies again, and nothing is lost.";
+const REPLAY: &str = "Each goes back in its old place, with fresh attempts. \
+     If the cause is still there, it dies again, and nothing is lost.";
 const DISCARD: &str = "Each is deleted for good, and the messages behind it go on without it.";
 
 #[derive(Deserialize)]
@@ -51,14 +52,23 @@ pub fn groups(groups: &[Group]) -> Markup {
     let rows = groups.iter().map(|group| {
         html! {
             td.count { (number(group.count)) }
-            td { a href=(link("/dead", &[("reason", &group.reason), ("name", &group.name), ("group", &group.error)])) { (clipped(&group.name, 60)) } }
+            td {
+                a href=(link(
+                    "/dead",
+                    &[("reason", &group.reason), ("name", &group.name), ("group", &group.error)],
+                )) { (clipped(&group.name, 60)) }
+            }
             td { (badge(&group.reason)) }
             td.error { (group.error) }
             td { @if group.held > 0 { (number(group.held)) " held" } }
             td { (when(group.last)) }
         }
     });
-    table(&["Count", "Name", "Reason", "Error", "Behind them", "Last"], "", rows)
+    table(
+        &["Count", "Name", "Reason", "Error", "Behind them", "Last"],
+        "",
+        rows,
+    )
 }
 
 pub fn rows(letters: &[DeadLetter]) -> Markup {
@@ -72,7 +82,11 @@ pub fn rows(letters: &[DeadLetter]) -> Markup {
             td { (when(letter.created_at)) }
         }
     });
-    table(&["Letter", "Name", "Reason", "Error", "Key", "Died"], "No dead letters were found.", rows)
+    table(
+        &["Letter", "Name", "Reason", "Error", "Key", "Died"],
+        "No dead letters were found.",
+        rows,
+    )
 }
 
 fn query(filter: &Filter) -> Vec<(&str, &str)> {
@@ -84,7 +98,10 @@ fn query(filter: &Filter) -> Vec<(&str, &str)> {
         ("key", &filter.key),
         ("search", &filter.search),
     ];
-    fields.into_iter().filter_map(|(name, value)| Some((name, value.as_deref()?))).collect()
+    fields
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value.as_deref()?)))
+        .collect()
 }
 
 pub async fn list(
@@ -102,7 +119,11 @@ pub async fn list(
             ))
         })
         .await?;
-    let count: i64 = summary.iter().filter(|group| group.reason != "saga_stuck").map(|group| group.count).sum();
+    let count: i64 = summary
+        .iter()
+        .filter(|group| group.reason != "saga_stuck")
+        .map(|group| group.count)
+        .sum();
     let here = link("/dead", &query(&filter));
     let some = if count > PER_CLICK {
         format!("the oldest {}", number(PER_CLICK))
@@ -117,25 +138,43 @@ pub async fn list(
             h1 { "Dead letters" }
             .actions {
                 @if count > 0 {
-                    (action(&console, &here, "replay", &format!("Replay {some}"), REPLAY, bound.clone()))
+                    (action(
+                        &console,
+                        &here,
+                        "replay",
+                        &format!("Replay {some}"),
+                        REPLAY,
+                        bound.clone(),
+                    ))
                     (action(&console, &here, "discard", &format!("Discard {some}"), DISCARD, bound))
                 }
             }
         }
-        @if !filter.is_empty() { p.quiet { "Only those that match. " a href="/dead" { "Show all" } } }
+        @if !filter.is_empty() {
+            p.quiet { "Only those that match. " a href="/dead" { "Show all" } }
+        }
         @if !summary.is_empty() { section.card { (groups(&summary)) } }
         section.card {
             (rows(&letters))
-            @if let Some(last) = letters.get(PAGE as usize - 1) { p { a href={ (here) "&after=" (last.id) } { "Newer" } } }
+            @if let Some(last) = letters.get(PAGE as usize - 1) {
+                p { a href={ (here) "&after=" (last.id) } { "Newer" } }
+            }
         }
     };
     Ok(layout::page(&console, "/dead", "Dead letters", content))
 }
 
 pub async fn page(console: Shared, Path(id): Path<i64>) -> Result<Markup, Problem> {
-    let Whole { letter, contents, payload } = console.ask(move |conn| dead_letters::show(conn, id)).await?;
+    let Whole {
+        letter,
+        contents,
+        payload,
+    } = console
+        .ask(move |conn| dead_letters::show(conn, id))
+        .await?;
     let (here, text) = (format!("/dead/{id}"), |text: Option<&str>| {
-        text.filter(|text| !text.is_empty()).map(|text| html! { code { (text) } })
+        text.filter(|text| !text.is_empty())
+            .map(|text| html! { code { (text) } })
     });
     let content = html! {
         .split {
@@ -167,12 +206,19 @@ pub async fn page(console: Shared, Path(id): Path<i64>) -> Result<Markup, Proble
                 ]))
             }
             section.card {
-                h2 { "Payload, " (number(contents.bytes.len() as i64)) " bytes" @if payload.is_none() { ", in base64" } }
+                h2 {
+                    "Payload, " (number(contents.bytes.len() as i64)) " bytes" @if payload.is_none() { ", in base64" }
+                }
                 (layout::json(&payload.unwrap_or(contents.payload_base64).into()))
             }
         }
     };
-    Ok(layout::page(&console, "/dead", &format!("Dead letter {id}"), content))
+    Ok(layout::page(
+        &console,
+        "/dead",
+        &format!("Dead letter {id}"),
+        content,
+    ))
 }
 
 pub async fn act(
@@ -183,7 +229,12 @@ pub async fn act(
 ) -> Result<Redirect, Problem> {
     let close = move |conn: &mut _| {
         dead_letters::check(conn, &[id])?;
-        dead_letters::close(conn, &[id], matches!(order.action, Verb::Replay), &Person::new(who, order.why))
+        dead_letters::close(
+            conn,
+            &[id],
+            matches!(order.action, Verb::Replay),
+            &Person::new(who, order.why),
+        )
     };
     console.ask(close).await.map(done)
 }
@@ -198,7 +249,12 @@ pub async fn act_on_many(
         let mut ids = dead_letters::choose(conn, &filter, Some(PER_CLICK))?;
         // The person has not seen those that died since the page was drawn.
         ids.retain(|id| *id <= order.up_to.unwrap_or(0));
-        dead_letters::close(conn, &ids, matches!(order.action, Verb::Replay), &Person::new(who, order.why))
+        dead_letters::close(
+            conn,
+            &ids,
+            matches!(order.action, Verb::Replay),
+            &Person::new(who, order.why),
+        )
     };
     console.ask(close).await.map(done)
 }

@@ -23,7 +23,12 @@ fn document(title: &str, body: Markup) -> Markup {
 }
 
 pub fn page(console: &Console, section: &str, title: &str, content: Markup) -> Markup {
-    let sections = [("/", "Overview"), ("/dead", "Dead letters"), ("/sagas", "Sagas"), ("/audit", "Audit")];
+    let sections = [
+        ("/", "Overview"),
+        ("/dead", "Dead letters"),
+        ("/sagas", "Sagas"),
+        ("/audit", "Audit"),
+    ];
     let body = html! {
         header {
             a.brand href="/" { span.mark {} "outbox" span.service { (console.service) } }
@@ -41,14 +46,26 @@ pub fn page(console: &Console, section: &str, title: &str, content: Markup) -> M
 pub fn problem(text: &str) -> Markup {
     document(
         "That did not work",
-        html! { main { section.card { h1 { "That did not work" } p.wrap { (text) } p { a href="/" { "To the overview" } } } } },
+        html! {
+            main {
+                section.card {
+                    h1 { "That did not work" }
+                    p.wrap { (text) }
+                    p { a href="/" { "To the overview" } }
+                }
+            }
+        },
     )
 }
 
 /// Thousands apart.
 pub fn number(value: i64) -> String {
     let digits = value.to_string();
-    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    let groups = digits
+        .as_bytes()
+        .rchunks(3)
+        .rev()
+        .map(String::from_utf8_lossy);
     Vec::from_iter(groups).join(",")
 }
 
@@ -66,22 +83,42 @@ pub fn table(header: &[&str], empty: &str, rows: impl ExactSizeIterator<Item = M
         @if rows.len() == 0 {
             p.empty { (empty) }
         } @else {
-            .scroll { table { thead { tr { @for title in header { th { (title) } } } } tbody { @for row in rows { tr { (row) } } } } }
+            .scroll {
+                table {
+                    thead { tr { @for title in header { th { (title) } } } }
+                    tbody { @for row in rows { tr { (row) } } }
+                }
+            }
         }
     }
 }
 
 pub fn facts<const N: usize>(facts: [(&str, Option<Markup>); N]) -> Markup {
-    html! { dl { @for (label, value) in facts { @if let Some(value) = value { dt { (label) } dd { (value) } } } } }
+    html! {
+        dl {
+            @for (label, value) in facts {
+                @if let Some(value) = value { dt { (label) } dd { (value) } }
+            }
+        }
+    }
 }
 
 pub fn json(value: &serde_json::Value) -> Markup {
-    let text = value.as_str().map_or_else(|| format!("{value:#}"), Into::into);
+    let text = value
+        .as_str()
+        .map_or_else(|| format!("{value:#}"), Into::into);
     html! { pre { (output::clipped(&text, 65_536)) } }
 }
 
 /// A button that unfolds to say what it will do, and to ask why. Nothing in read-only mode.
-pub fn action(console: &Console, path: &str, name: &str, label: &str, consequence: &str, fields: Markup) -> Markup {
+pub fn action(
+    console: &Console,
+    path: &str,
+    name: &str,
+    label: &str,
+    consequence: &str,
+    fields: Markup,
+) -> Markup {
     let is_final = ["discard", "cancel", "refused"].contains(&name);
     html! {
         @if !console.read_only {

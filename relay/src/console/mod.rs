@@ -33,7 +33,12 @@ const PAGE: i64 = 50;
 #[derive(clap::Args)]
 pub struct Args {
     /// Any address but a loopback one needs a password
-    #[arg(long, env = "OUTBOX_CONSOLE_LISTEN", default_value = "127.0.0.1:9188", value_name = "ADDRESS")]
+    #[arg(
+        long,
+        env = "OUTBOX_CONSOLE_LISTEN",
+        default_value = "127.0.0.1:9188",
+        value_name = "ADDRESS"
+    )]
     listen: String,
     /// Show everything, and change nothing
     #[arg(long, env = "OUTBOX_CONSOLE_READ_ONLY", value_parser = BoolishValueParser::new())]
@@ -45,7 +50,12 @@ pub struct Args {
     #[arg(long, env = "OUTBOX_CONSOLE_PASSWORD_FILE", value_name = "PATH")]
     password_file: Option<PathBuf>,
     /// Host names that the console is reached by, with commas between them
-    #[arg(long, env = "OUTBOX_CONSOLE_HOSTS", value_delimiter = ',', value_name = "NAMES")]
+    #[arg(
+        long,
+        env = "OUTBOX_CONSOLE_HOSTS",
+        value_delimiter = ',',
+        value_name = "NAMES"
+    )]
     hosts: Vec<String>,
 }
 
@@ -67,18 +77,36 @@ pub async fn run(
     args: &Args,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
-    let password = secret("OUTBOX_CONSOLE_PASSWORD", &args.password, &args.password_file)?;
-    let listener = TcpListener::bind(&args.listen)
-        .await
-        .with_context(|| format!("cannot listen on {:?}: write it as host:port, with a free port", args.listen))?;
+    let password = secret(
+        "OUTBOX_CONSOLE_PASSWORD",
+        &args.password,
+        &args.password_file,
+    )?;
+    let listener = TcpListener::bind(&args.listen).await.with_context(|| {
+        format!(
+            "cannot listen on {:?}: write it as host:port, with a free port",
+            args.listen
+        )
+    })?;
     let listening = listener.local_addr()?;
     ensure!(
         listening.ip().is_loopback() || password.is_some(),
-        "the console shows payloads and moves sagas, so {listening} needs a password: set OUTBOX_CONSOLE_PASSWORD, or listen on 127.0.0.1"
+        "the console shows payloads and moves sagas, so {listening} needs a password: \
+         set OUTBOX_CONSOLE_PASSWORD, or listen on 127.0.0.1"
     );
-    let hosts = args.hosts.iter().map(|host| host.trim().to_lowercase()).collect();
-    let console =
-        Arc::new(Console { address, turns: Semaphore::new(4), read_only: args.read_only, password, hosts, service });
+    let hosts = args
+        .hosts
+        .iter()
+        .map(|host| host.trim().to_lowercase())
+        .collect();
+    let console = Arc::new(Console {
+        address,
+        turns: Semaphore::new(4),
+        read_only: args.read_only,
+        password,
+        hosts,
+        service,
+    });
     let routes = Router::new()
         .route("/", get(overview::page))
         .route("/search", get(overview::search))
@@ -88,11 +116,19 @@ pub async fn run(
         .route("/sagas", get(sagas::list))
         .route("/sagas/retry", post(sagas::retry_many))
         .route("/sagas/{id}", get(sagas::page).post(sagas::act))
-        .route("/style.css", get(([(CONTENT_TYPE, "text/css")], include_str!("style.css"))))
-        .layer(middleware::from_fn_with_state(console.clone(), guard::guard))
+        .route(
+            "/style.css",
+            get(([(CONTENT_TYPE, "text/css")], include_str!("style.css"))),
+        )
+        .layer(middleware::from_fn_with_state(
+            console.clone(),
+            guard::guard,
+        ))
         .with_state(console);
     tracing::info!("the console is at http://{listening}");
-    Ok(axum::serve(listener, routes).with_graceful_shutdown(shutdown).await?)
+    Ok(axum::serve(listener, routes)
+        .with_graceful_shutdown(shutdown)
+        .await?)
 }
 
 impl Console {
@@ -106,7 +142,10 @@ impl Console {
         // A newer release may have migrated the schema since the console started.
         let body = |conn: &mut PgConnection| schema::too_new(conn)?.map_or_else(|| body(conn), Err);
         database.call_as_it_is(body).await.map_err(|error| {
-            let status = if matches!(error.downcast_ref(), Some(Error::Invalid(_) | Error::NotAllowed { .. })) {
+            let status = if matches!(
+                error.downcast_ref(),
+                Some(Error::Invalid(_) | Error::NotAllowed { .. })
+            ) {
                 StatusCode::UNPROCESSABLE_ENTITY
             } else {
                 StatusCode::SERVICE_UNAVAILABLE
@@ -127,7 +166,12 @@ impl IntoResponse for Problem {
 /// A link with a query, leaving out what is empty.
 fn link(path: &str, query: &[(&str, &str)]) -> String {
     let pairs = query.iter().filter(|(_, value)| !value.is_empty());
-    format!("{path}?{}", url::form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+    format!(
+        "{path}?{}",
+        url::form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(pairs)
+            .finish()
+    )
 }
 
 /// Back to the overview, which says how many things were done.

@@ -23,7 +23,12 @@ use crate::{
 };
 
 const SLICES: i32 = 60;
-const SPANS: [(&str, f64); 4] = [("10 min", 600.0), ("1 hour", 3600.0), ("1 day", 86_400.0), ("7 days", 604_800.0)];
+const SPANS: [(&str, f64); 4] = [
+    ("10 min", 600.0),
+    ("1 hour", 3600.0),
+    ("1 day", 86_400.0),
+    ("7 days", 604_800.0),
+];
 
 #[derive(Deserialize)]
 pub struct View {
@@ -32,7 +37,10 @@ pub struct View {
 }
 
 pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, Problem> {
-    let (span, seconds) = SPANS.into_iter().find(|(name, _)| view.span.as_deref() == Some(name)).unwrap_or(SPANS[1]);
+    let (span, seconds) = SPANS
+        .into_iter()
+        .find(|(name, _)| view.span.as_deref() == Some(name))
+        .unwrap_or(SPANS[1]);
     let ((status, troubles, retrying, stuck), (groups, activity)) = tokio::try_join!(
         console.ask(|conn| Ok((
             status::status(conn)?,
@@ -45,13 +53,20 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, P
             status::activity(conn, seconds / f64::from(SLICES), SLICES)?
         ))),
     )?;
-    let groups = Vec::from_iter(groups.into_iter().filter(|group| group.reason != "saga_stuck"));
+    let groups = Vec::from_iter(
+        groups
+            .into_iter()
+            .filter(|group| group.reason != "saga_stuck"),
+    );
     let content = html! {
         @if let Some(done) = view.done { p.notice role="status" { "Done for " (number(done)) "." } }
         section.verdict.bad[!troubles.is_empty()] {
             h1 { @if troubles.is_empty() { "All is well" } @else { "This needs a person" } }
             @for (reason, name) in &troubles {
-                p { (advice::about(reason).0) @if !name.is_empty() { ": " (name) } ". " span.quiet { "Next: " (advice::about(reason).1) } }
+                p {
+                    (advice::about(reason).0) @if !name.is_empty() { ": " (name) }
+                    ". " span.quiet { "Next: " (advice::about(reason).1) }
+                }
             }
             @if let Some(error) = &status.broker_error { p.quiet.wrap { (error) } }
         }
@@ -61,15 +76,32 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, P
         @if !retrying.is_empty() {
             section.card {
                 h2 { "Being retried" }
-                (table(&["Count", "Name", "Error"], "", retrying.iter().map(|r| html! { td.count { (number(r.count)) } td { (r.name) } td.error { (clipped(&r.error, 200)) } })))
+                (table(&["Count", "Name", "Error"], "", retrying.iter().map(|r| html! {
+                    td.count { (number(r.count)) }
+                    td { (r.name) }
+                    td.error { (clipped(&r.error, 200)) }
+                })))
             }
         }
         section.card {
-            .split { h2 { "Activity" } nav.spans { @for (name, _) in SPANS { a.here[name == span] href=(link("/", &[("span", name)])) { (name) } } } }
+            .split {
+                h2 { "Activity" }
+                nav.spans {
+                    @for (name, _) in SPANS {
+                        a.here[name == span] href=(link("/", &[("span", name)])) { (name) }
+                    }
+                }
+            }
             .charts {
                 (chart("Messages received", "received", span, &activity, |slice| slice.received))
                 (chart("Sagas started", "started", span, &activity, |slice| slice.sagas_started))
-                (chart("Dead letters still here", "died", span, &activity, |slice| slice.dead_letters))
+                (chart(
+                    "Dead letters still here",
+                    "died",
+                    span,
+                    &activity,
+                    |slice| slice.dead_letters,
+                ))
             }
         }
     };
@@ -77,12 +109,36 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, P
 }
 
 fn tiles(status: &Status) -> Markup {
-    let oldest = |seconds: f64| if seconds >= 1.0 { format!("oldest {}", age(seconds)) } else { "none overdue".into() };
+    let oldest = |seconds: f64| {
+        if seconds >= 1.0 {
+            format!("oldest {}", age(seconds))
+        } else {
+            "none overdue".into()
+        }
+    };
     let dead = (status.dead - status.sagas_stuck).max(0);
     let tiles = [
-        ("To publish", status.pending, oldest(status.oldest_pending_seconds), None, false),
-        ("To handle", status.inbox, oldest(status.oldest_inbox_seconds), None, false),
-        ("Dead letters", dead, format!("{} keys blocked", number(status.blocked_keys)), Some("/dead"), dead > 0),
+        (
+            "To publish",
+            status.pending,
+            oldest(status.oldest_pending_seconds),
+            None,
+            false,
+        ),
+        (
+            "To handle",
+            status.inbox,
+            oldest(status.oldest_inbox_seconds),
+            None,
+            false,
+        ),
+        (
+            "Dead letters",
+            dead,
+            format!("{} keys blocked", number(status.blocked_keys)),
+            Some("/dead"),
+            dead > 0,
+        ),
         (
             "Sagas running",
             status.sagas_running,
@@ -101,7 +157,11 @@ fn tiles(status: &Status) -> Markup {
     html! {
         .tiles {
             @for (label, count, note, path, bad) in tiles {
-                a.tile.bad[bad] href=[path] { span { (label) } strong { @if count >= COUNT_LIMIT { "≈" } (number(count)) } small { (note) } }
+                a.tile.bad[bad] href=[path] {
+                    span { (label) }
+                    strong { @if count >= COUNT_LIMIT { "≈" } (number(count)) }
+                    small { (note) }
+                }
             }
         }
     }
@@ -112,7 +172,12 @@ fn stuck_groups(groups: &[StuckGroup]) -> Markup {
         let step = group.step.as_deref().unwrap_or_default();
         html! {
             td.count { (number(group.count)) }
-            td { a href=(link("/sagas", &[("state", "stuck"), ("name", &group.name), ("step", step)])) { (group.name) } }
+            td {
+                a href=(link(
+                    "/sagas",
+                    &[("state", "stuck"), ("name", &group.name), ("step", step)],
+                )) { (group.name) }
+            }
             td { (step) }
             td { (when(group.since)) }
         }
@@ -120,15 +185,28 @@ fn stuck_groups(groups: &[StuckGroup]) -> Markup {
     table(&["Count", "Saga", "Stuck at", "Since"], "", rows)
 }
 
-fn chart(title: &str, class: &str, span: &str, slices: &[Slice], value: fn(&Slice) -> i64) -> Markup {
-    let (total, most) = (slices.iter().map(value).sum::<i64>(), slices.iter().map(value).max().unwrap_or(0).max(1));
+fn chart(
+    title: &str,
+    class: &str,
+    span: &str,
+    slices: &[Slice],
+    value: fn(&Slice) -> i64,
+) -> Markup {
+    let (total, most) = (
+        slices.iter().map(value).sum::<i64>(),
+        slices.iter().map(value).max().unwrap_or(0).max(1),
+    );
     html! {
         figure.(class) {
             figcaption { (title) strong { (number(total)) @if total >= COUNT_LIMIT { "+" } } }
-            svg viewBox={ "0 0 " (slices.len() * 5) " 60" } preserveAspectRatio="none" role="img" aria-label=(title) {
+            svg viewBox={
+                "0 0 " (slices.len() * 5) " 60"
+            } preserveAspectRatio="none" role="img" aria-label=(title) {
                 @for (index, count) in slices.iter().map(value).enumerate() {
                     @let height = if count == 0 { 1 } else { 3 + 57 * count / most };
-                    rect.zero[count == 0] x=(index * 5) y=(60 - height) width="4" height=(height) { title { (number(count)) } }
+                    rect.zero[count == 0] x=(index * 5) y=(60 - height) width="4" height=(height) {
+                        title { (number(count)) }
+                    }
                 }
             }
             .split.quiet { small { (span) " ago" } small { "now" } }
@@ -141,7 +219,10 @@ pub struct Search {
     q: String,
 }
 
-pub async fn search(console: Shared, Query(Search { q }): Query<Search>) -> Result<Response, Problem> {
+pub async fn search(
+    console: Shared,
+    Query(Search { q }): Query<Search>,
+) -> Result<Response, Problem> {
     let text = q.trim().replace('\0', "");
     if text.is_empty() {
         return Ok(Redirect::to("/").into_response());
@@ -149,12 +230,33 @@ pub async fn search(console: Shared, Query(Search { q }): Query<Search>) -> Resu
     let wanted = text.clone();
     let (by_id, found, letters) = console
         .ask(move |conn| {
-            let mut found = sagas::list(conn, &Filter { key: Some(wanted.clone()), ..Filter::default() }, PAGE)?;
+            let mut found = sagas::list(
+                conn,
+                &Filter {
+                    key: Some(wanted.clone()),
+                    ..Filter::default()
+                },
+                PAGE,
+            )?;
             if found.is_empty() && sagas::has_plan(conn, &wanted)? {
-                found = sagas::list(conn, &Filter { name: Some(wanted.clone()), ..Filter::default() }, PAGE)?;
+                found = sagas::list(
+                    conn,
+                    &Filter {
+                        name: Some(wanted.clone()),
+                        ..Filter::default()
+                    },
+                    PAGE,
+                )?;
             }
-            let letters =
-                dead_letters::list(conn, &Filter { search: Some(wanted.clone()), ..Filter::default() }, 0, PAGE)?;
+            let letters = dead_letters::list(
+                conn,
+                &Filter {
+                    search: Some(wanted.clone()),
+                    ..Filter::default()
+                },
+                0,
+                PAGE,
+            )?;
             Ok((sagas::find(conn, &wanted).ok(), found, letters))
         })
         .await?;
@@ -176,10 +278,19 @@ pub async fn audit(console: Shared) -> Result<Markup, Problem> {
             td { (when(entry.at)) }
             td { (entry.who) }
             td { code { (entry.action) } }
-            td.wrap { @if entry.count > 1 { (number(entry.count)) " of them" } @else { (entry.targets.join(" ")) } }
+            td.wrap {
+                @if entry.count > 1 {
+                    (number(entry.count)) " of them"
+                } @else { (entry.targets.join(" ")) }
+            }
             td.wrap { (entry.why.as_deref().unwrap_or_default()) }
         }
     });
-    let content = html! { h1 { "What people have done" } section.card { (table(&["When", "Who", "What", "To", "Why"], "Nobody has had to act yet.", rows)) } };
+    let content = html! {
+        h1 { "What people have done" }
+        section.card {
+            (table(&["When", "Who", "What", "To", "Why"], "Nobody has had to act yet.", rows))
+        }
+    };
     Ok(layout::page(&console, "/audit", "Audit", content))
 }

@@ -28,8 +28,8 @@ use crate::{
     database::sql,
 };
 
-const RETRY: &str =
-    "The stuck step is sent again, with a fresh budget of retries. A step that has taken effect never runs twice.";
+const RETRY: &str = "The stuck step is sent again, with a fresh budget of retries. \
+     A step that has taken effect never runs twice.";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -62,40 +62,81 @@ pub fn rows(sagas: &[Summary]) -> Markup {
             td { (when(saga.updated_at)) }
         }
     });
-    table(&["Saga", "State", "Step", "Started", "Last moved"], "No sagas were found.", rows)
+    table(
+        &["Saga", "State", "Step", "Started", "Last moved"],
+        "No sagas were found.",
+        rows,
+    )
 }
 
 pub async fn list(console: Shared, Query(filter): Query<Filter>) -> Result<Markup, Problem> {
     let wanted = filter.clone();
     let list = move |conn: &mut _| {
-        Ok((sql::one::<DateTime<Utc>>(conn, "SELECT now()", &[])?, sagas::list(conn, &wanted, PAGE)?))
+        Ok((
+            sql::one::<DateTime<Utc>>(conn, "SELECT now()", &[])?,
+            sagas::list(conn, &wanted, PAGE)?,
+        ))
     };
     let (listed_at, found) = console.ask(list).await?;
     let listed_at = html! { input type="hidden" name="listed_at" value=(listed_at.to_rfc3339()); };
-    let [name, step, key] = [&filter.name, &filter.step, &filter.key].map(|value| value.as_deref().unwrap_or_default());
-    let with_state = |path, state| link(path, &[("state", state), ("name", name), ("step", step), ("key", key)]);
+    let [name, step, key] =
+        [&filter.name, &filter.step, &filter.key].map(|value| value.as_deref().unwrap_or_default());
+    let with_state = |path, state| {
+        link(
+            path,
+            &[
+                ("state", state),
+                ("name", name),
+                ("step", step),
+                ("key", key),
+            ],
+        )
+    };
     let content = html! {
         .split {
-            h1.wrap { "Sagas" @if !name.is_empty() { ": " (name) } @if !step.is_empty() { " at " (step) } }
+            h1.wrap {
+                "Sagas" @if !name.is_empty() { ": " (name) }
+                @if !step.is_empty() { " at " (step) }
+            }
             .actions {
-                @if found.iter().any(|saga| saga.state == "stuck") { (action(&console, &with_state("/sagas/retry", ""), "retry", "Retry all that are stuck", RETRY, listed_at)) }
+                @if found.iter().any(|saga| saga.state == "stuck") {
+                    (action(
+                        &console,
+                        &with_state("/sagas/retry", ""),
+                        "retry",
+                        "Retry all that are stuck",
+                        RETRY,
+                        listed_at,
+                    ))
+                }
             }
         }
         section.card {
             nav.spans {
                 a.here[filter.state.is_none()] href=(with_state("/sagas", "")) { "all" }
-                @for state in STATES { a.here[filter.state.as_deref() == Some(state)] href=(with_state("/sagas", state)) { (state) } }
+                @for state in STATES {
+                    a.here[filter.state.as_deref() == Some(state)] href=(with_state("/sagas", state)) { (state) }
+                }
             }
             (rows(&found))
-            @if found.len() as i64 == PAGE { p.quiet { "These are the first " (PAGE) ". Search for a key to find another." } }
+            @if found.len() as i64 == PAGE {
+                p.quiet { "These are the first " (PAGE) ". Search for a key to find another." }
+            }
         }
     };
     Ok(layout::page(&console, "/sagas", "Sagas", content))
 }
 
 pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Problem> {
-    let Whole { summary, data, problem, steps, history } =
-        console.ask(move |conn| sagas::show(conn, &id.replace('\0', ""))).await?;
+    let Whole {
+        summary,
+        data,
+        problem,
+        steps,
+        history,
+    } = console
+        .ask(move |conn| sagas::show(conn, &id.replace('\0', "")))
+        .await?;
     let lines = history.iter().map(|line| {
         html! {
             td.count { "+" (span(summary.created_at, line.at)) }
@@ -105,14 +146,26 @@ pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Pro
         }
     });
     let content = html! {
-        .split { h1.wrap { (summary.name) " " span.quiet { (summary.key) } " " (badge(&summary.state)) } .actions { (actions(&console, &summary, &steps)) } }
-        p.quiet { "Version " (summary.version) ", started " (when(summary.created_at)) ". " code { (summary.id) } }
+        .split {
+            h1.wrap { (summary.name) " " span.quiet { (summary.key) } " " (badge(&summary.state)) }
+            .actions { (actions(&console, &summary, &steps)) }
+        }
+        p.quiet {
+            "Version " (summary.version) ", started " (when(summary.created_at)) ". " code { (summary.id) }
+        }
         @if let Some(problem) = problem { section.verdict.bad { p.wrap { (problem) } } }
         section.card {
-            ol.flow { @for stage in steps.chunk_by(|a, b| a.stage == b.stage) { li { @for step in stage { (draw(step)) } } } }
+            ol.flow {
+                @for stage in steps.chunk_by(|a, b| a.stage == b.stage) {
+                    li { @for step in stage { (draw(step)) } }
+                }
+            }
         }
         .columns {
-            section.card { h2 { "Timeline" } (table(&["Time", "Step", "Event", "Detail"], "", lines)) }
+            section.card {
+                h2 { "Timeline" }
+                (table(&["Time", "Step", "Event", "Detail"], "", lines))
+            }
             section.card { h2 { "Data" } (layout::json(&data.unwrap_or_default())) }
         }
     };
@@ -123,18 +176,42 @@ pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Pro
 fn actions(console: &Console, saga: &Summary, steps: &[StepView]) -> Markup {
     let here = format!("/sagas/{}", saga.id);
     let seen = html! { input type="hidden" name="seen" value=(saga.last_move); };
-    let force =
-        html! { (seen) label.check { input type="checkbox" name="force"; "Even if its command may still start" } };
-    let reply =
-        html! { label { "Its reply, as JSON, if the saga reads one" textarea name="reply" rows="2" {} } (force) };
+    let force = html! {
+        (seen) label.check {
+            input type="checkbox" name="force";
+            "Even if its command may still start"
+        }
+    };
+    let reply = html! {
+        label { "Its reply, as JSON, if the saga reads one" textarea name="reply" rows="2" {} }
+        (force)
+    };
     let turned_back = saga.state == "compensating"
-        || steps.iter().any(|view| view.undo.as_ref().is_some_and(|undo| undo.state != "ahead"));
-    let past_pivot = steps.iter().any(|view| view.is_pivot && !["ahead", "refused"].contains(&view.step.state));
+        || steps
+            .iter()
+            .any(|view| view.undo.as_ref().is_some_and(|undo| undo.state != "ahead"));
+    let past_pivot = steps
+        .iter()
+        .any(|view| view.is_pivot && !["ahead", "refused"].contains(&view.step.state));
     html! {
         @if saga.state == "stuck" {
             (action(console, &here, "retry", "Retry", RETRY, seen.clone()))
-            (action(console, &here, "ok", "Resolve as done", "You state that the step took effect. The saga goes on from there.", reply))
-            (action(console, &here, "refused", "Resolve as refused", "You state that the step had no effect, and will have none.", force))
+            (action(
+                console,
+                &here,
+                "ok",
+                "Resolve as done",
+                "You state that the step took effect. The saga goes on from there.",
+                reply,
+            ))
+            (action(
+                console,
+                &here,
+                "refused",
+                "Resolve as refused",
+                "You state that the step had no effect, and will have none.",
+                force,
+            ))
         }
         @if ["running", "stuck"].contains(&saga.state.as_str()) && !past_pivot && !turned_back {
             (action(console, &here, "cancel", "Cancel", "Every step so far is undone.", seen))
@@ -147,18 +224,29 @@ fn draw(view: &StepView) -> Markup {
         html! {
             small {
                 (leg.state)
-                @if let Some(began) = leg.began { " · " (span(began, leg.ended.unwrap_or_else(Utc::now))) }
+                @if let Some(began) = leg.began {
+                    " · " (span(began, leg.ended.unwrap_or_else(Utc::now)))
+                }
                 @if leg.sends > 1 { " · " (leg.sends) " sends" }
             }
         }
     };
     html! {
         .step.(view.step.state) {
-            strong { (view.name) @if view.is_pivot { " " span.badge title="The point of no return" { "pivot" } } }
+            strong {
+                (view.name) @if view.is_pivot {
+                    " " span.badge title="The point of no return" { "pivot" }
+                }
+            }
             code { (view.action) }
             (facts(&view.step))
         }
-        @if let Some(undo) = &view.undo { .step.undo.(undo.state) { strong { "↩ undo" } @if undo.state != "ahead" { (facts(undo)) } } }
+        @if let Some(undo) = &view.undo {
+            .step.undo.(undo.state) {
+                strong { "↩ undo" }
+                @if undo.state != "ahead" { (facts(undo)) }
+            }
+        }
     }
 }
 
@@ -179,16 +267,31 @@ pub async fn act(
     Path(id): Path<String>,
     Form(order): Form<Order>,
 ) -> Result<Redirect, Problem> {
-    let reply =
-        order.reply.as_deref().map(str::trim).filter(|reply| !reply.is_empty()).map(serde_json::from_str).transpose();
-    let reply =
-        reply.map_err(|error| Problem(StatusCode::UNPROCESSABLE_ENTITY, format!("The reply is not JSON: {error}")))?;
+    let reply = order
+        .reply
+        .as_deref()
+        .map(str::trim)
+        .filter(|reply| !reply.is_empty())
+        .map(serde_json::from_str)
+        .transpose();
+    let reply = reply.map_err(|error| {
+        Problem(
+            StatusCode::UNPROCESSABLE_ENTITY,
+            format!("The reply is not JSON: {error}"),
+        )
+    })?;
     let force = order.force.is_some();
     let action = match order.action {
         Verb::Retry => Operation::Retry,
         Verb::Cancel => Operation::Cancel,
-        Verb::Ok => Operation::Resolve { resolution: Resolution::Ok(reply), force },
-        Verb::Refused => Operation::Resolve { resolution: Resolution::Refused, force },
+        Verb::Ok => Operation::Resolve {
+            resolution: Resolution::Ok(reply),
+            force,
+        },
+        Verb::Refused => Operation::Resolve {
+            resolution: Resolution::Refused,
+            force,
+        },
     };
     let act = move |conn: &mut _| {
         let saga = sagas::as_seen(conn, &id.replace('\0', ""), order.seen.or(Some(NO_MOVE)))?;
@@ -204,10 +307,22 @@ pub async fn retry_many(
     Form(order): Form<Order>,
 ) -> Result<Redirect, Problem> {
     let retry = move |conn: &mut _| {
-        let mut stuck = sagas::list(conn, &Filter { state: Some("stuck".into()), ..filter }, PER_CLICK / 5)?;
+        let mut stuck = sagas::list(
+            conn,
+            &Filter {
+                state: Some("stuck".into()),
+                ..filter
+            },
+            PER_CLICK / 5,
+        )?;
         // The person has not seen the moves that came after the page was drawn.
         stuck.retain(|saga| Some(saga.updated_at) <= order.listed_at);
-        sagas::act_on_each(conn, &stuck, &Operation::Retry, &Person::new(who, order.why))
+        sagas::act_on_each(
+            conn,
+            &stuck,
+            &Operation::Retry,
+            &Person::new(who, order.why),
+        )
     };
     console.ask(retry).await.map(done)
 }

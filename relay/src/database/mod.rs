@@ -44,7 +44,11 @@ impl Database {
     }
 
     pub fn with_deadline(address: &Address, deadline: Duration) -> Self {
-        Self { address: address.clone(), deadline, session: Mutex::default() }
+        Self {
+            address: address.clone(),
+            deadline,
+            session: Mutex::default(),
+        }
     }
 
     /// Runs statements that need not commit together, at READ COMMITTED.
@@ -52,7 +56,8 @@ impl Database {
         &self,
         body: impl FnOnce(&mut PgConnection) -> Result<T, outbox_core::Error> + Send + 'static,
     ) -> Result<T> {
-        self.on_thread(|conn, isolation| sql::at_read_committed(conn, isolation, body)).await
+        self.on_thread(|conn, isolation| sql::at_read_committed(conn, isolation, body))
+            .await
     }
 
     /// For work that only reads, or begins its own transactions.
@@ -67,7 +72,9 @@ impl Database {
     /// connection are left behind.
     async fn on_thread<T: Send + 'static>(
         &self,
-        body: impl FnOnce(&mut PgConnection, ReadCommitted) -> Result<T, outbox_core::Error> + Send + 'static,
+        body: impl FnOnce(&mut PgConnection, ReadCommitted) -> Result<T, outbox_core::Error>
+        + Send
+        + 'static,
     ) -> Result<T> {
         let mut session = self.session.lock().await;
         crate::health::beat();
@@ -77,14 +84,21 @@ impl Database {
                 let address = self.address.clone();
                 let connect = task::spawn_blocking(move || {
                     let mut conn = address.connect()?;
-                    let isolation = sql::on(&mut conn, async |conn| ReadCommitted::new(conn).await)?;
+                    let isolation =
+                        sql::on(&mut conn, async |conn| ReadCommitted::new(conn).await)?;
                     anyhow::Ok((conn, isolation))
                 });
-                time::timeout(DEADLINE, connect).await.map_err(|_| anyhow::anyhow!(Abandoned.to_string()))???
+                time::timeout(DEADLINE, connect)
+                    .await
+                    .map_err(|_| anyhow::anyhow!(Abandoned.to_string()))???
             }
         };
-        let work = task::spawn_blocking(move || body(&mut conn, isolation).map(|value| (value, (conn, isolation))));
-        let (value, open) = time::timeout(self.deadline, work).await.map_err(|_| Abandoned)???;
+        let work = task::spawn_blocking(move || {
+            body(&mut conn, isolation).map(|value| (value, (conn, isolation)))
+        });
+        let (value, open) = time::timeout(self.deadline, work)
+            .await
+            .map_err(|_| Abandoned)???;
         *session = Some(open);
         Ok(value)
     }

@@ -13,17 +13,27 @@ pub fn on<T>(conn: &mut PgConnection, work: impl AsyncFnOnce(&mut dyn Driver) ->
     futures_lite::future::block_on(work(&mut *Diesel::driver(conn)))
 }
 
-pub fn all<T: FromRow>(conn: &mut PgConnection, sql: &'static str, params: Params) -> Result<Vec<T>, Error> {
+pub fn all<T: FromRow>(
+    conn: &mut PgConnection,
+    sql: &'static str,
+    params: Params,
+) -> Result<Vec<T>, Error> {
     on(conn, async |conn| database::all(conn, sql, params).await)
 }
 
-pub fn one<T: FromRow>(conn: &mut PgConnection, sql: &'static str, params: Params) -> Result<T, Error> {
+pub fn one<T: FromRow>(
+    conn: &mut PgConnection,
+    sql: &'static str,
+    params: Params,
+) -> Result<T, Error> {
     on(conn, async |conn| database::one(conn, sql, params).await)
 }
 
 /// Returns how many rows it touched.
 pub fn run(conn: &mut PgConnection, sql: &'static str, params: Params) -> Result<u64, Error> {
-    on(conn, async |conn| database::execute(conn, sql, params).await)
+    on(conn, async |conn| {
+        database::execute(conn, sql, params).await
+    })
 }
 
 /// Runs statements that need not commit together, at READ COMMITTED.

@@ -10,10 +10,19 @@ use crate::{
     transport::amqp::{Broker, COMMANDS, DEAD, DLX, EVENTS, Publisher, Topology},
 };
 
-const SET_UP: &str = "start the relay, which declares what is missing; or have `outbox-relay topology print` applied by an administrator";
+const SET_UP: &str = "start the relay, which declares what is missing; \
+     or have `outbox-relay topology print` applied by an administrator";
 
-pub async fn check(connections: &Connections, args: &Args, known: Option<Known>, findings: &mut Findings) {
-    let service = known.as_ref().map(|known| known.service.as_str()).or(connections.service());
+pub async fn check(
+    connections: &Connections,
+    args: &Args,
+    known: Option<Known>,
+    findings: &mut Findings,
+) {
+    let service = known
+        .as_ref()
+        .map(|known| known.service.as_str())
+        .or(connections.service());
     let (broker, publisher) = match connect(connections, args, service.unwrap_or("doctor")).await {
         Ok(connected) => connected,
         Err(error) => {
@@ -30,7 +39,12 @@ pub async fn check(connections: &Connections, args: &Args, known: Option<Known>,
         check_topology(&broker.topology, &publisher, findings).await;
     }
     if publisher.is_blocked() {
-        findings.add(Level::Problem, "alarms", "the broker blocks publishers", "free its memory or its disk");
+        findings.add(
+            Level::Problem,
+            "alarms",
+            "the broker blocks publishers",
+            "free its memory or its disk",
+        );
     }
     match args.management_url.as_deref() {
         Some(url) => policies::check(url, &broker, known.as_ref(), findings),
@@ -46,7 +60,11 @@ pub async fn check(connections: &Connections, args: &Args, known: Option<Known>,
     }
 }
 
-async fn connect(connections: &Connections, args: &Args, service: &str) -> Result<(Rc<Broker>, Publisher)> {
+async fn connect(
+    connections: &Connections,
+    args: &Args,
+    service: &str,
+) -> Result<(Rc<Broker>, Publisher)> {
     let mut topology = Topology::new(service, &args.layout)?;
     topology.declares = false;
     let broker = Rc::new(Broker::new(connections.broker()?, topology));
@@ -58,24 +76,41 @@ async fn connect(connections: &Connections, args: &Args, service: &str) -> Resul
 async fn check_topology(topology: &Topology, publisher: &Publisher, findings: &mut Findings) {
     let mut note = |what: String, tried: Result<()>| {
         if let Err(error) = tried {
-            findings.add(Level::Problem, "topology", format!("cannot {what}: {error}"), SET_UP);
+            findings.add(
+                Level::Problem,
+                "topology",
+                format!("cannot {what}: {error}"),
+                SET_UP,
+            );
         }
     };
     for exchange in [EVENTS, COMMANDS, DLX, ""] {
         if !publisher.is_blocked() {
-            note(format!("publish to the exchange {exchange:?}"), publisher.try_exchange(exchange).await);
+            note(
+                format!("publish to the exchange {exchange:?}"),
+                publisher.try_exchange(exchange).await,
+            );
         }
     }
     // RabbitMQ may want a permission even to look, and the relay needs none on this queue.
     let dead = publisher.look_at_queue(DEAD).await.map(drop);
     note(
         format!("find the queue {DEAD}"),
-        dead.or_else(|error| if error.to_string().contains("NOT_FOUND") { Err(error) } else { Ok(()) }),
+        dead.or_else(|error| {
+            if error.to_string().contains("NOT_FOUND") {
+                Err(error)
+            } else {
+                Ok(())
+            }
+        }),
     );
     let consumable = match publisher.look_at_queue(&topology.queue).await {
         Ok(queue) if queue.consumers > 0 => Ok(()),
         _ => publisher.try_consuming(&topology.queue).await,
     };
     note(format!("consume the queue {}", topology.queue), consumable);
-    findings.otherwise("topology", "the exchanges and queues are there, and this user may use them");
+    findings.otherwise(
+        "topology",
+        "the exchanges and queues are there, and this user may use them",
+    );
 }

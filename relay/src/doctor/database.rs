@@ -29,25 +29,31 @@ const CHECKS: [Check; 11] = [
     Check {
         name: "version",
         level: Level::Problem,
-        query: "SELECT 'PostgreSQL is older than 15' WHERE current_setting('server_version_num')::integer < 150000",
+        query: "SELECT 'PostgreSQL is older than 15' WHERE
+             current_setting('server_version_num')::integer < 150000",
         remedy: "upgrade PostgreSQL",
         all_well: "PostgreSQL is 15 or later",
     },
     Check {
         name: "grants",
         level: Level::Problem,
-        query: "SELECT format('the role %s lacks %s on %s', current_user, string_agg(DISTINCT needed, ', '), string_agg(DISTINCT relname, ', '))
-            FROM pg_class, unnest(CASE relkind WHEN 'r' THEN '{SELECT,INSERT,UPDATE,DELETE}' ELSE '{USAGE}'::text[] END) needed
+        query: "SELECT format('the role %s lacks %s on %s', current_user,
+             string_agg(DISTINCT needed, ', '), string_agg(DISTINCT relname, ', '))
+            FROM pg_class, unnest(CASE relkind WHEN 'r' THEN '{SELECT,INSERT,UPDATE,DELETE}'
+                ELSE '{USAGE}'::text[] END) needed
             WHERE relnamespace = 'outbox'::regnamespace AND NOT CASE relkind
-                WHEN 'r' THEN has_table_privilege(oid, needed) WHEN 'S' THEN has_sequence_privilege(oid, needed) ELSE true END
+                WHEN 'r' THEN has_table_privilege(oid, needed) WHEN 'S'
+                    THEN has_sequence_privilege(oid, needed) ELSE true END
             HAVING count(*) > 0",
-        remedy: "as the schema's owner, GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES and USAGE ON ALL SEQUENCES IN SCHEMA outbox",
+        remedy: "as the schema's owner, GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES and \
+             USAGE ON ALL SEQUENCES IN SCHEMA outbox",
         all_well: "this role may use every table and sequence",
     },
     Check {
         name: "order",
         level: Level::Problem,
-        query: "SELECT format('the sequence %s caches %s values, which breaks ordering', sequencename, cache_size)
+        query: "SELECT format('the sequence %s caches %s values, which breaks ordering',
+             sequencename, cache_size)
             FROM pg_sequences WHERE schemaname = 'outbox' AND cache_size > 1",
         remedy: "ALTER SEQUENCE it to CACHE 1",
         all_well: "the sequences issue positions in order",
@@ -55,7 +61,8 @@ const CHECKS: [Check; 11] = [
     Check {
         name: "durability",
         level: Level::Warning,
-        query: "SELECT name || ' is off, so a crash can lose commits whose messages have been sent' FROM pg_settings
+        query: "SELECT name || ' is off, so a crash can lose commits whose messages have been sent'
+             FROM pg_settings
             WHERE name IN ('fsync', 'synchronous_commit', 'full_page_writes') AND setting = 'off'",
         remedy: "turn it on",
         all_well: "commits wait for the disk",
@@ -64,21 +71,29 @@ const CHECKS: [Check; 11] = [
         name: "pooler",
         level: Level::Warning,
         // A pooler sets the name afterwards, where a direct client gives it at the start.
-        query: "SELECT 'this connection goes through a pooler; the relay is fine with that' FROM pg_settings
+        query: "SELECT 'this connection goes through a pooler; the relay is fine with that'
+             FROM pg_settings
             WHERE name = 'application_name' AND source <> 'client'",
-        remedy: "for the service, use PgBouncer 1.21 or later with max_prepared_statements, or disable diesel's statement cache",
+        remedy: "for the service, use PgBouncer 1.21 or later with max_prepared_statements, or \
+             disable diesel's statement cache",
         all_well: "the connection is direct",
     },
     Check {
         name: "snapshots",
         level: Level::Warning,
-        query: "SELECT format('the session %s (%s) has stopped vacuum for %s', pid, coalesce(nullif(application_name, ''), backend_type),
+        query: "SELECT format('the session %s (%s) has stopped vacuum for %s', pid,
+             coalesce(nullif(application_name, ''), backend_type),
                 date_trunc('second', now() - xact_start))
-            FROM pg_stat_activity WHERE (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) AND datname = current_database()
-                AND backend_type = 'client backend' AND xact_start < now() - (SELECT alert_age FROM outbox.service)
-            UNION ALL SELECT format('the standby %s holds back vacuum', application_name) FROM pg_stat_replication WHERE age(backend_xmin) > 1000000
-            UNION ALL SELECT format('the replication slot %s holds back vacuum', slot_name) FROM pg_replication_slots WHERE age(xmin) > 1000000
-            UNION ALL SELECT format('the prepared transaction %s stops vacuum', gid) FROM pg_prepared_xacts WHERE prepared < now() - interval '5 minutes'",
+            FROM pg_stat_activity WHERE (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
+                AND datname = current_database()
+                AND backend_type = 'client backend' AND xact_start < now() - (SELECT alert_age
+                    FROM outbox.service)
+            UNION ALL SELECT format('the standby %s holds back vacuum', application_name)
+                FROM pg_stat_replication WHERE age(backend_xmin) > 1000000
+            UNION ALL SELECT format('the replication slot %s holds back vacuum', slot_name)
+                FROM pg_replication_slots WHERE age(xmin) > 1000000
+            UNION ALL SELECT format('the prepared transaction %s stops vacuum', gid)
+                FROM pg_prepared_xacts WHERE prepared < now() - interval '5 minutes'",
         remedy: "end it, as with pg_terminate_backend, or the queue tables will grow",
         all_well: "nothing that this role can see holds back vacuum",
     },
@@ -86,19 +101,24 @@ const CHECKS: [Check; 11] = [
         name: "bloat",
         level: Level::Warning,
         query: "SELECT 'autovacuum is off' WHERE NOT current_setting('autovacuum')::boolean
-            UNION ALL SELECT format('outbox.%s takes %s for about %s rows, and has %s dead ones', relname,
+            UNION ALL SELECT format('outbox.%s takes %s for about %s rows, and has %s dead ones',
+                relname,
                 pg_size_pretty(pg_relation_size(relid)), n_live_tup, n_dead_tup)
             FROM pg_stat_user_tables WHERE schemaname = 'outbox'
-                AND (n_dead_tup > greatest(1000000, 2 * n_live_tup) OR pg_relation_size(relid) > greatest(2 ^ 30, 16384 * n_live_tup))",
-        remedy: "keep autovacuum on, and end old snapshots. VACUUM FULL gives the space back, but blocks writers meanwhile",
+                AND (n_dead_tup > greatest(1000000, 2 * n_live_tup)
+                    OR pg_relation_size(relid) > greatest(2 ^ 30, 16384 * n_live_tup))",
+        remedy: "keep autovacuum on, and end old snapshots. \
+             VACUUM FULL gives the space back, but blocks writers meanwhile",
         all_well: "the tables are in proportion to their rows",
     },
     Check {
         name: "handlers",
         level: Level::Warning,
-        query: "SELECT format('messages named %s wait, and no live worker handles that name', name) FROM outbox.ready_names() ready
+        query: "SELECT format('messages named %s wait, and no live worker handles that name', name)
+             FROM outbox.ready_names() ready
             WHERE since <= now() AND name NOT LIKE 'outbox.saga:%'
-              AND NOT EXISTS (SELECT FROM outbox.handler h WHERE h.name = ready.name AND seen_at > now() - interval '15 seconds') LIMIT 20",
+              AND NOT EXISTS (SELECT FROM outbox.handler h WHERE h.name = ready.name
+                  AND seen_at > now() - interval '15 seconds') LIMIT 20",
         remedy: "start a worker with that handler, or call outbox.unsubscribe",
         all_well: "every waiting message has a live worker",
     },
@@ -107,21 +127,26 @@ const CHECKS: [Check; 11] = [
         level: Level::Problem,
         query: "SELECT format('TRUNCATE would ignore the locks on %s', tgrelid::regclass) FROM (
             SELECT tgrelid FROM pg_trigger WHERE tgname = 'outbox_guard'
-            EXCEPT SELECT tgrelid FROM pg_trigger WHERE tgname = 'outbox_guard_truncate') unguarded LIMIT 20",
-        remedy: "as the table's owner, run outbox.protect on it again; for a partition, on its parent",
+            EXCEPT SELECT tgrelid FROM pg_trigger
+                WHERE tgname = 'outbox_guard_truncate') unguarded LIMIT 20",
+        remedy: "as the table's owner, run outbox.protect on it again; for a partition, on its \
+             parent",
         all_well: "every protected table is guarded against TRUNCATE",
     },
     Check {
         name: "name",
         level: Level::Problem,
-        query: "SELECT 'another consumer has the queue of this service' FROM outbox.lease WHERE rival_since IS NOT NULL AND expires_at > now()",
-        remedy: "stop the other database's relay; or, if this database is the copy, give it its own AMQP_URL",
+        query: "SELECT 'another consumer has the queue of this service' FROM outbox.lease
+             WHERE rival_since IS NOT NULL AND expires_at > now()",
+        remedy: "stop the other database's relay; or, if this database is the copy, give it its \
+             own AMQP_URL",
         all_well: "no other database is known to use this service's name",
     },
     Check {
         name: "plans",
         level: Level::Problem,
-        query: "SELECT plan || ' has unfinished sagas, and no live worker' FROM outbox.unserved_plans() plan",
+        query: "SELECT plan || ' has unfinished sagas, and no live worker'
+             FROM outbox.unserved_plans() plan",
         remedy: "start a worker that registers that version with `.saga(…)`",
         all_well: "every unfinished saga has a live worker",
     },
@@ -146,29 +171,60 @@ pub fn check(connections: &Connections, findings: &mut Findings) -> Option<Known
             Level::Problem,
             "schema",
             error,
-            "as the error says; if it is about permission, GRANT USAGE ON SCHEMA outbox, and the rights on its tables",
+            "as the error says; if it is about permission, GRANT USAGE ON SCHEMA outbox,
+             and the rights on its tables",
         );
     }
-    for Check { name, level, query, remedy, all_well } in CHECKS {
+    for Check {
+        name,
+        level,
+        query,
+        remedy,
+        all_well,
+    } in CHECKS
+    {
         // Without the schema, most checks cannot run, and that has been said.
-        let Ok(lines) = sql::all::<String>(&mut conn, query, &[]) else { continue };
-        lines.iter().for_each(|line| findings.add(level, name, line, remedy));
+        let Ok(lines) = sql::all::<String>(&mut conn, query, &[]) else {
+            continue;
+        };
+        lines
+            .iter()
+            .for_each(|line| findings.add(level, name, line, remedy));
         findings.otherwise(name, all_well);
     }
     known.ok()
 }
 
-fn learn(conn: &mut PgConnection, connections: &Connections, findings: &mut Findings) -> Result<Known> {
+fn learn(
+    conn: &mut PgConnection,
+    connections: &Connections,
+    findings: &mut Findings,
+) -> Result<Known> {
     findings.ok(
         "database",
-        sql::one::<String>(conn, "SELECT 'connected to PostgreSQL ' || current_setting('server_version')", &[])?,
+        sql::one::<String>(
+            conn,
+            "SELECT 'connected to PostgreSQL ' || current_setting('server_version')",
+            &[],
+        )?,
     );
     let service = schema::check(conn, connections.service())?;
-    findings.ok("schema", format!("it serves this relay, and belongs to {service}"));
+    findings.ok(
+        "schema",
+        format!("it serves this relay, and belongs to {service}"),
+    );
     if sql::one(conn, "SELECT expires_at > now() FROM outbox.lease", &[])? {
         findings.ok("relay", "one is active");
     } else {
-        findings.add(Level::Warning, "relay", "none is active", "start `outbox-relay run`");
+        findings.add(
+            Level::Warning,
+            "relay",
+            "none is active",
+            "start `outbox-relay run`",
+        );
     }
-    Ok(Known { service, subscriptions: subscriptions::wanted(conn)? })
+    Ok(Known {
+        service,
+        subscriptions: subscriptions::wanted(conn)?,
+    })
 }

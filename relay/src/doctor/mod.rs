@@ -18,7 +18,12 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// RabbitMQ's management API, to check its version, policies and bindings
-    #[arg(long, env = "OUTBOX_MANAGEMENT_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        env = "OUTBOX_MANAGEMENT_URL",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     management_url: Option<String>,
     #[command(flatten)]
     format: Format,
@@ -47,11 +52,27 @@ struct Findings(Vec<Finding>);
 
 impl Findings {
     fn ok(&mut self, check: &'static str, text: impl ToString) {
-        self.0.push(Finding { level: Level::Ok, check, text: text.to_string(), remedy: None });
+        self.0.push(Finding {
+            level: Level::Ok,
+            check,
+            text: text.to_string(),
+            remedy: None,
+        });
     }
 
-    fn add(&mut self, level: Level, check: &'static str, text: impl ToString, remedy: impl ToString) {
-        self.0.push(Finding { level, check, text: text.to_string(), remedy: Some(remedy.to_string()) });
+    fn add(
+        &mut self,
+        level: Level,
+        check: &'static str,
+        text: impl ToString,
+        remedy: impl ToString,
+    ) {
+        self.0.push(Finding {
+            level,
+            check,
+            text: text.to_string(),
+            remedy: Some(remedy.to_string()),
+        });
     }
 
     /// Says that all is well, unless the check has found something.
@@ -67,17 +88,32 @@ pub async fn run(connections: &Connections, args: &Args) -> Result<ExitCode> {
     let known = database::check(connections, &mut findings);
     broker::check(connections, args, known, &mut findings).await;
     args.format.print(&findings, |findings| {
-        let lines = findings.0.iter().map(|Finding { level, check, text, remedy }| {
-            let level = ["ok", "warning", "PROBLEM"][*level as usize];
-            let remedy =
-                remedy.as_ref().map(|remedy| format!("{:21}Remedy: {}\n", "", printable(remedy))).unwrap_or_default();
-            format!("{level:9}{check:12}{}\n{remedy}", printable(text))
-        });
+        let lines = findings.0.iter().map(
+            |Finding {
+                 level,
+                 check,
+                 text,
+                 remedy,
+             }| {
+                let level = ["ok", "warning", "PROBLEM"][*level as usize];
+                let remedy = remedy
+                    .as_ref()
+                    .map(|remedy| format!("{:21}Remedy: {}\n", "", printable(remedy)))
+                    .unwrap_or_default();
+                format!("{level:9}{check:12}{}\n{remedy}", printable(text))
+            },
+        );
         lines.collect()
     })?;
-    Ok(if findings.0.iter().any(|finding| finding.level == Level::Problem) {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    })
+    Ok(
+        if findings
+            .0
+            .iter()
+            .any(|finding| finding.level == Level::Problem)
+        {
+            ExitCode::FAILURE
+        } else {
+            ExitCode::SUCCESS
+        },
+    )
 }

@@ -9,7 +9,12 @@ use crate::{http, transport::amqp::Broker};
 pub fn check(url: &str, broker: &Broker, known: Option<&Known>, findings: &mut Findings) {
     if let Err(error) = ask(url, broker, known, findings) {
         let remedy = "check OUTBOX_MANAGEMENT_URL, and that its user has the tag monitoring";
-        findings.add(Level::Warning, "policies", format!("not checked: {error}"), remedy);
+        findings.add(
+            Level::Warning,
+            "policies",
+            format!("not checked: {error}"),
+            remedy,
+        );
     }
 }
 
@@ -17,16 +22,34 @@ fn ask(url: &str, broker: &Broker, known: Option<&Known>, findings: &mut Finding
     let get = |path: &[&str]| -> Result<(u16, Value)> {
         let not_a_url = || anyhow!("OUTBOX_MANAGEMENT_URL is not a URL");
         let mut url = url::Url::parse(url).map_err(|_| not_a_url())?;
-        url.path_segments_mut().map_err(|()| not_a_url())?.pop_if_empty().push("api").extend(path);
+        url.path_segments_mut()
+            .map_err(|()| not_a_url())?
+            .pop_if_empty()
+            .push("api")
+            .extend(path);
         let (status, body) = http::get(url.as_str())?;
-        ensure!(status != 401 && status != 403, "the management API refused the login");
+        ensure!(
+            status != 401 && status != 403,
+            "the management API refused the login"
+        );
         Ok((status, serde_json::from_str(&body).unwrap_or_default()))
     };
     let (_, overview) = get(&["overview"])?;
-    let version =
-        overview["rabbitmq_version"].as_str().ok_or_else(|| anyhow!("that is not RabbitMQ's management API"))?;
-    if Vec::from_iter(version.split('.').map_while(|part| part.parse::<u32>().ok())) < vec![3, 10] {
-        findings.add(Level::Problem, "version", format!("RabbitMQ {version} is older than 3.10"), "upgrade RabbitMQ");
+    let version = overview["rabbitmq_version"]
+        .as_str()
+        .ok_or_else(|| anyhow!("that is not RabbitMQ's management API"))?;
+    if Vec::from_iter(
+        version
+            .split('.')
+            .map_while(|part| part.parse::<u32>().ok()),
+    ) < vec![3, 10]
+    {
+        findings.add(
+            Level::Problem,
+            "version",
+            format!("RabbitMQ {version} is older than 3.10"),
+            "upgrade RabbitMQ",
+        );
     } else {
         findings.ok("version", format!("RabbitMQ is {version}"));
     }
@@ -40,26 +63,39 @@ fn ask(url: &str, broker: &Broker, known: Option<&Known>, findings: &mut Finding
     }
     let Some(known) = known else { return Ok(()) };
     let (vhost, name) = (broker.virtual_host(), broker.topology.queue.as_str());
-    let (200, queue) = get(&["queues", vhost, name])? else { return Ok(()) };
+    let (200, queue) = get(&["queues", vhost, name])? else {
+        return Ok(());
+    };
 
     let mut definitions = Vec::new();
-    for (kind, field) in [("policies", "policy"), ("operator-policies", "operator_policy")] {
+    for (kind, field) in [
+        ("policies", "policy"),
+        ("operator-policies", "operator_policy"),
+    ] {
         // With its metrics off, the broker does not say which policy applies, so work that out.
         let (_, all) = get(&[kind, vhost])?;
         let applies = |policy: &&Value| match queue[field].as_str() {
             Some(applied) => policy["name"] == applied,
             None => {
-                ["all", "queues", &format!("{}_queues", queue["type"].as_str().unwrap_or_default())]
-                    .iter()
-                    .any(|kind| policy["apply-to"] == *kind)
+                [
+                    "all",
+                    "queues",
+                    &format!("{}_queues", queue["type"].as_str().unwrap_or_default()),
+                ]
+                .iter()
+                .any(|kind| policy["apply-to"] == *kind)
                     && policy["pattern"]
                         .as_str()
                         .and_then(|pattern| regex_lite::Regex::new(pattern).ok())
                         .is_some_and(|pattern| pattern.is_match(name))
             }
         };
-        let winner =
-            all.as_array().into_iter().flatten().filter(applies).max_by_key(|policy| policy["priority"].as_i64());
+        let winner = all
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(applies)
+            .max_by_key(|policy| policy["priority"].as_i64());
         definitions.extend(winner.map(|policy| policy["definition"].clone()));
     }
     judge_queue(name, &queue, &definitions, findings);
@@ -78,8 +114,8 @@ fn ask(url: &str, broker: &Broker, known: Option<&Known>, findings: &mut Finding
             .flatten()
             .any(|binding| binding["source"] == *exchange && binding["routing_key"] == *pattern)
         {
-            let remedy =
-                "create the exchange if it is missing, and let the relay bind; or apply `outbox-relay topology print`";
+            let remedy = "create the exchange if it is missing, and let the relay bind; \
+                 or apply `outbox-relay topology print`";
             findings.add(
                 Level::Problem,
                 "bindings",
@@ -94,24 +130,41 @@ fn ask(url: &str, broker: &Broker, known: Option<&Known>, findings: &mut Finding
 
 fn judge_queue(name: &str, queue: &Value, policies: &[Value], findings: &mut Findings) {
     let values = |key: &str| {
-        let all = policies.iter().map(|policy| &policy[key]).chain([&queue["arguments"][format!("x-{key}")]]);
+        let all = policies
+            .iter()
+            .map(|policy| &policy[key])
+            .chain([&queue["arguments"][format!("x-{key}")]]);
         Vec::from_iter(all.filter(|value| !value.is_null()).cloned())
     };
     let has = |key| !values(key).is_empty();
     let is_quorum = queue["type"] == "quorum";
-    let low_limit =
-        values("delivery-limit").iter().filter_map(Value::as_i64).any(|limit| (0..100_000).contains(&limit));
+    let low_limit = values("delivery-limit")
+        .iter()
+        .filter_map(Value::as_i64)
+        .any(|limit| (0..100_000).contains(&limit));
     let drops_oldest = (has("max-length") || has("max-length-bytes"))
-        && !values("overflow").iter().any(|overflow| overflow == "reject-publish");
+        && !values("overflow")
+            .iter()
+            .any(|overflow| overflow == "reject-publish");
     for (found, level, harm, remedy) in [
-        (has("message-ttl"), Level::Problem, "drops messages after a message-ttl", "remove that setting"),
+        (
+            has("message-ttl"),
+            Level::Problem,
+            "drops messages after a message-ttl",
+            "remove that setting",
+        ),
         (
             has("expires"),
             Level::Problem,
             "is deleted, with its messages, when the relay is down for long",
             "remove the setting expires",
         ),
-        (drops_oldest, Level::Problem, "drops its oldest messages when it is full", "set overflow to reject-publish"),
+        (
+            drops_oldest,
+            Level::Problem,
+            "drops its oldest messages when it is full",
+            "set overflow to reject-publish",
+        ),
         (
             is_quorum && (low_limit || !has("delivery-limit")),
             Level::Problem,

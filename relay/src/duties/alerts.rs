@@ -34,7 +34,11 @@ impl Group {
             return format!("recovered: `{name}` is over.");
         }
         let (what, next) = advice::about(&self.reason);
-        let subject = if name.is_empty() { String::new() } else { format!(": {} × `{name}`", self.count) };
+        let subject = if name.is_empty() {
+            String::new()
+        } else {
+            format!(": {} × `{name}`", self.count)
+        };
         format!(
             "{}: {what}{subject}. Next: {}",
             self.reason,
@@ -43,9 +47,19 @@ impl Group {
     }
 }
 
-/// Users' text that can neither ping nor link in a chat tool. It goes in a code span, which it cannot end.
+/// Users' text that can neither ping nor link in a chat tool. It goes in a code span, which it
+/// cannot end.
 fn inert(text: &str) -> String {
-    text.chars().take(200).map(|c| if c.is_alphanumeric() || "_-.:() ".contains(c) { c } else { '?' }).collect()
+    text.chars()
+        .take(200)
+        .map(|c| {
+            if c.is_alphanumeric() || "_-.:() ".contains(c) {
+                c
+            } else {
+                '?'
+            }
+        })
+        .collect()
 }
 
 pub async fn run(term: &Term) -> Result<()> {
@@ -60,10 +74,14 @@ pub async fn run(term: &Term) -> Result<()> {
                 gap = GAPS.0;
             }
             let posted = post(term).await;
-            let (note, is_failing) =
-                ("UPDATE outbox.service SET webhook_is_failing = $1 WHERE webhook_is_failing <> $1", posted.is_err());
+            let (note, is_failing) = (
+                "UPDATE outbox.service SET webhook_is_failing = $1 WHERE webhook_is_failing <> $1",
+                posted.is_err(),
+            );
             term.relay.metrics.webhook_failing.set(is_failing.into());
-            term.chores.call(move |conn| sql::run(conn, note, &[&is_failing])).await?;
+            term.chores
+                .call(move |conn| sql::run(conn, note, &[&is_failing]))
+                .await?;
             match posted {
                 Ok(false) => owed = false,
                 Ok(true) => (next_post, gap) = (Instant::now() + gap, GAPS.1.min(gap * 2)),
@@ -80,11 +98,16 @@ pub async fn run(term: &Term) -> Result<()> {
 async fn log(term: &Term) -> Result<bool> {
     let take = "WITH new AS (
             UPDATE outbox.alert SET logged = true
-            WHERE id = ANY (ARRAY(SELECT id FROM outbox.alert WHERE NOT logged ORDER BY id LIMIT 20000)) RETURNING *)
+            WHERE id = ANY (ARRAY(SELECT id FROM outbox.alert WHERE NOT logged ORDER BY id
+                LIMIT 20000)) RETURNING *)
         SELECT reason, name, count(*), min(saga_id::text) FROM new GROUP BY 1, 2 ORDER BY 3 DESC";
     let groups: Vec<Group> = term.chores.call(|conn| sql::all(conn, take, &[])).await?;
     for group in &groups {
-        term.relay.metrics.alerts.get_or_create(&[("reason", group.reason.clone())]).inc_by(group.count.unsigned_abs());
+        term.relay
+            .metrics
+            .alerts
+            .get_or_create(&[("reason", group.reason.clone())])
+            .inc_by(group.count.unsigned_abs());
     }
     for line in lines(&groups) {
         tracing::error!("ALERT {line}");
@@ -97,8 +120,13 @@ async fn post(term: &Term) -> Result<bool> {
     let (ids, mut groups): (Vec<i64>, Vec<Group>) = term
         .chores
         .call(|conn| {
-            let ids = sql::all(conn, "SELECT id FROM outbox.alert WHERE logged ORDER BY id LIMIT 100000", &[])?;
-            let group = "SELECT reason, name, count(*), min(saga_id::text) FROM outbox.alert WHERE id = ANY ($1) GROUP BY 1, 2 ORDER BY 3 DESC";
+            let ids = sql::all(
+                conn,
+                "SELECT id FROM outbox.alert WHERE logged ORDER BY id LIMIT 100000",
+                &[],
+            )?;
+            let group = "SELECT reason, name, count(*), min(saga_id::text) FROM outbox.alert
+                 WHERE id = ANY ($1) GROUP BY 1, 2 ORDER BY 3 DESC";
             let groups = sql::all(conn, group, &[&ids])?;
             Ok((ids, groups))
         })
@@ -107,20 +135,45 @@ async fn post(term: &Term) -> Result<bool> {
         return Ok(false);
     }
     if let Some(webhook) = &term.relay.webhook {
-        groups.iter_mut().for_each(|group| group.name = inert(&group.name));
+        groups
+            .iter_mut()
+            .for_each(|group| group.name = inert(&group.name));
         let service = &term.relay.broker.topology.service;
         let text = format!("outbox-relay of {service}:\n{}", lines(&groups).join("\n"));
         webhook
-            .post(json!({"text": text, "unfurl_links": false, "service": service, "alerts": groups[..groups.len().min(100)]}))
+            .post(json!({
+                "text": text,
+                "unfurl_links": false,
+                "service": service,
+                "alerts": groups[..groups.len().min(100)],
+            }))
             .await?;
     }
-    term.chores.call(move |conn| sql::run(conn, "DELETE FROM outbox.alert WHERE id = ANY ($1)", &[&ids])).await?;
+    term.chores
+        .call(move |conn| {
+            sql::run(
+                conn,
+                "DELETE FROM outbox.alert WHERE id = ANY ($1)",
+                &[&ids],
+            )
+        })
+        .await?;
     Ok(true)
 }
 
 fn lines(groups: &[Group]) -> Vec<String> {
     let (shown, rest) = groups.split_at(groups.len().min(LINES));
-    let reasons = Vec::from_iter(std::collections::BTreeSet::from_iter(rest.iter().map(|group| group.reason.as_str())));
-    let more = format!("and {} more: {}", rest.iter().map(|group| group.count).sum::<i64>(), reasons.join(", "));
-    shown.iter().map(Group::sentence).chain((!rest.is_empty()).then_some(more)).collect()
+    let reasons = Vec::from_iter(std::collections::BTreeSet::from_iter(
+        rest.iter().map(|group| group.reason.as_str()),
+    ));
+    let more = format!(
+        "and {} more: {}",
+        rest.iter().map(|group| group.count).sum::<i64>(),
+        reasons.join(", ")
+    );
+    shown
+        .iter()
+        .map(Group::sentence)
+        .chain((!rest.is_empty()).then_some(more))
+        .collect()
 }

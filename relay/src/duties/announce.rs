@@ -41,12 +41,17 @@ row! {
 
 pub async fn run(term: &Term) -> Result<()> {
     // Our own headers must fit in the frame too, so a foreign publisher's huge ones are left out.
-    let read = "SELECT id, created_at, reason, error, attempts, message_id, name, exchange, routing_key, ordering_key, content_type,
+    let read =
+        "SELECT id, created_at, reason, error, attempts, message_id, name, exchange, routing_key,
+         ordering_key, content_type,
             CASE WHEN octet_length(headers::text) <= 32768 THEN headers END, properties,
             substring(payload FOR 65536), octet_length(payload)
         FROM outbox.dead_letter WHERE announce_at <= now() ORDER BY announce_at LIMIT $1";
     while term.wait_for_ownership(&[]).await {
-        let letters: Vec<Letter> = term.chores.call(|conn| sql::all(conn, read, &[&BATCH])).await?;
+        let letters: Vec<Letter> = term
+            .chores
+            .call(|conn| sql::all(conn, read, &[&BATCH]))
+            .await?;
         if !letters.is_empty() {
             announce(term, letters).await?;
         } else if !term.rest(POLL).await {
@@ -59,25 +64,47 @@ pub async fn run(term: &Term) -> Result<()> {
 async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {
     let ids = Vec::from_iter(letters.iter().map(|letter| letter.id));
     let service = &term.relay.broker.topology.service;
-    let messages = Vec::from_iter(letters.into_iter().map(|letter| announcement(service, letter)));
+    let messages = Vec::from_iter(
+        letters
+            .into_iter()
+            .map(|letter| announcement(service, letter)),
+    );
     let mut outcomes = term.publisher.send(&Vec::from_iter(&messages)).await?;
     // The letter's own headers may be what the broker refuses.
     for (outcome, mut message) in outcomes.iter_mut().zip(messages) {
-        if matches!(outcome, Outcome::Failed { reason: "refused", .. }) {
-            message.headers.retain(|name, _| name.starts_with("outbox-"));
+        if matches!(
+            outcome,
+            Outcome::Failed {
+                reason: "refused",
+                ..
+            }
+        ) {
+            message
+                .headers
+                .retain(|name, _| name.starts_with("outbox-"));
             *outcome = term.publisher.send(&[&message]).await?.swap_remove(0);
         }
     }
-    if let Some(Outcome::Failed { error, .. }) = outcomes.iter().find(|outcome| !matches!(outcome, Outcome::Sent)) {
+    if let Some(Outcome::Failed { error, .. }) = outcomes
+        .iter()
+        .find(|outcome| !matches!(outcome, Outcome::Sent))
+    {
         tracing::warn!(error, "cannot announce a dead letter; trying again");
     }
     let sent = Vec::from_iter(
-        ids.iter().zip(&outcomes).filter(|(_, outcome)| matches!(outcome, Outcome::Sent)).map(|(id, _)| *id),
+        ids.iter()
+            .zip(&outcomes)
+            .filter(|(_, outcome)| matches!(outcome, Outcome::Sent))
+            .map(|(id, _)| *id),
     );
     let mark = "UPDATE outbox.dead_letter SET announce_at = CASE WHEN id <> ALL ($2)
             THEN now() + least(greatest(now() - created_at, '1 second'), '5 minutes') END
-        WHERE id = ANY (ARRAY(SELECT id FROM outbox.dead_letter WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED))";
-    term.chores.call(move |conn| sql::run(conn, mark, &[&ids, &sent])).await.map(drop)
+        WHERE id = ANY (ARRAY(SELECT id FROM outbox.dead_letter
+            WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED))";
+    term.chores
+        .call(move |conn| sql::run(conn, mark, &[&ids, &sent]))
+        .await
+        .map(drop)
 }
 
 fn announcement(service: &str, letter: Letter) -> Envelope {
@@ -90,10 +117,16 @@ fn announcement(service: &str, letter: Letter) -> Envelope {
         "outbox-dead-letter": letter.id,
         "outbox-truncated": letter.payload.len() < letter.size as usize,
     }))));
-    headers.entry("outbox-exchange").or_insert(letter.exchange.into());
-    headers.entry("outbox-routing-key").or_insert(letter.routing_key.into());
+    headers
+        .entry("outbox-exchange")
+        .or_insert(letter.exchange.into());
+    headers
+        .entry("outbox-routing-key")
+        .or_insert(letter.routing_key.into());
     let mut properties = from_column(letter.properties);
-    properties.retain(|name, _| ["content_encoding", "correlation_id", RAW_HEADERS].contains(&name.as_str()));
+    properties.retain(|name, _| {
+        ["content_encoding", "correlation_id", RAW_HEADERS].contains(&name.as_str())
+    });
     Envelope {
         message_id: letter.message_id,
         name: Some(letter.name),

@@ -65,12 +65,15 @@ async fn subscribe(term: &Term, consumer: &Consumer, prefetch: u16) -> Result<De
 
 /// Waits a while for the inbox to have room.
 ///
-/// A queue with no consumer would look free to another database's relay: see `ownership`. So this keeps
-/// one, which takes a single delivery and stores it at the end.
+/// A queue with no consumer would look free to another database's relay: see `ownership`. So this
+/// keeps one, which takes a single delivery and stores it at the end.
 async fn pause(term: &Term, database: &Database, consumer: &Consumer) -> Result<()> {
     let (mut deliveries, began) = (subscribe(term, consumer, 1).await?, Instant::now());
     let wait = async {
-        while began.elapsed() < LONGEST_HOLD && term.rest(CHECK_EVERY).await && is_crowded(database).await? {}
+        while began.elapsed() < LONGEST_HOLD
+            && term.rest(CHECK_EVERY).await
+            && is_crowded(database).await?
+        {}
         consumer.cancel().await
     };
     let hold = async {
@@ -106,7 +109,11 @@ async fn consume_until_full(term: &Term, database: &Database, consumer: &Consume
         let mut next_check = Instant::now() + CHECK_EVERY;
         while let Some(delivery) = deliveries.next().await? {
             term.intake.set(Intake::Receiving);
-            let linger = if delivery.is_full { Duration::ZERO } else { pace::linger(delivery.messages.len()) };
+            let linger = if delivery.is_full {
+                Duration::ZERO
+            } else {
+                pace::linger(delivery.messages.len())
+            };
             let next_batch = Instant::now() + linger;
             store(term, database, delivery.messages).await?;
             consumer.ack(delivery.receipt).await?;
@@ -135,7 +142,9 @@ async fn is_crowded(database: &Database) -> Result<bool> {
 }
 
 async fn runnable(database: &Database) -> Result<i64> {
-    database.call(|conn| sql::one(conn, "SELECT outbox.runnable($1)", &[&FULL])).await
+    database
+        .call(|conn| sql::one(conn, "SELECT outbox.runnable($1)", &[&FULL]))
+        .await
 }
 
 #[derive(Default)]
@@ -157,10 +166,17 @@ async fn store(term: &Term, database: &Database, messages: Vec<Envelope>) -> Res
     let rejected = format!("rejected.{}", term.relay.broker.topology.service);
     let mut c = Columns::default();
     for mut message in messages {
-        let death =
-            if message.exchange == DLX && message.routing_key == rejected { address_back(&mut message) } else { None };
+        let death = if message.exchange == DLX && message.routing_key == rejected {
+            address_back(&mut message)
+        } else {
+            None
+        };
         // A message that goes back to a plain consumer stays as it was on the wire.
-        let identity = if death.is_some() { Identity::on_the_wire(&message) } else { foreign::identify(&mut message) };
+        let identity = if death.is_some() {
+            Identity::on_the_wire(&message)
+        } else {
+            foreign::identify(&mut message)
+        };
         c.senders.push(identity.sender);
         c.names.push(identity.name);
         c.message_ids.push(identity.id);
@@ -200,8 +216,13 @@ async fn store(term: &Term, database: &Database, messages: Vec<Envelope>) -> Res
             Err(error) => return Err(error),
         }
     }
-    term.relay.metrics.received.inc_by(columns.names.len() as u64);
-    markers.iter().for_each(|marker| timers::heard(term, marker));
+    term.relay
+        .metrics
+        .received
+        .inc_by(columns.names.len() as u64);
+    markers
+        .iter()
+        .for_each(|marker| timers::heard(term, marker));
     Ok(())
 }
 
@@ -215,12 +236,26 @@ fn address_back(message: &mut Envelope) -> Option<String> {
     }
     // CC would copy it to other queues, and the broker's own notes would count against it.
     let stale = |name: &str| {
-        ["CC", "BCC", "x-death", "x-delivery-count", "x-acquired-count"].contains(&name)
+        [
+            "CC",
+            "BCC",
+            "x-death",
+            "x-delivery-count",
+            "x-acquired-count",
+        ]
+        .contains(&name)
             || name.contains("-death-") && name.starts_with("x-")
     };
     message.headers.retain(|name, _| !stale(name));
-    let first_key = message.headers.entry("outbox-routing-key").or_insert(death["routing-keys"][0].clone()).clone();
-    message.headers.entry("outbox-exchange").or_insert(death["exchange"].clone());
+    let first_key = message
+        .headers
+        .entry("outbox-routing-key")
+        .or_insert(death["routing-keys"][0].clone())
+        .clone();
+    message
+        .headers
+        .entry("outbox-exchange")
+        .or_insert(death["exchange"].clone());
     message.name = message.name.take().or(first_key.as_str().map(Into::into));
     message.properties.entry("app_id").or_insert("".into());
     message.routing_key = queue.into();

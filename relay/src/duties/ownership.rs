@@ -1,16 +1,19 @@
 //! Keeps two databases from working under one service name, as a staging clone of production would.
 //!
-//! The lease chooses one relay for each database, but a copy has a lease of its own. The only thing that
-//! the two share is the broker. So the name belongs to whichever relay has a consumer on the service's
-//! queue, and a relay keeps one there for its whole term, also while its intake is paused.
+//! The lease chooses one relay for each database, but a copy has a lease of its own. The only thing
+//! that the two share is the broker. So the name belongs to whichever relay has a consumer on the
+//! service's queue, and a relay keeps one there for its whole term, also while its intake is
+//! paused.
 //!
 //! - A relay that finds another consumer there does not consume, publish or fire timers.
-//! - It starts by itself once that consumer has gone. It first waits for as long as it had seen it, from
-//!   5 s to a minute, so that the other database's own standby or restart comes first.
-//! - A relay whose database had the name a moment ago starts at once. The consumer that it finds is most
-//!   likely its frozen predecessor's, which the broker is about to drop. If that stays, it gives way.
-//! - A relay that has lost its database cannot keep a consumer, since that would block its own successor.
-//!   It subscribes for a moment every few seconds. That holds off only a relay which has long been waiting.
+//! - It starts by itself once that consumer has gone. It first waits for as long as it had seen it,
+//!   from 5 s to a minute, so that the other database's own standby or restart comes first.
+//! - A relay whose database had the name a moment ago starts at once. The consumer that it finds is
+//!   most likely its frozen predecessor's, which the broker is about to drop. If that stays, it
+//!   gives way.
+//! - A relay that has lost its database cannot keep a consumer, since that would block its own
+//!   successor. It subscribes for a moment every few seconds. That holds off only a relay which has
+//!   long been waiting.
 
 use std::{rc::Rc, time::Duration};
 
@@ -37,17 +40,23 @@ const STILL_OURS: Duration = Duration::from_secs(30);
 /// The broker drops a frozen relay's consumer after about 15 s.
 const GIVE_WAY_AFTER: Duration = Duration::from_secs(45);
 
-/// No predecessor in a failover keeps its consumer this long, so such a rival is another database's.
+/// No predecessor in a failover keeps its consumer this long, so such a rival is another
+/// database's.
 const LONG_WAIT: Duration = Duration::from_secs(20);
 /// Long enough for a waiting relay to see, and too short to count as a rival.
 const SIGN_OF_LIFE: Duration = Duration::from_millis(600);
 
-/// Runs for the whole term, unless the name turns out to be another's. Then it returns, which ends the term.
+/// Runs for the whole term, unless the name turns out to be another's. Then it returns, which ends
+/// the term.
 pub async fn run(term: &Term) -> Result<()> {
-    let inherited =
-        "SELECT (owner = outbox.database_identity() AND owned_at > now() - make_interval(secs => $1)) IS TRUE
+    let inherited = "SELECT (owner = outbox.database_identity()
+         AND owned_at > now() - make_interval(secs => $1)) IS TRUE
         FROM outbox.lease";
-    if term.chores.call(|conn| sql::one(conn, inherited, &[&STILL_OURS.as_secs_f64()])).await? {
+    if term
+        .chores
+        .call(|conn| sql::one(conn, inherited, &[&STILL_OURS.as_secs_f64()]))
+        .await?
+    {
         term.ownership.send_replace(Ownership::Ours);
     }
     while !term.is_stopping() {
@@ -63,12 +72,19 @@ pub async fn run(term: &Term) -> Result<()> {
 /// Whether the queue has a consumer, or `None` if the broker is out of reach.
 async fn has_consumer(term: &Term) -> Option<bool> {
     term.publisher.connect().await.ok()?;
-    let look = timeout(LOOK_DEADLINE, term.publisher.look_at_queue(&term.relay.broker.topology.queue)).await;
-    // A queue that is missing, or may not be looked at, shows no rival. It must not stop publishing.
+    let look = timeout(
+        LOOK_DEADLINE,
+        term.publisher
+            .look_at_queue(&term.relay.broker.topology.queue),
+    )
+    .await;
+    // A queue that is missing, or may not be looked at, shows no rival. It must not stop
+    // publishing.
     Some(matches!(look, Ok(Ok(queue)) if queue.consumers > 0))
 }
 
-/// Whether another consumer may be getting the queue's messages, or `None` if the broker is out of reach.
+/// Whether another consumer may be getting the queue's messages, or `None` if the broker is out of
+/// reach.
 async fn is_in_doubt(term: &Term) -> Option<bool> {
     match term.intake.get() {
         Intake::Receiving => Some(false),
@@ -86,7 +102,9 @@ async fn is_in_doubt(term: &Term) -> Option<bool> {
             let sent = if term.publisher.is_blocked() {
                 None
             } else {
-                timeout(LOOK_DEADLINE, term.publisher.send(&[&probe])).await.ok()
+                timeout(LOOK_DEADLINE, term.publisher.send(&[&probe]))
+                    .await
+                    .ok()
             };
             Some(matches!(sent, Some(Ok(outcomes)) if matches!(outcomes[..], [Outcome::Sent])))
         }
@@ -100,12 +118,20 @@ async fn acquire(term: &Term) -> Result<()> {
         match is_in_doubt(term).await {
             None => {
                 let has_rival = "SELECT rival_since IS NOT NULL FROM outbox.lease";
-                if !term.chores.call(|conn| sql::one::<bool>(conn, has_rival, &[])).await? {
+                if !term
+                    .chores
+                    .call(|conn| sql::one::<bool>(conn, has_rival, &[]))
+                    .await?
+                {
                     term.ownership.send_replace(Ownership::BrokerUnreachable);
                 }
-                // The other relay has lost the broker too, and must get its chance once that is back.
-                let keep_waiting = "UPDATE outbox.lease SET rival_seen_at = now() WHERE rival_since IS NOT NULL";
-                term.chores.call(|conn| sql::run(conn, keep_waiting, &[])).await?;
+                // The other relay has lost the broker too, and must get its chance once that is
+                // back.
+                let keep_waiting =
+                    "UPDATE outbox.lease SET rival_seen_at = now() WHERE rival_since IS NOT NULL";
+                term.chores
+                    .call(|conn| sql::run(conn, keep_waiting, &[]))
+                    .await?;
                 term.rest(LOOK_WHILE_WAITING).await;
             }
             Some(false) if take(term).await? => return Ok(()),
@@ -121,7 +147,9 @@ async fn acquire(term: &Term) -> Result<()> {
                 } else {
                     let wait_on = "UPDATE outbox.lease SET rival_seen_at = now()
                         WHERE rival_seen_at - rival_since > make_interval(secs => $1)";
-                    term.chores.call(|conn| sql::run(conn, wait_on, &[&LONG_WAIT.as_secs_f64()])).await?;
+                    term.chores
+                        .call(|conn| sql::run(conn, wait_on, &[&LONG_WAIT.as_secs_f64()]))
+                        .await?;
                 }
             }
         }
@@ -133,23 +161,34 @@ async fn acquire(term: &Term) -> Result<()> {
 /// Records that the name is ours, unless a rival has left it too recently. Returns whether it is.
 async fn take(term: &Term) -> Result<bool> {
     let take = "UPDATE outbox.lease
-        SET owner = outbox.database_identity(), owned_at = now(), rival_since = NULL, rival_seen_at = NULL
+        SET owner = outbox.database_identity(), owned_at = now(), rival_since = NULL,
+            rival_seen_at = NULL
         WHERE fence = $1 AND (rival_since IS NULL
-            OR now() - rival_seen_at > least(greatest(rival_seen_at - rival_since, '5 seconds'), '1 minute'))";
+            OR now() - rival_seen_at > least(greatest(rival_seen_at - rival_since, '5 seconds'),
+                '1 minute'))";
     let fence = term.fence;
-    let is_ours = term.chores.call(move |conn| sql::run(conn, take, &[&fence])).await? == 1;
+    let is_ours = term
+        .chores
+        .call(move |conn| sql::run(conn, take, &[&fence]))
+        .await?
+        == 1;
     if is_ours {
-        term.ownership.send_if_modified(|ownership| std::mem::replace(ownership, Ownership::Ours) != Ownership::Ours);
+        term.ownership.send_if_modified(|ownership| {
+            std::mem::replace(ownership, Ownership::Ours) != Ownership::Ours
+        });
     }
     Ok(is_ours)
 }
 
 async fn record_rival(term: &Term) -> Result<()> {
-    let record =
-        "UPDATE outbox.lease SET owner = NULL, rival_since = coalesce(rival_since, now()), rival_seen_at = now()
+    let record = "UPDATE outbox.lease SET owner = NULL, rival_since = coalesce(rival_since, now()),
+         rival_seen_at = now()
         WHERE fence = $1";
     let fence = term.fence;
-    term.chores.call(move |conn| sql::run(conn, record, &[&fence])).await.map(drop)
+    term.chores
+        .call(move |conn| sql::run(conn, record, &[&fence]))
+        .await
+        .map(drop)
 }
 
 fn explain(term: &Term) {
@@ -157,8 +196,10 @@ fn explain(term: &Term) {
     tracing::error!(
         service = topology.service,
         queue = topology.queue,
-        "the service's queue has another consumer, most likely the relay of another database with the same \
-         service name. This relay waits until that has gone. If this database is a copy, give it its own broker \
+        "the service's queue has another consumer, most likely the relay of another database with \
+         the same \
+         service name. This relay waits until that has gone. \
+         If this database is a copy, give it its own broker \
          or virtual host in AMQP_URL"
     );
 }
@@ -168,7 +209,8 @@ async fn keep(term: &Term) -> Result<bool> {
     let (mut last_look, mut doubted_since) = (Instant::now(), None);
     while term.rest(LOOK_EVERY).await {
         let Some(is_in_doubt) = is_in_doubt(term).await else {
-            // Another database may take the name during a long outage, so ask again before going on.
+            // Another database may take the name during a long outage, so ask again before going
+            // on.
             if last_look.elapsed() > STILL_OURS {
                 term.ownership.send_replace(Ownership::BrokerUnreachable);
                 break;
@@ -191,7 +233,10 @@ async fn keep(term: &Term) -> Result<bool> {
 pub async fn release(term: &Term) -> Result<()> {
     let fence = term.fence;
     let release = "UPDATE outbox.lease SET owner = NULL WHERE fence = $1";
-    term.chores.call(move |conn| sql::run(conn, release, &[&fence])).await.map(drop)
+    term.chores
+        .call(move |conn| sql::run(conn, release, &[&fence]))
+        .await
+        .map(drop)
 }
 
 /// Shows a waiting relay that this one is alive, although it has lost its database.

@@ -22,7 +22,11 @@ const RETRY_EVERY: Duration = Duration::from_secs(3);
 
 /// Exchanges, patterns, and whether each is still wanted.
 fn list(conn: &mut PgConnection) -> Result<Vec<(String, String, bool)>, outbox_core::Error> {
-    sql::all(conn, "SELECT exchange, pattern, wanted FROM outbox.subscription ORDER BY 1, 2", &[])
+    sql::all(
+        conn,
+        "SELECT exchange, pattern, wanted FROM outbox.subscription ORDER BY 1, 2",
+        &[],
+    )
 }
 
 /// Exchanges and patterns.
@@ -39,7 +43,9 @@ pub async fn keep_bound(term: &Term, consumer: &Consumer) -> Result<()> {
     let mut next_try = HashMap::new();
     loop {
         let subscriptions = term.chores.call(list).await?;
-        next_try.retain(|subscription, at| *at > Instant::now() && subscriptions.contains(subscription));
+        next_try.retain(|subscription, at| {
+            *at > Instant::now() && subscriptions.contains(subscription)
+        });
         for subscription in subscriptions {
             if let Entry::Vacant(entry) = next_try.entry(subscription.clone()) {
                 let pause = apply(term, consumer, subscription).await?;
@@ -72,8 +78,11 @@ async fn apply(
         }
     }
     if !wanted {
-        let forget = "DELETE FROM outbox.subscription WHERE exchange = $1 AND pattern = $2 AND NOT wanted";
-        term.chores.call(move |conn| sql::run(conn, forget, &[&exchange, &pattern])).await?;
+        let forget =
+            "DELETE FROM outbox.subscription WHERE exchange = $1 AND pattern = $2 AND NOT wanted";
+        term.chores
+            .call(move |conn| sql::run(conn, forget, &[&exchange, &pattern]))
+            .await?;
     }
     Ok(REBIND_EVERY)
 }

@@ -47,19 +47,39 @@ impl Metrics {
     }
 
     /// With no `status`, the database could not be asked.
-    pub fn render(&self, service: Option<&str>, status: Option<&Status>) -> Result<String, std::fmt::Error> {
+    pub fn render(
+        &self,
+        service: Option<&str>,
+        status: Option<&Status>,
+    ) -> Result<String, std::fmt::Error> {
         let service = service.map(|service| ("outbox_service".into(), service.to_owned().into()));
         let mut registry = Registry::with_prefix_and_labels("outbox", service.into_iter());
-        registry.register("relay_active", "Whether this relay holds the lease", self.active.clone());
-        registry.register("published", "Messages that the broker has confirmed", self.published.clone());
+        registry.register(
+            "relay_active",
+            "Whether this relay holds the lease",
+            self.active.clone(),
+        );
+        registry.register(
+            "published",
+            "Messages that the broker has confirmed",
+            self.published.clone(),
+        );
         registry.register(
             "publish_seconds",
             "From enqueueing, or falling due, to the broker's confirm",
             self.publish_seconds.clone(),
         );
-        registry.register("publish_failures", "Tries that failed", self.publish_failures.clone());
+        registry.register(
+            "publish_failures",
+            "Tries that failed",
+            self.publish_failures.clone(),
+        );
         registry.register("received", "Deliveries stored", self.received.clone());
-        registry.register("dropped", "Duplicates, and replies that nobody waits for", self.dropped.clone());
+        registry.register(
+            "dropped",
+            "Duplicates, and replies that nobody waits for",
+            self.dropped.clone(),
+        );
         registry.register("alerts", "Alerts raised", self.alerts.clone());
         if self.active.get() == 1 {
             registry.register(
@@ -78,30 +98,60 @@ impl Metrics {
             gauge.set(value);
             registry.register(name, help, gauge);
         };
-        gauge("database_up", "Whether the database answered this scrape", status.is_some().into());
+        gauge(
+            "database_up",
+            "Whether the database answered this scrape",
+            status.is_some().into(),
+        );
         if let Some(status) = status {
             gauge(
                 "broker_up",
                 "Whether the active relay reaches the broker",
                 (status.relay_active && status.broker_error.is_none()).into(),
             );
-            gauge("name_in_use", "Whether another database has this service's name", status.name_in_use.into());
-            gauge("pending_messages", "Messages to publish", status.pending as f64);
-            gauge("pending_oldest_seconds", "How long the oldest due one has waited", status.oldest_pending_seconds);
-            gauge("inbox_messages", "Messages received and not yet handled", status.inbox as f64);
+            gauge(
+                "name_in_use",
+                "Whether another database has this service's name",
+                status.name_in_use.into(),
+            );
+            gauge(
+                "pending_messages",
+                "Messages to publish",
+                status.pending as f64,
+            );
+            gauge(
+                "pending_oldest_seconds",
+                "How long the oldest due one has waited",
+                status.oldest_pending_seconds,
+            );
+            gauge(
+                "inbox_messages",
+                "Messages received and not yet handled",
+                status.inbox as f64,
+            );
             gauge(
                 "inbox_oldest_seconds",
                 "How long the oldest one that could run has waited",
                 status.oldest_inbox_seconds,
             );
-            gauge("dead_letters", "Dead letters, those of stuck sagas included", status.dead as f64);
-            gauge("blocked_keys", "Ordering keys behind a failed message", status.blocked_keys as f64);
+            gauge(
+                "dead_letters",
+                "Dead letters, those of stuck sagas included",
+                status.dead as f64,
+            );
+            gauge(
+                "blocked_keys",
+                "Ordering keys behind a failed message",
+                status.blocked_keys as f64,
+            );
             gauge("locks", "Locks that sagas hold", status.locks as f64);
             let sagas = Family::<[(&str, &str); 1], Gauge>::default();
             let running = status.sagas_running - status.sagas_compensating;
-            for (state, count) in
-                [("running", running), ("compensating", status.sagas_compensating), ("stuck", status.sagas_stuck)]
-            {
+            for (state, count) in [
+                ("running", running),
+                ("compensating", status.sagas_compensating),
+                ("stuck", status.sagas_stuck),
+            ] {
                 sagas.get_or_create(&[("state", state)]).set(count);
             }
             registry.register("sagas", "Sagas that have not ended", sagas);

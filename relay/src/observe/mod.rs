@@ -42,7 +42,11 @@ pub struct Observed {
 }
 
 /// Serves in the background: on `listen`, or else on the default address if that is wanted.
-pub async fn serve(listen: Option<&str>, by_default: bool, database: &Address) -> Result<Arc<Observed>> {
+pub async fn serve(
+    listen: Option<&str>,
+    by_default: bool,
+    database: &Address,
+) -> Result<Arc<Observed>> {
     let observed = Arc::new(Observed {
         health: Health::default(),
         metrics: Metrics::new(),
@@ -50,12 +54,16 @@ pub async fn serve(listen: Option<&str>, by_default: bool, database: &Address) -
         database: Database::with_deadline(database, Duration::from_secs(4)),
         last_status: Mutex::default(),
     });
-    let routes =
-        Router::new().route("/healthz", get(healthy)).route("/readyz", get(ready)).route("/metrics", get(scrape));
+    let routes = Router::new()
+        .route("/healthz", get(healthy))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(scrape));
     let routes = routes.with_state(observed.clone());
     let chosen = match listen {
         Some(address) => Some(TcpListener::bind(address).await.with_context(|| {
-            format!("cannot listen on OUTBOX_HTTP, {address:?}: write it as host:port, with a free port")
+            format!(
+                "cannot listen on OUTBOX_HTTP, {address:?}: write it as host:port, with a free port"
+            )
         })?),
         None if by_default => None,
         None => return Ok(observed),
@@ -66,7 +74,11 @@ pub async fn serve(listen: Option<&str>, by_default: bool, database: &Address) -
             None => default_listener().await,
         };
         tracing::info!(
-            address = listener.local_addr().ok().map(|address| address.to_string()).unwrap_or_default(),
+            address = listener
+                .local_addr()
+                .ok()
+                .map(|address| address.to_string())
+                .unwrap_or_default(),
             "serving probes and metrics"
         );
         axum::serve(listener, routes).await
@@ -81,7 +93,11 @@ async fn default_listener() -> TcpListener {
         match TcpListener::bind(DEFAULT_ADDRESS).await {
             Ok(listener) => return listener,
             Err(error) if !std::mem::replace(&mut warned, true) => {
-                tracing::warn!(%error, "{DEFAULT_ADDRESS} is taken, so this relay has no probes or metrics yet: set OUTBOX_HTTP");
+                tracing::warn!(
+                    %error,
+                    "{DEFAULT_ADDRESS} is taken, so this relay has no probes or metrics yet: \
+                     set OUTBOX_HTTP"
+                );
             }
             Err(_) => sleep(Duration::from_secs(2)).await,
         }
@@ -91,7 +107,10 @@ async fn default_listener() -> TcpListener {
 async fn healthy(State(observed): State<Arc<Observed>>) -> (StatusCode, String) {
     match observed.health.wedged().as_slice() {
         [] => (StatusCode::OK, "ok\n".into()),
-        wedged => (StatusCode::SERVICE_UNAVAILABLE, format!("wedged: {}\n", wedged.join(", "))),
+        wedged => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("wedged: {}\n", wedged.join(", ")),
+        ),
     }
 }
 
@@ -99,21 +118,32 @@ async fn healthy(State(observed): State<Arc<Observed>>) -> (StatusCode, String) 
 async fn ready(State(observed): State<Arc<Observed>>) -> (StatusCode, &'static str) {
     match observed.service.get() {
         Some(_) => (StatusCode::OK, "ok\n"),
-        None => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the database and its schema\n"),
+        None => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "waiting for the database and its schema\n",
+        ),
     }
 }
 
 async fn scrape(State(observed): State<Arc<Observed>>) -> Result<impl IntoResponse, StatusCode> {
     let mut last = observed.last_status.lock().await;
     if last.as_ref().is_none_or(|(at, _)| at.elapsed() > FRESH_FOR) {
-        let status = timeout(Duration::from_secs(5), observed.database.call(status::status)).await;
+        let status = timeout(
+            Duration::from_secs(5),
+            observed.database.call(status::status),
+        )
+        .await;
         *last = Some((Instant::now(), status.ok().and_then(Result::ok)));
     }
-    let page = observed
-        .metrics
-        .render(observed.service.get().map(String::as_str), last.as_ref().and_then(|(_, status)| status.as_ref()));
+    let page = observed.metrics.render(
+        observed.service.get().map(String::as_str),
+        last.as_ref().and_then(|(_, status)| status.as_ref()),
+    );
     Ok((
-        [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        [(
+            CONTENT_TYPE,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        )],
         page.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?,
     ))
 }

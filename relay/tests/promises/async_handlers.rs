@@ -19,7 +19,9 @@ use outbox_dev::{
     drivers::{AnyPool, Driver, SagaOnAny},
     wait_until,
 };
-use outbox_lib::{Context, Error, Outgoing, Refused, Saga, TableRow, Worker, drivers::AsyncBackend, saga::Why};
+use outbox_lib::{
+    Context, Error, Outgoing, Refused, Saga, TableRow, Worker, drivers::AsyncBackend, saga::Why,
+};
 use serde_json::json;
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
 use tokio::sync::Semaphore;
@@ -77,7 +79,11 @@ macro_rules! on_each_pool {
             #[test]
             fn sqlx() {
                 let sandbox = ticking();
-                let AnyPool::Sqlx(pool) = AnyPool::new(Driver::Sqlx, &sandbox.database_url, 3) else {
+                let AnyPool::Sqlx(pool) = AnyPool::new(
+                    Driver::Sqlx,
+                    &sandbox.database_url,
+                    3,
+                ) else {
                     unreachable!()
                 };
                 $test(&sandbox, Worker::sqlx(pool.clone()));
@@ -114,8 +120,10 @@ struct Gate {
     open: Semaphore,
 }
 
-fn hundreds_wait_at_once_on_three_connections_and_other_work_goes_on<D>(sandbox: &Sandbox, worker: Worker<D>)
-where
+fn hundreds_wait_at_once_on_three_connections_and_other_work_goes_on<D>(
+    sandbox: &Sandbox,
+    worker: Worker<D>,
+) where
     D: AsyncBackend<Connection: Sql>,
 {
     async fn call(_: Tick, _: &Context, gate: &Arc<Gate>) -> Result<()> {
@@ -123,15 +131,28 @@ where
         Ok(gate.open.acquire().await.map(drop)?)
     }
     async fn write(tx: &mut impl Sql, _: Do) -> Result<i64> {
-        tx.run("INSERT INTO ticks (n) VALUES (1)".into()).await.map(|()| 0)
+        tx.run("INSERT INTO ticks (n) VALUES (1)".into())
+            .await
+            .map(|()| 0)
     }
-    let gate = Arc::new(Gate { waiting: AtomicUsize::new(0), open: Semaphore::new(0) });
+    let gate = Arc::new(Gate {
+        waiting: AtomicUsize::new(0),
+        open: Semaphore::new(0),
+    });
     receive(sandbox, "tick", 1..=700);
-    let _worker = spawn(worker.state(gate.clone()).external_event(call).command(write));
+    let _worker = spawn(
+        worker
+            .state(gate.clone())
+            .external_event(call)
+            .command(write),
+    );
     wait_until("hundreds to wait", || gate.waiting.load(SeqCst) >= 400);
     sandbox.run("SELECT outbox.receive('', NULL, 'do', '', '', NULL, NULL, NULL, NULL, '\"\"')");
     sandbox.wait_for_count("ticks", 1);
-    assert!(gate.waiting.load(SeqCst) <= 512, "the rest is left for other processes");
+    assert!(
+        gate.waiting.load(SeqCst) <= 512,
+        "the rest is left for other processes"
+    );
 
     gate.open.add_permits(1);
     sandbox.wait_for_count("outbox.inbox", 0);
@@ -140,7 +161,11 @@ where
 
 /// On its first try it takes a lock, and then hangs: on 1 in a statement, and on 2 outside any.
 async fn hang_at_first(tx: &mut impl Sql, Tick(n): Tick, cx: &Context) -> Result<()> {
-    tx.run(format!("LOCK ticks; INSERT INTO ticks (n) VALUES ({n}{})", cx.attempt())).await?;
+    tx.run(format!(
+        "LOCK ticks; INSERT INTO ticks (n) VALUES ({n}{})",
+        cx.attempt()
+    ))
+    .await?;
     match (cx.attempt(), n) {
         (1, 1) => tx.run("SELECT pg_sleep(3600)".into()).await,
         (1, _) => std::future::pending().await,
@@ -155,15 +180,30 @@ fn a_timeout_ends_the_statement_and_its_transaction<D: AsyncBackend<Connection: 
     async fn hang(_: Do) -> Result<i64> {
         std::future::pending().await
     }
-    let worker = worker.event(hang_at_first).timeout(Duration::from_secs(1)).retry_base(Duration::from_millis(1));
-    let _worker = spawn(worker.external_command(hang).timeout(Duration::from_millis(10)).max_attempts(2));
+    let worker = worker
+        .event(hang_at_first)
+        .timeout(Duration::from_secs(1))
+        .retry_base(Duration::from_millis(1));
+    let _worker = spawn(
+        worker
+            .external_command(hang)
+            .timeout(Duration::from_millis(10))
+            .max_attempts(2),
+    );
     sandbox.run("SELECT outbox.receive('', NULL, 'do', '', '', NULL, NULL, NULL, NULL, '\"\"')");
     for n in [1, 2] {
         receive(sandbox, "tick", n..=n);
         sandbox.wait_for_count("outbox.inbox WHERE name = 'tick'", 0);
     }
-    assert_eq!(recorded(sandbox), json!([12, 22]), "each first try has rolled back, and counted");
-    sandbox.wait_for_count("outbox.dead_letter WHERE attempts = 2 AND error = 'cancelled at its timeout of 10ms'", 1);
+    assert_eq!(
+        recorded(sandbox),
+        json!([12, 22]),
+        "each first try has rolled back, and counted"
+    );
+    sandbox.wait_for_count(
+        "outbox.dead_letter WHERE attempts = 2 AND error = 'cancelled at its timeout of 10ms'",
+        1,
+    );
     assert_eq!(sandbox.count(IN_A_TRANSACTION), 0);
 }
 
@@ -172,8 +212,15 @@ fn a_shutdown_cancels_a_handler_and_leaves_no_transaction_open<D: AsyncBackend<C
     worker: Worker<D>,
 ) {
     receive(sandbox, "tick", 2..=2);
-    let stop = spawn(worker.event(hang_at_first).shutdown_timeout(Duration::from_millis(10)));
-    sandbox.wait_for_count("pg_locks WHERE relation = 'ticks'::regclass AND mode = 'AccessExclusiveLock'", 1);
+    let stop = spawn(
+        worker
+            .event(hang_at_first)
+            .shutdown_timeout(Duration::from_millis(10)),
+    );
+    sandbox.wait_for_count(
+        "pg_locks WHERE relation = 'ticks'::regclass AND mode = 'AccessExclusiveLock'",
+        1,
+    );
     drop(stop);
     sandbox.run("SET LOCAL lock_timeout = '20s'; LOCK ticks");
     assert_eq!(sandbox.count("ticks"), 0);
@@ -190,20 +237,28 @@ enum AppError {
 }
 
 fn check(cents: i64, app: &App) -> Result<(), AppError> {
-    if cents > app.limit { Err(Refused::new("over the limit").into()) } else { Ok(()) }
+    if cents > app.limit {
+        Err(Refused::new("over the limit").into())
+    } else {
+        Ok(())
+    }
 }
 
-fn hooks_steps_and_handlers_get_the_state_and_refuse_from_a_helper<D>(sandbox: &Sandbox, worker: Worker<D>)
-where
+fn hooks_steps_and_handlers_get_the_state_and_refuse_from_a_helper<D>(
+    sandbox: &Sandbox,
+    worker: Worker<D>,
+) where
     D: AsyncBackend<Connection: Sql>,
 {
     async fn pay<C: Sql>(tx: &mut C, cents: &i64, app: &App) -> Result<()> {
-        tx.run(format!("INSERT INTO ticks (n) VALUES ({cents})")).await?;
+        tx.run(format!("INSERT INTO ticks (n) VALUES ({cents})"))
+            .await?;
         check(*cents, app).context("while paying")
     }
     async fn reject<C: Sql>(tx: &mut C, _: &i64, why: &Why, app: &App) -> Result<()> {
         ensure!(why.to_string() == "pay was refused: over the limit");
-        tx.run(format!("INSERT INTO ticks (n) VALUES (-{})", app.limit)).await
+        tx.run(format!("INSERT INTO ticks (n) VALUES (-{})", app.limit))
+            .await
     }
     let saga = Saga::<i64>::named("trip")
         .local_async("pay", pay::<D::Connection>)
@@ -213,7 +268,10 @@ where
         saga.start_on(&mut sandbox.conn(), cents, &cents).unwrap();
     }
     sandbox.wait_for_count("outbox.saga WHERE ended_at IS NOT NULL", 2);
-    assert_eq!(sandbox.column("SELECT n FROM ticks ORDER BY n"), json!([-10, 5]));
+    assert_eq!(
+        sandbox.column("SELECT n FROM ticks ORDER BY n"),
+        json!([-10, 5])
+    );
 }
 
 #[test]
@@ -221,10 +279,21 @@ fn a_saga_for_another_driver_or_state_is_refused_at_the_start() {
     async fn hook(_: &mut PgConnection, _: &i64, _: &App) -> Result<()> {
         Ok(())
     }
-    let (sandbox, saga) = (ticking(), Saga::<i64>::named("trip").sleep("nap", Duration::ZERO).on_completed_async(hook));
+    let (sandbox, saga) = (
+        ticking(),
+        Saga::<i64>::named("trip")
+            .sleep("nap", Duration::ZERO)
+            .on_completed_async(hook),
+    );
     let problem = |driver: Driver| {
         driver.make_current();
-        sandbox.worker().saga(&saga).start().err().unwrap().to_string()
+        sandbox
+            .worker()
+            .saga(&saga)
+            .start()
+            .err()
+            .unwrap()
+            .to_string()
     };
     assert!(problem(Driver::Diesel).contains("write it for the worker's driver"));
     assert!(problem(Driver::DieselAsync).contains("write it for the worker's driver"));
@@ -235,7 +304,9 @@ fn a_saga_for_another_driver_or_state_is_refused_at_the_start() {
 #[test]
 fn a_dropped_call_on_sqlx_rolls_back_and_leaves_the_connection_usable() {
     let sandbox = ticking();
-    let saga = Saga::<i64>::named("trip").sleep("nap", Duration::from_secs(600)).finish();
+    let saga = Saga::<i64>::named("trip")
+        .sleep("nap", Duration::from_secs(600))
+        .finish();
     block_on(async {
         let conn = &mut PgConnection::connect(&sandbox.database_url).await.unwrap();
         let (began, has_begun) = tokio::sync::oneshot::channel();
@@ -247,9 +318,18 @@ fn a_dropped_call_on_sqlx_rolls_back_and_leaves_the_connection_usable() {
             _ = saga.start_with_async(conn, 1, &0, hang) => unreachable!(),
             _ = has_begun => {}
         }
-        Outgoing::new("after", "").enqueue_async(conn).await.unwrap();
+        Outgoing::new("after", "")
+            .enqueue_async(conn)
+            .await
+            .unwrap();
     });
-    assert_eq!((sandbox.count("outbox.saga"), sandbox.count("outbox.message")), (0, 1));
+    assert_eq!(
+        (
+            sandbox.count("outbox.saga"),
+            sandbox.count("outbox.message")
+        ),
+        (0, 1)
+    );
 }
 
 /// A web framework needs each of these futures to be `Send`, although its closure borrows.
@@ -257,18 +337,36 @@ fn a_dropped_call_on_sqlx_rolls_back_and_leaves_the_connection_usable() {
 fn calls_with_borrowing_closures_can_be_spawned() {
     async fn place(pool: sqlx::PgPool, saga: Saga<i64>, ids: Vec<i64>, note: String) -> Result<()> {
         let (ids, note, mut tx) = (&ids, note.as_str(), pool.begin().await?);
-        let announce = async |tx: &mut PgConnection| Outgoing::new(note, format!("{ids:?}")).enqueue_async(tx).await;
-        saga.start_with_async(&mut tx, note, &ids[0], async |tx| announce(tx).await).await?;
+        let announce = async |tx: &mut PgConnection| {
+            Outgoing::new(note, format!("{ids:?}"))
+                .enqueue_async(tx)
+                .await
+        };
+        saga.start_with_async(&mut tx, note, &ids[0], async |tx| announce(tx).await)
+            .await?;
         outbox_lib::retry_on_conflict_async(&mut tx, 3, async |tx| announce(tx).await).await?;
-        Outgoing::enqueue_all_async(&mut tx, ids.iter().map(|id| Outgoing::new(note, id.to_string()))).await?;
+        Outgoing::enqueue_all_async(
+            &mut tx,
+            ids.iter().map(|id| Outgoing::new(note, id.to_string())),
+        )
+        .await?;
         saga.history_async(&mut tx, note).await?;
         tx.commit().await?;
-        Ok(saga.wait_async(&pool, note, Duration::ZERO).await.map(drop)?)
+        Ok(saga
+            .wait_async(&pool, note, Duration::ZERO)
+            .await
+            .map(drop)?)
     }
     let sandbox = ticking();
-    let AnyPool::Sqlx(pool) = AnyPool::new(Driver::Sqlx, &sandbox.database_url, 1) else { unreachable!() };
-    let saga = Saga::<i64>::named("trip").sleep("nap", Duration::from_secs(600)).finish();
-    block_on(async { tokio::spawn(place(pool, saga, vec![1, 2], "note".into())).await }).unwrap().unwrap();
+    let AnyPool::Sqlx(pool) = AnyPool::new(Driver::Sqlx, &sandbox.database_url, 1) else {
+        unreachable!()
+    };
+    let saga = Saga::<i64>::named("trip")
+        .sleep("nap", Duration::from_secs(600))
+        .finish();
+    block_on(async { tokio::spawn(place(pool, saga, vec![1, 2], "note".into())).await })
+        .unwrap()
+        .unwrap();
     assert_eq!(sandbox.count("outbox.message"), 4);
 }
 
@@ -283,12 +381,28 @@ fn a_versioned_write_on_sqlx_takes_any_key_and_column_and_names_a_misuse() {
         block_on(async {
             let conn = &mut PgConnection::connect(&sandbox.database_url).await?;
             let written = conn.execute(sql).await?;
-            let row = TableRow::new("shelf.lines", "basket = $1 AND number = $2").bind("it's").bind(1);
-            row.at_version(expected).column("revision").confirm(conn, written).await
+            let row = TableRow::new("shelf.lines", "basket = $1 AND number = $2")
+                .bind("it's")
+                .bind(1);
+            row.at_version(expected)
+                .column("revision")
+                .confirm(conn, written)
+                .await
         })
     };
     let none = "DELETE FROM shelf.lines WHERE false";
-    assert!(matches!(write(none, 3), Err(Error::Conflict { expected: 3, actual: 4 })));
-    assert!(matches!(write(none, 4), Err(Error::Invalid(text)) if text.contains("other conditions")));
-    assert!(matches!(write("DELETE FROM shelf.lines", 4), Err(Error::Invalid(text)) if text.contains("several")));
+    assert!(matches!(
+        write(none, 3),
+        Err(Error::Conflict {
+            expected: 3,
+            actual: 4
+        })
+    ));
+    assert!(
+        matches!(write(none, 4), Err(Error::Invalid(text)) if text.contains("other conditions"))
+    );
+    assert!(matches!(
+        write("DELETE FROM shelf.lines", 4),
+        Err(Error::Invalid(text)) if text.contains("several"),
+    ));
 }

@@ -14,10 +14,13 @@ use serde_json::json;
 use crate::{send, start, suite::sagas::Do, texts};
 
 fn purchase() -> Saga<i64> {
-    Saga::<i64>::named("purchase").step("pay", |_| Do("pay".into())).finish()
+    Saga::<i64>::named("purchase")
+        .step("pay", |_| Do("pay".into()))
+        .finish()
 }
 
-/// The owner's table, with a row that a running saga has locked, and a message that has yet to leave.
+/// The owner's table, with a row that a running saga has locked, and a message that has yet to
+/// leave.
 fn fill(sandbox: &Sandbox) {
     sandbox.run(
         "CREATE TABLE accounts (id int PRIMARY KEY, cents int, version int NOT NULL DEFAULT 0);
@@ -30,23 +33,42 @@ fn fill(sandbox: &Sandbox) {
         )
         .map_err(outbox_lib::Error::from)
     };
-    sandbox.with_conn(|conn| purchase().start_with(conn, 1, &0, lock)).unwrap();
+    sandbox
+        .with_conn(|conn| purchase().start_with(conn, 1, &0, lock))
+        .unwrap();
     send(sandbox, "q", "before", ", ordering_key => 'k'");
 }
 
 #[track_caller]
 fn is_whole_and_goes_on(restored: &Sandbox) {
-    assert_eq!(restored.column("SELECT cents FROM accounts ORDER BY id"), json!([100, 200]));
-    assert!(restored.try_run("DELETE FROM accounts WHERE id = 1").unwrap_err().contains("is locked"));
+    assert_eq!(
+        restored.column("SELECT cents FROM accounts ORDER BY id"),
+        json!([100, 200])
+    );
+    assert!(
+        restored
+            .try_run("DELETE FROM accounts WHERE id = 1")
+            .unwrap_err()
+            .contains("is locked")
+    );
     let client = restored.client();
-    client.queue("q").queue("plain").exchange("outbox.commands", lapin::ExchangeKind::Direct);
+    client
+        .queue("q")
+        .queue("plain")
+        .exchange("outbox.commands", lapin::ExchangeKind::Direct);
     client.bind("plain", "outbox.commands", "plain");
     send(restored, "q", "after", ", ordering_key => 'k'");
-    let (_relay, _worker) = (restored.relay(), start(Worker::new(restored.pool()).saga(&purchase())));
+    let (_relay, _worker) = (
+        restored.relay(),
+        start(Worker::new(restored.pool()).saga(&purchase())),
+    );
     assert_eq!(texts(client.take("q", 2)), ["before", "after"]);
     client.reply(&client.get("plain"), "ok", "0");
     assert_eq!(
-        purchase().wait(&restored.pool(), 1, std::time::Duration::from_secs(60)).unwrap().state,
+        purchase()
+            .wait(&restored.pool(), 1, std::time::Duration::from_secs(60))
+            .unwrap()
+            .state,
         State::Completed
     );
     restored.run("DELETE FROM accounts WHERE id = 1");
@@ -54,9 +76,15 @@ fn is_whole_and_goes_on(restored: &Sandbox) {
 
 /// As people run it: it goes on after an error, and exits with 0.
 fn psql(url: &str, script: &Path) {
-    let ran = postgres_program("psql").args(["--no-psqlrc", "--quiet", url, "--file"]).arg(script).output().unwrap();
+    let ran = postgres_program("psql")
+        .args(["--no-psqlrc", "--quiet", url, "--file"])
+        .arg(script)
+        .output()
+        .unwrap();
     let errors = String::from_utf8_lossy(&ran.stderr);
-    let unexpected = errors.lines().filter(|line| !line.contains("role \"postgres\" already exists"));
+    let unexpected = errors
+        .lines()
+        .filter(|line| !line.contains("role \"postgres\" already exists"));
     assert_eq!(Vec::from_iter(unexpected.take(3)), [""; 0]);
 }
 
@@ -76,14 +104,25 @@ fn a_dump_in_every_format_restores_whole() {
     .into_iter()
     .enumerate()
     {
-        let (dump, restored) = (folder.path().join(number.to_string()), Sandbox::empty(Addresses::shared(), "orders"));
-        output(postgres_program("pg_dump").args(options).args([&original.database_url, "--file"]).arg(&dump));
+        let (dump, restored) = (
+            folder.path().join(number.to_string()),
+            Sandbox::empty(Addresses::shared(), "orders"),
+        );
+        output(
+            postgres_program("pg_dump")
+                .args(options)
+                .args([&original.database_url, "--file"])
+                .arg(&dump),
+        );
         if options[0] == "--format=plain" {
             psql(&restored.database_url, &dump);
         } else {
             let mut restore = postgres_program("pg_restore");
             output(
-                restore.args(&options[1..]).args(["--exit-on-error", "--dbname", &restored.database_url]).arg(&dump),
+                restore
+                    .args(&options[1..])
+                    .args(["--exit-on-error", "--dbname", &restored.database_url])
+                    .arg(&dump),
             );
         }
         is_whole_and_goes_on(&restored);
@@ -102,7 +141,10 @@ fn a_whole_cluster_restores_from_pg_dumpall() {
     let (old, new, folder) = (Postgres::start(), Postgres::start(), Folder::create());
     let original = Sandbox::on(Addresses::shared().on(&old), "orders");
     fill(&original);
-    let (url, mut dump_all) = (url::Url::parse(&old.url()).unwrap(), postgres_program("pg_dumpall"));
+    let (url, mut dump_all) = (
+        url::Url::parse(&old.url()).unwrap(),
+        postgres_program("pg_dumpall"),
+    );
     dump_all.env("PGPASSWORD", url.password().unwrap());
     let dump = output(dump_all.args(["--no-role-passwords", "--dbname", url.as_str()]));
     psql(&new.url(), &folder.write("all.sql", dump));
@@ -121,10 +163,29 @@ fn a_cluster_goes_through_pg_upgrade() {
 fn a_plain_dump_of_the_first_release_restores_as_the_changelog_says() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let changelog = fs::read_to_string(root.join("CHANGELOG.md")).unwrap();
-    let (sed, _) = changelog.lines().find(|line| line.starts_with("sed ")).unwrap().split_once(" | ").unwrap();
-    let (folder, restored) = (Folder::create(), Sandbox::empty(Addresses::shared(), "orders"));
-    fs::copy(root.join("relay/tests/formats/9/database.sql"), folder.path().join("dump.sql")).unwrap();
-    let mended = output(Command::new("sh").args(["-c", sed]).current_dir(folder.path()));
+    let (sed, _) = changelog
+        .lines()
+        .find(|line| line.starts_with("sed "))
+        .unwrap()
+        .split_once(" | ")
+        .unwrap();
+    let (folder, restored) = (
+        Folder::create(),
+        Sandbox::empty(Addresses::shared(), "orders"),
+    );
+    fs::copy(
+        root.join("relay/tests/formats/9/database.sql"),
+        folder.path().join("dump.sql"),
+    )
+    .unwrap();
+    let mended = output(
+        Command::new("sh")
+            .args(["-c", sed])
+            .current_dir(folder.path()),
+    );
     psql(&restored.database_url, &folder.write("mended.sql", mended));
-    assert_eq!([restored.count("ticks"), restored.count("outbox.saga")], [2, 3]);
+    assert_eq!(
+        [restored.count("ticks"), restored.count("outbox.saga")],
+        [2, 3]
+    );
 }

@@ -18,14 +18,24 @@ use crate::{send, ticking};
 fn clone_of(original: &Sandbox) -> Sandbox {
     let (clone, folder) = (original.neighbour(&original.service), Folder::create());
     let dump = folder.path().join("dump");
-    output(postgres_program("pg_dump").args(["--format=custom", &original.database_url, "--file"]).arg(&dump));
+    output(
+        postgres_program("pg_dump")
+            .args(["--format=custom", &original.database_url, "--file"])
+            .arg(&dump),
+    );
     clone.run("DROP SCHEMA outbox CASCADE");
-    output(postgres_program("pg_restore").args(["--exit-on-error", "--dbname", &clone.database_url]).arg(&dump));
+    output(
+        postgres_program("pg_restore")
+            .args(["--exit-on-error", "--dbname", &clone.database_url])
+            .arg(&dump),
+    );
     clone
 }
 
 fn says_the_name_is_in_use(sandbox: &Sandbox) -> bool {
-    sandbox.cli(&["status"]).contains("Another consumer has the service's queue")
+    sandbox
+        .cli(&["status"])
+        .contains("Another consumer has the service's queue")
 }
 
 #[test]
@@ -35,14 +45,17 @@ fn a_clone_waits_and_says_why_through_a_failover_and_takes_over_once_the_origina
     active.wait_for_log("consuming");
     let mut standby = original.spawn_relay(&[]);
     client.queue("q");
-    let tick = || assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
+    let tick =
+        || assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
 
     let clone = clone_of(&original);
     send(&clone, "q", "from the clone", "");
     let nap = Saga::<i64>::named("nap").sleep("nap", Duration::from_millis(1));
     clone.with_conn(|conn| nap.start(conn, 1, &0)).unwrap();
     let newcomer = clone.spawn_relay(&[]);
-    wait_until("the clone to act or to object", || client.depth("q") > 0 || says_the_name_is_in_use(&clone));
+    wait_until("the clone to act or to object", || {
+        client.depth("q") > 0 || says_the_name_is_in_use(&clone)
+    });
     assert_eq!(client.depth("q"), 0);
     newcomer.wait_for_log("another database with the same service name");
     newcomer.wait_for_log("ALERT name_in_use");
@@ -52,7 +65,11 @@ fn a_clone_waits_and_says_why_through_a_failover_and_takes_over_once_the_origina
     tick();
     original.wait_for_count("outbox.inbox", 1);
     assert_eq!(
-        [clone.count("outbox.message"), clone.count("outbox.inbox"), clone.count("outbox.saga WHERE step = 'nap'")],
+        [
+            clone.count("outbox.message"),
+            clone.count("outbox.inbox"),
+            clone.count("outbox.saga WHERE step = 'nap'")
+        ],
         [1, 0, 1]
     );
 
@@ -65,7 +82,9 @@ fn a_clone_waits_and_says_why_through_a_failover_and_takes_over_once_the_origina
     assert!(!says_the_name_is_in_use(&clone));
 
     let _returning = original.spawn_relay(&[]);
-    wait_until("the original to object in its turn", || says_the_name_is_in_use(&original));
+    wait_until("the original to object in its turn", || {
+        says_the_name_is_in_use(&original)
+    });
 }
 
 #[test]
@@ -79,10 +98,13 @@ fn a_relay_whose_intake_is_paused_still_has_its_name() {
     );
     let (_relay, client) = (original.relay(), original.client());
     wait_until("intake to pause", || {
-        client.publish("outbox.events", "tick", BasicProperties::default(), b"1") && client.depth("outbox.clock") > 20
+        client.publish("outbox.events", "tick", BasicProperties::default(), b"1")
+            && client.depth("outbox.clock") > 20
     });
     let _newcomer = clone.spawn_relay(&[]);
-    wait_until("the clone to act or to object", || clone.count("outbox.inbox") > 0 || says_the_name_is_in_use(&clone));
+    wait_until("the clone to act or to object", || {
+        clone.count("outbox.inbox") > 0 || says_the_name_is_in_use(&clone)
+    });
     assert_eq!(clone.count("outbox.inbox"), 0);
 }
 
@@ -103,7 +125,11 @@ fn a_relay_that_took_anothers_consumer_for_its_predecessors_gives_way() {
 #[test]
 fn a_relay_that_has_lost_its_database_still_has_its_name() {
     let original = ticking();
-    let (clone, link, client) = (clone_of(&original), Proxy::to(&original.database_url), original.client());
+    let (clone, link, client) = (
+        clone_of(&original),
+        Proxy::to(&original.database_url),
+        original.client(),
+    );
     let relay = original.relay_with(&[("DATABASE_URL", &link.url)]);
     relay.wait_for_log("consuming");
     let _newcomer = clone.spawn_relay(&[]);
@@ -114,7 +140,13 @@ fn a_relay_that_has_lost_its_database_still_has_its_name() {
     relay.wait_for_log("lost the lease");
     let lost_at = clone.value("SELECT now() + interval '2 seconds'");
     assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
-    clone.wait_for_count(&format!("outbox.lease WHERE rival_seen_at > '{}'", lost_at.as_str().unwrap()), 1);
+    clone.wait_for_count(
+        &format!(
+            "outbox.lease WHERE rival_seen_at > '{}'",
+            lost_at.as_str().unwrap()
+        ),
+        1,
+    );
     link.mend();
     original.wait_for_count("outbox.inbox", 1);
 }

@@ -27,15 +27,31 @@ fn nothing_that_a_foreign_publisher_sends_stops_intake_or_is_lost() {
         (plain(), b"no id".to_vec()),
         (plain().with_message_id("".into()), Vec::new()),
         (plain(), vec![0; 15 << 20]),
-        (plain().with_message_id("~~~~".into()).with_correlation_id("~~~~".repeat(63).into()), b"binary ids".to_vec()),
-        (with_header("bytes", AMQPValue::ByteArray(vec![0, 255].into())), b"bytes".to_vec()),
+        (
+            plain()
+                .with_message_id("~~~~".into())
+                .with_correlation_id("~~~~".repeat(63).into()),
+            b"binary ids".to_vec(),
+        ),
+        (
+            with_header("bytes", AMQPValue::ByteArray(vec![0, 255].into())),
+            b"bytes".to_vec(),
+        ),
         (with_header("text", text("a\0b~~~~")), b"zero".to_vec()),
         (with_header("~~~~", text("v")), b"binary name".to_vec()),
         (
-            with_header("outbox-ordering-key", text(&String::from_iter((0..9000).map(|_| fastrand::alphanumeric())))),
+            with_header(
+                "outbox-ordering-key",
+                text(&String::from_iter(
+                    (0..9000).map(|_| fastrand::alphanumeric()),
+                )),
+            ),
             b"long key".to_vec(),
         ),
-        (with_header("outbox-ordering-key", AMQPValue::LongInt(7)).with_timestamp(1 << 62), b"odd key".to_vec()),
+        (
+            with_header("outbox-ordering-key", AMQPValue::LongInt(7)).with_timestamp(1 << 62),
+            b"odd key".to_vec(),
+        ),
         (
             plain()
                 .with_correlation_id("saga:x:y".into())
@@ -53,18 +69,28 @@ fn nothing_that_a_foreign_publisher_sends_stops_intake_or_is_lost() {
         sandbox.column("SELECT octet_length(payload) FROM outbox.inbox ORDER BY id"),
         json!(cases.map(|(_, body)| body.len()))
     );
-    let field = |body, field| sandbox.value(&format!("SELECT {field} FROM outbox.inbox WHERE payload = '{body}'"));
+    let field = |body, field| {
+        sandbox.value(&format!(
+            "SELECT {field} FROM outbox.inbox WHERE payload = '{body}'"
+        ))
+    };
     assert_eq!(field("binary ids", "message_id"), "%FF%00%FE%FD");
     assert_eq!(field("bytes", "headers -> 'bytes'"), "AP8=");
     assert_eq!(field("zero", "headers -> 'text'"), "a%00b%FF%00%FE%FD");
     assert_eq!(field("the end", "name"), "sink");
-    assert_eq!(field("binary name", "headers ? 'outbox-unreadable-headers'"), true);
+    assert_eq!(
+        field("binary name", "headers ? 'outbox-unreadable-headers'"),
+        true
+    );
 }
 
 fn retrying_queue(more: &[(&str, AMQPValue)]) -> FieldTable {
-    let mut arguments =
-        table([("x-dead-letter-exchange", text("outbox.dlx")), ("x-dead-letter-routing-key", text("rejected.orders"))]);
-    more.iter().for_each(|(name, value)| _ = arguments.insert((*name).into(), value.clone()));
+    let mut arguments = table([
+        ("x-dead-letter-exchange", text("outbox.dlx")),
+        ("x-dead-letter-routing-key", text("rejected.orders")),
+    ]);
+    more.iter()
+        .for_each(|(name, value)| _ = arguments.insert((*name).into(), value.clone()));
     arguments
 }
 
@@ -73,8 +99,14 @@ fn a_plain_consumer_gets_retries_and_then_a_dead_letter() {
     let sandbox = Sandbox::new("orders");
     let _relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "3")]);
     let client = sandbox.client();
-    client.listen("bystander", "job").queue_with("plain", retrying_queue(&[])).bind("plain", "outbox.events", "job");
-    let headers = table([("narrow", AMQPValue::LongInt(7)), ("bytes", AMQPValue::ByteArray(vec![0, 255].into()))]);
+    client
+        .listen("bystander", "job")
+        .queue_with("plain", retrying_queue(&[]))
+        .bind("plain", "outbox.events", "job");
+    let headers = table([
+        ("narrow", AMQPValue::LongInt(7)),
+        ("bytes", AMQPValue::ByteArray(vec![0, 255].into())),
+    ]);
     let properties = BasicProperties::default()
         .with_message_id("m".into())
         .with_app_id("legacy".into())
@@ -83,11 +115,25 @@ fn a_plain_consumer_gets_retries_and_then_a_dead_letter() {
 
     for attempt in [None, Some(1), Some(2)] {
         let message = client.reject_next("plain");
-        assert_eq!(message.header("outbox-attempt").and_then(AMQPValue::as_long_long_int), attempt);
-        assert_eq!((message.id(), message.0.properties.app_id()), ("m", &Some("legacy".into())));
-        headers.inner().iter().for_each(|(name, value)| assert_eq!(message.header(name.as_str()), Some(value)));
+        assert_eq!(
+            message
+                .header("outbox-attempt")
+                .and_then(AMQPValue::as_long_long_int),
+            attempt
+        );
+        assert_eq!(
+            (message.id(), message.0.properties.app_id()),
+            ("m", &Some("legacy".into()))
+        );
+        headers
+            .inner()
+            .iter()
+            .for_each(|(name, value)| assert_eq!(message.header(name.as_str()), Some(value)));
     }
-    sandbox.wait_for_count("outbox.dead_letter WHERE reason = 'rejected' AND attempts = 3 AND name = 'job'", 1);
+    sandbox.wait_for_count(
+        "outbox.dead_letter WHERE reason = 'rejected' AND attempts = 3 AND name = 'job'",
+        1,
+    );
     sandbox.cli(&["dead", "replay", "--all", "--yes"]);
     assert_eq!(client.get("plain").text(), "work");
     assert_eq!(client.depth("bystander"), 1);
@@ -98,8 +144,14 @@ fn a_message_that_expires_or_overflows_is_a_dead_letter_at_once() {
     let sandbox = Sandbox::new("orders");
     let _relay = sandbox.relay();
     let client = sandbox.client();
-    client.queue_with("brief", retrying_queue(&[("x-message-ttl", AMQPValue::LongInt(1))]));
-    client.queue_with("tiny", retrying_queue(&[("x-max-length", AMQPValue::LongInt(0))]));
+    client.queue_with(
+        "brief",
+        retrying_queue(&[("x-message-ttl", AMQPValue::LongInt(1))]),
+    );
+    client.queue_with(
+        "tiny",
+        retrying_queue(&[("x-max-length", AMQPValue::LongInt(0))]),
+    );
     send(&sandbox, "brief", "a", "");
     send(&sandbox, "tiny", "b", "");
     sandbox.wait_for_count("outbox.dead_letter", 2);

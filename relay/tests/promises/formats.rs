@@ -47,7 +47,10 @@ impl Command for Serve {
 }
 
 fn purchase() -> Saga<i64> {
-    let saga = Saga::<i64>::named("purchase").pivot("pay", |cents| Pay(*cents)).timeout(LIFETIME).retries(0);
+    let saga = Saga::<i64>::named("purchase")
+        .pivot("pay", |cents| Pay(*cents))
+        .timeout(LIFETIME)
+        .retries(0);
     saga.on_reply(|cents, fee| *cents += fee).finish()
 }
 
@@ -63,10 +66,14 @@ pub fn definitions(sandbox: &Sandbox) -> Value {
     sandbox.column(
         "SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'outbox'::regnamespace
          UNION SELECT indexdef FROM pg_indexes WHERE schemaname = 'outbox'
-         UNION SELECT concat_ws(' ', attrelid::regclass, row_number() OVER (PARTITION BY attrelid ORDER BY attnum), attname,
-                 format_type(atttypid, atttypmod), attcollation, attnotnull, attidentity, pg_get_expr(adbin, adrelid), reloptions)
-             FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-             WHERE relnamespace = 'outbox'::regnamespace AND relkind IN ('r', 'c') AND attnum > 0 AND NOT attisdropped
+         UNION SELECT concat_ws(' ', attrelid::regclass, row_number() OVER (PARTITION BY attrelid
+             ORDER BY attnum), attname,
+                 format_type(atttypid, atttypmod), attcollation, attnotnull, attidentity,
+                     pg_get_expr(adbin, adrelid), reloptions)
+             FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid LEFT
+                 JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+             WHERE relnamespace = 'outbox'::regnamespace AND relkind IN ('r', 'c') AND attnum > 0
+                 AND NOT attisdropped
          UNION SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint
              WHERE connamespace = 'outbox'::regnamespace AND contype <> 'n'
          UNION SELECT pg_get_triggerdef(t.oid) FROM pg_trigger t JOIN pg_class c ON c.oid = tgrelid
@@ -80,11 +87,20 @@ fn every_recorded_format_opens_and_its_work_goes_on() {
     let fresh = Sandbox::new("orders");
     let current = fresh.schema_version();
     let is_released = env!("CARGO_PKG_VERSION_PRE").is_empty();
-    assert!(!is_released || formats().join(current.to_string()).is_dir(), "record the format {current}");
-    for folder in fs::read_dir(formats()).unwrap().map(|entry| entry.unwrap().path()) {
+    assert!(
+        !is_released || formats().join(current.to_string()).is_dir(),
+        "record the format {current}"
+    );
+    for folder in fs::read_dir(formats())
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         let read = |name| fs::read_to_string(folder.join(name)).unwrap();
         let sandbox = Sandbox::empty(Addresses::shared(), "orders");
-        sandbox.connect().batch_execute(&read("database.sql")).unwrap();
+        sandbox
+            .connect()
+            .batch_execute(&read("database.sql"))
+            .unwrap();
         sandbox.cli(&["migrate"]);
         assert!(
             definitions(&sandbox) == definitions(&fresh),
@@ -104,21 +120,44 @@ pub fn carry_on(sandbox: &Sandbox, queued: Vec<Value>) {
             .map(|name| (name.as_str(), "99years")),
     );
     for service in ["billing", "other"] {
-        client.queue(service).bind(service, "outbox.commands", service);
+        client
+            .queue(service)
+            .bind(service, "outbox.commands", service);
     }
     for message in &queued {
-        let exchange = message["exchange"].as_str().filter(|name| !name.is_empty()).unwrap_or("amq.default");
+        let exchange = message["exchange"]
+            .as_str()
+            .filter(|name| !name.is_empty())
+            .unwrap_or("amq.default");
         let publish = format!("exchanges/{}/{exchange}/publish", sandbox.host.name);
-        assert_eq!(sandbox.host.manage("POST", &publish, message.clone())["routed"], true);
+        assert_eq!(
+            sandbox.host.manage("POST", &publish, message.clone())["routed"],
+            true
+        );
     }
     let saga = purchase();
-    let _worker = start(Worker::new(sandbox.pool()).saga(&saga).event(record).command(serve));
+    let _worker = start(
+        Worker::new(sandbox.pool())
+            .saga(&saga)
+            .event(record)
+            .command(serve),
+    );
 
     let pending = client.get("pending");
-    assert_eq!((pending.text(), pending.header_text("tenant"), pending.id()), ("now".into(), "acme".into(), "p-1"));
-    assert_eq!(client.get("other").text(), "42", "the barrier repeats its reply");
+    assert_eq!(
+        (pending.text(), pending.header_text("tenant"), pending.id()),
+        ("now".into(), "acme".into(), "p-1")
+    );
+    assert_eq!(
+        client.get("other").text(),
+        "42",
+        "the barrier repeats its reply"
+    );
     let dead = sandbox.cli_json(&["dead", "list"]);
-    assert_eq!(json!([0, 1, 2].map(|i| &dead[i]["reason"])), json!(["unroutable", "handler_failed", "saga_stuck"]));
+    assert_eq!(
+        json!([0, 1, 2].map(|i| &dead[i]["reason"])),
+        json!(["unroutable", "handler_failed", "saga_stuck"])
+    );
     sandbox.wait_for_count("ticks", 3);
     sandbox.cli(&["dead", "replay", "--all", "--yes"]);
     assert_eq!(texts(client.take("lost", 2)), ["first", "second"]);
@@ -127,13 +166,29 @@ pub fn carry_on(sandbox: &Sandbox, queued: Vec<Value>) {
     assert_eq!(command.text(), "200");
     client.reply(&command, "ok", "2");
 
-    let stands = |key| sandbox.with_conn(|conn| saga.get(conn, key)).map(|saga| (saga.state, saga.data)).unwrap();
+    let stands = |key| {
+        sandbox
+            .with_conn(|conn| saga.get(conn, key))
+            .map(|saga| (saga.state, saga.data))
+            .unwrap()
+    };
     let ends = [101, 202, 303].map(|cents| (State::Completed, cents));
-    wait_until("the sagas to end", || ["ended", "stuck", "running"].map(stands) == ends);
+    wait_until("the sagas to end", || {
+        ["ended", "stuck", "running"].map(stands) == ends
+    });
     sandbox.wait_for_count("outbox.inbox", 0);
     assert_eq!(crate::recorded(sandbox), json!([1, 100, 2, 13, 14]));
-    assert_eq!(sandbox.with_conn(|conn| saga.history(conn, "ended")).unwrap().len(), 3);
-    assert_eq!(["outbox.lock", "outbox.message WHERE payload = 'later'"].map(|from| sandbox.count(from)), [0, 1]);
+    assert_eq!(
+        sandbox
+            .with_conn(|conn| saga.history(conn, "ended"))
+            .unwrap()
+            .len(),
+        3
+    );
+    assert_eq!(
+        ["outbox.lock", "outbox.message WHERE payload = 'later'"].map(|from| sandbox.count(from)),
+        [0, 1]
+    );
 }
 
 #[test]
@@ -142,26 +197,48 @@ fn record_the_current_format() {
     let (sandbox, saga) = (Sandbox::new("orders"), purchase());
     let (other, client) = (sandbox.neighbour("other"), sandbox.client());
     sandbox.run("CREATE TABLE ticks (seq bigserial, n bigint CONSTRAINT lucky CHECK (n <> 13))");
-    let worker = start(Worker::new(sandbox.pool()).saga(&saga).event(record).command(serve));
-    let (mut relay, _others_relay) = (sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1")]), other.relay());
-    client.queue("billing").bind("billing", "outbox.commands", "billing");
-    let tick =
-        |n: i64, key: &str| other.with_conn(|conn| Tick(n).ordered_by(key).id(n.to_string()).enqueue(conn)).unwrap();
+    let worker = start(
+        Worker::new(sandbox.pool())
+            .saga(&saga)
+            .event(record)
+            .command(serve),
+    );
+    let (mut relay, _others_relay) = (
+        sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1")]),
+        other.relay(),
+    );
+    client
+        .queue("billing")
+        .bind("billing", "outbox.commands", "billing");
+    let tick = |n: i64, key: &str| {
+        other
+            .with_conn(|conn| Tick(n).ordered_by(key).id(n.to_string()).enqueue(conn))
+            .unwrap()
+    };
 
     tick(1, "a");
     sandbox.wait_for_count("ticks", 1);
-    let visit = Saga::<i64>::named("visit").step("serve", |_| Serve).finish();
+    let visit = Saga::<i64>::named("visit")
+        .step("serve", |_| Serve)
+        .finish();
     other.with_conn(|conn| visit.start(conn, 1, &0)).unwrap();
     other.wait_for_count("outbox.inbox", 1);
-    ["first", "second"].iter().for_each(|body| send(&sandbox, "lost", body, ", ordering_key => 'k'"));
+    ["first", "second"]
+        .iter()
+        .for_each(|body| send(&sandbox, "lost", body, ", ordering_key => 'k'"));
     sandbox.wait_for_count("outbox.parked", 2);
     sandbox.wait_for_count("outbox.dead_letter", 1);
     [13, 14].iter().for_each(|n| drop(tick(*n, "b")));
     sandbox.wait_for_count("outbox.dead_letter", 2);
-    let [ended, stuck, running] = [("ended", 100), ("stuck", 200), ("running", 300)].map(|(key, cents)| {
-        sandbox.with_conn(|conn| saga.start_with(conn, key, &cents, |conn| outbox_lib::lock(conn, key))).unwrap();
-        client.get("billing")
-    });
+    let [ended, stuck, running] =
+        [("ended", 100), ("stuck", 200), ("running", 300)].map(|(key, cents)| {
+            sandbox
+                .with_conn(|conn| {
+                    saga.start_with(conn, key, &cents, |conn| outbox_lib::lock(conn, key))
+                })
+                .unwrap();
+            client.get("billing")
+        });
     client.reply(&ended, "ok", "1");
     client.reply(&stuck, "failed", "the bank is closed");
     sandbox.wait_for_count("outbox.saga WHERE state IN ('completed', 'stuck')", 2);
@@ -172,22 +249,41 @@ fn record_the_current_format() {
 
     // The management API cannot read a queue that has a single active consumer.
     client.delete_queue("outbox.orders");
-    client.listen("outbox.orders", "tick").bind("outbox.orders", "outbox.commands", "orders");
+    client
+        .listen("outbox.orders", "tick")
+        .bind("outbox.orders", "outbox.commands", "orders");
     // These stay in the queue: a reply, a duplicate, a new event, and a command sent again.
     client.reply(&running, "ok", "3");
     [1, 2].iter().for_each(|n| drop(tick(*n, "a")));
     other.run("DELETE FROM outbox.inbox; UPDATE outbox.saga_call SET deadline = now()");
     wait_until("the queue to fill", || client.depth("outbox.orders") == 4);
-    send(&sandbox, "pending", "now", r#", headers => '{"tenant": "acme"}', message_id => 'p-1'"#);
+    send(
+        &sandbox,
+        "pending",
+        "now",
+        r#", headers => '{"tenant": "acme"}', message_id => 'p-1'"#,
+    );
     send(&sandbox, "pending", "later", ", deliver_at => '2100-01-01'");
     sandbox.run("ALTER TABLE ticks DROP CONSTRAINT lucky");
 
     let folder = formats().join(sandbox.schema_version().to_string());
     fs::create_dir_all(&folder).unwrap();
-    let dump = output(postgres_program("pg_dump").args(["--inserts", "--no-owner", &sandbox.database_url]));
+    let dump = output(postgres_program("pg_dump").args([
+        "--inserts",
+        "--no-owner",
+        &sandbox.database_url,
+    ]));
     let is_sql = |line: &&str| !line.starts_with('\\') && !line.starts_with("-- Dumped");
-    fs::write(folder.join("database.sql"), Vec::from_iter(dump.lines().filter(is_sql)).join("\n")).unwrap();
+    fs::write(
+        folder.join("database.sql"),
+        Vec::from_iter(dump.lines().filter(is_sql)).join("\n"),
+    )
+    .unwrap();
     let get = json!({"count": 10, "ackmode": "ack_requeue_false", "encoding": "base64"});
-    let queued = sandbox.host.manage("POST", &format!("queues/{}/outbox.orders/get", sandbox.host.name), get);
+    let queued = sandbox.host.manage(
+        "POST",
+        &format!("queues/{}/outbox.orders/get", sandbox.host.name),
+        get,
+    );
     fs::write(folder.join("queue.json"), format!("{queued:#}\n")).unwrap();
 }

@@ -8,7 +8,8 @@ use crate::{record, start, ticking};
 
 /// Rows and index entries that the statement read in our tables.
 fn rows_read(sandbox: &Sandbox, statement: &str) -> i64 {
-    let read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class WHERE relnamespace = 'outbox'::regnamespace";
+    let read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class
+         WHERE relnamespace = 'outbox'::regnamespace";
     sandbox.run("BEGIN");
     let before = sandbox.value(read).as_i64().unwrap();
     sandbox.run(statement);
@@ -24,8 +25,10 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
     let id = saga.replace('\'', "\"");
     let call = "saga:00000000-0000-0000-0000-000000000001:s:do:0";
     let statements = [
-        "SELECT count(*) FROM outbox.read_page(false, '-infinity', 10000, pg_current_snapshot(), NULL, '{}', 10, 9999)",
-        "SELECT count(*) FROM outbox.read_page(true, '-infinity', 9223372036854775807, pg_current_snapshot(), NULL, '{}', 10, 9999)",
+        "SELECT count(*) FROM outbox.read_page(false, '-infinity', 10000, pg_current_snapshot(),
+         NULL, '{}', 10, 9999)",
+        "SELECT count(*) FROM outbox.read_page(true, '-infinity', 9223372036854775807,
+         pg_current_snapshot(), NULL, '{}', 10, 9999)",
         "SELECT count(*) FROM outbox.read_parked('{}', 10, 9999)",
         "SELECT outbox.remove_sent(0, '{-infinity}', '{9000}', '{2020-01-01}')",
         "SELECT outbox.park(0, '{-infinity}', '{9000}', '{2020-01-01}')",
@@ -33,60 +36,88 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
         "SELECT outbox.fail_parked(0, '{109000}', '{2020-01-01}', '{nacked}', '{e}')",
         "SELECT outbox.receive('s', 'new', 'n', '', '', 'k9000', NULL, NULL, NULL, '')",
         "SELECT outbox.heartbeat('{n}'), outbox.runnable(10)",
-        "SELECT outbox.renew(ARRAY[id], ARRAY[claim]), outbox.complete(id, claim) FROM outbox.claim('{n}', 5, protocol => 2)",
-        "SELECT outbox.fail(id, claim, 'e', max_attempts => 1) FROM outbox.claim('{n}', 5, protocol => 2)",
+        "SELECT outbox.renew(ARRAY[id], ARRAY[claim]), outbox.complete(id, claim)
+         FROM outbox.claim('{n}', 5, protocol => 2)",
+        "SELECT outbox.fail(id, claim, 'e', max_attempts => 1)
+         FROM outbox.claim('{n}', 5, protocol => 2)",
         &format!(
             r#"SELECT outbox.save_moves('{{"sends": [{{"saga": {id}, "step": "s", "call": "{call}", "seconds": 1, "sends_left": 1, "name": "c", "headers": {{}}}}]}}', '{{""}}');
-             SELECT outbox.complete(id, claim) FROM outbox.claim('{{c}}', protocol => 2) WHERE outbox.begin_handling(id, claim)"#
+             SELECT outbox.complete(id, claim) FROM outbox.claim('{{c}}', protocol => 2)
+                 WHERE outbox.begin_handling(id, claim)"#
         ),
         &format!(
-            "SELECT outbox.lock_saga({saga}), outbox.lock_free_sagas(ARRAY[{saga}::uuid]), outbox.last_move({saga}), outbox.take_deadline({saga}, 's', now()), outbox.sent_late('{{{call}}}', '{{1}}')"
+            "SELECT outbox.lock_saga({saga}), outbox.lock_free_sagas(ARRAY[{saga}::uuid]),
+             outbox.last_move({saga}), outbox.take_deadline({saga}, 's', now()),
+             outbox.sent_late('{{{call}}}', '{{1}}')"
         ),
         &format!(
             r#"SELECT outbox.save_moves('{{"sagas": [{{"id": {id}, "state": "completed", "progress": {{}}}}], "closed": [{{"saga": {id}, "step": "s"}}], "ended": [{{"saga": {id}, "kept_steps": []}}], "releases": [{{"saga": {id}, "step": "s"}}]}}', '{{}}'),
              outbox.forget_saga({saga})"#
         ),
         &format!(
-            r#"SELECT outbox.receive('s', NULL, 'r', '', '', NULL, NULL, NULL, '{{"correlation_id": "{call}"}}', '')"#
+            r#"SELECT outbox.receive('s', NULL, 'r', '', '', NULL, NULL, NULL,
+             '{{"correlation_id": "{call}"}}', '')"#
         ),
-        "SELECT outbox.complete_saga_events(array_agg(id), array_agg(claim)) FROM outbox.claim('{n}', 5, protocol => 2)",
-        "SELECT outbox.may_have_more(pg_current_snapshot(), '-infinity', 9223372036854775807, pg_postmaster_start_time())",
-        "SELECT outbox.start_saga(gen_random_uuid(), 'p', 1, '', '{}', '9000', NULL, '{}', '', '{}', '{}', '{}'), outbox.signal('p', '9000', 's', '')",
-        &format!("SELECT outbox.mark_stuck({saga}, 's', 1, 'e'), outbox.clear_stuck({saga}, 'running')"),
+        "SELECT outbox.complete_saga_events(array_agg(id), array_agg(claim))
+         FROM outbox.claim('{n}', 5, protocol => 2)",
+        "SELECT outbox.may_have_more(pg_current_snapshot(), '-infinity', 9223372036854775807,
+         pg_postmaster_start_time())",
+        "SELECT outbox.start_saga(gen_random_uuid(), 'p', 1, '', '{}', '9000', NULL, '{}', '',
+         '{}', '{}', '{}'), outbox.signal('p', '9000', 's', '')",
+        &format!(
+            "SELECT outbox.mark_stuck({saga}, 's', 1, 'e'), outbox.clear_stuck({saga}, 'running')"
+        ),
         "SELECT count(*) FROM outbox.find_saga('p', '9000')",
         "SELECT count(*) FROM outbox.due_calls(10)",
         "SELECT outbox.prune('1 day', '1 day', '1 day', 10), outbox.give_up_unhandled(10)",
     ];
     let fill = |from: i32, to: i32| {
         sandbox.run(&format!(
-            "CREATE TEMP TABLE n AS SELECT n, lpad(to_hex(n), 32, '0')::uuid AS id FROM generate_series({from}, {to}) n;
-             INSERT INTO outbox.message (created_at, exchange, routing_key, ordering_key, payload) SELECT '2020-01-01', '', '', 'k' || n, '' FROM n;
-             INSERT INTO outbox.parked (due, position, xact, created_at, mandatory, message_id, exchange, routing_key, ordering_key, payload, turn, retry_at)
-             SELECT '-infinity', 100000 + n, '1', '2020-01-01', true, n, '', '', 'p' || n, '', n, now() FROM n;
+            "CREATE TEMP TABLE n AS SELECT n, lpad(to_hex(n), 32, '0')::uuid AS id
+             FROM generate_series({from}, {to}) n;
+             INSERT INTO outbox.message (created_at, exchange, routing_key, ordering_key,
+                 payload) SELECT '2020-01-01', '', '', 'k' || n, '' FROM n;
+             INSERT INTO outbox.parked (due, position, xact, created_at, mandatory, message_id,
+                 exchange, routing_key, ordering_key, payload, turn, retry_at)
+             SELECT '-infinity', 100000 + n, '1', '2020-01-01', true, n, '', '', 'p' || n, '', n,
+                 now() FROM n;
              INSERT INTO outbox.blocked_key SELECT 'p' || n FROM n;
-             INSERT INTO outbox.inbox (run_at, sender, message_id, name, exchange, routing_key, ordering_key, payload)
+             INSERT INTO outbox.inbox (run_at, sender, message_id, name, exchange, routing_key,
+                 ordering_key, payload)
              SELECT now(), '', n, 'n', '', '', 'k' || n, '' FROM n;
              INSERT INTO outbox.seen (sender, message_id, name) SELECT 's', n, 'n' FROM n;
              INSERT INTO outbox.barrier (step, direction, state) SELECT n, 'do', 'ok' FROM n;
-             INSERT INTO outbox.saga (id, version, name, key, state, progress, input, data) SELECT id, 1, 'p', n, 'running', '{{}}', '', '' FROM n;
+             INSERT INTO outbox.saga (id, version, name, key, state, progress, input, data)
+                 SELECT id, 1, 'p', n, 'running', '{{}}', '', '' FROM n;
              INSERT INTO outbox.saga_history (saga_id, event) SELECT id, '' FROM n;
              INSERT INTO outbox.saga_call (saga_id, step, deadline) SELECT id, 's', now() FROM n;
-             INSERT INTO outbox.dead_letter (origin, attempts, reason, error, message_id, name, exchange, routing_key, payload, saga_id)
+             INSERT INTO outbox.dead_letter (origin, attempts, reason, error, message_id, name,
+                 exchange, routing_key, payload, saga_id)
              SELECT 'saga', 1, '', '', '', '', '', '', '', id FROM n;
              DROP TABLE n"
         ));
     };
-    let tables =
-        sandbox.value("SELECT string_agg('outbox.' || tablename, ',') FROM pg_tables WHERE schemaname = 'outbox'");
+    let tables = sandbox.value(
+        "SELECT string_agg('outbox.' || tablename, ',') FROM pg_tables WHERE schemaname = 'outbox'",
+    );
     for table in tables.as_str().unwrap().split(',') {
-        sandbox.run(&format!("ALTER TABLE {table} SET (autovacuum_enabled = false)"));
+        sandbox.run(&format!(
+            "ALTER TABLE {table} SET (autovacuum_enabled = false)"
+        ));
     }
     sandbox.run(&format!("VACUUM ANALYZE {}", tables.as_str().unwrap()));
     fill(1, 1);
-    (0..7).for_each(|_| statements.iter().for_each(|statement| _ = rows_read(&sandbox, statement)));
+    (0..7).for_each(|_| {
+        statements
+            .iter()
+            .for_each(|statement| _ = rows_read(&sandbox, statement))
+    });
     fill(2, 20_000);
     let costly = Vec::from_iter(
-        statements.iter().map(|statement| (rows_read(&sandbox, statement), statement)).filter(|(rows, _)| *rows > 500),
+        statements
+            .iter()
+            .map(|statement| (rows_read(&sandbox, statement), statement))
+            .filter(|(rows, _)| *rows > 500),
     );
     assert!(costly.is_empty(), "{costly:#?}");
 }
@@ -95,21 +126,32 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
 fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
     let sandbox = Sandbox::new("orders");
     sandbox.run(
-        "INSERT INTO outbox.message (exchange, routing_key, payload) SELECT '', '', '' FROM generate_series(1, 20000)",
+        "INSERT INTO outbox.message (exchange, routing_key, payload) SELECT '', '', ''
+         FROM generate_series(1, 20000)",
     );
-    sandbox
-        .run("SELECT outbox.receive('', NULL, 'n', '', '', NULL, NULL, NULL, NULL, '') FROM generate_series(1, 2000)");
+    sandbox.run(
+        "SELECT outbox.receive('', NULL, 'n', '', '', NULL, NULL, NULL, NULL, '')
+             FROM generate_series(1, 2000)",
+    );
     let mut report = sandbox.connect();
-    report.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").unwrap();
-    sandbox.run("DELETE FROM outbox.message; DELETE FROM outbox.inbox; SELECT outbox.heartbeat('{n}')");
-    assert!(
-        rows_read(&sandbox, "SELECT count(*) FROM outbox.claim('{n}', alone => false, since => now(), protocol => 2)")
-            < 50
+    report
+        .batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        .unwrap();
+    sandbox.run(
+        "DELETE FROM outbox.message; DELETE FROM outbox.inbox; SELECT outbox.heartbeat('{n}')",
     );
     assert!(
         rows_read(
             &sandbox,
-            "SELECT count(*) FROM outbox.read_page(false, '-infinity', 20000, pg_current_snapshot(), NULL, '{}', 10, 9999)"
+            "SELECT count(*) FROM outbox.claim('{n}', alone => false, since => now(),
+             protocol => 2)"
+        ) < 50
+    );
+    assert!(
+        rows_read(
+            &sandbox,
+            "SELECT count(*) FROM outbox.read_page(false, '-infinity', 20000,
+             pg_current_snapshot(), NULL, '{}', 10, 9999)"
         ) < 50
     );
 }
@@ -122,7 +164,8 @@ fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
         client.queue("q").queue("late");
         let mut slow = sandbox.connect();
         slow.batch_execute(&format!(
-            "BEGIN; INSERT INTO outbox.message (due, exchange, routing_key, payload) VALUES ({due}, '', 'late', 'late')"
+            "BEGIN; INSERT INTO outbox.message (due, exchange, routing_key, payload)
+             VALUES ({due}, '', 'late', 'late')"
         ))
         .unwrap();
         sandbox.run(&format!(
@@ -137,11 +180,16 @@ fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
         relay.stop();
         // A session reports its counts as it ends.
         sandbox.wait_for_count(
-            "pg_stat_activity WHERE datname = current_database() AND application_name = 'outbox-relay'",
+            "pg_stat_activity WHERE datname = current_database()
+             AND application_name = 'outbox-relay'",
             0,
         );
-        let read = sandbox.value("SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'message'");
-        assert!((50_000..500_000).contains(&read.as_i64().unwrap()), "{read} index entries were read");
+        let read = sandbox
+            .value("SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'message'");
+        assert!(
+            (50_000..500_000).contains(&read.as_i64().unwrap()),
+            "{read} index entries were read"
+        );
     }
 }
 
@@ -149,22 +197,31 @@ fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
 fn retention_empties_what_is_old_and_ends_the_deduplication_window() {
     let sandbox = ticking();
     let _worker = start(Worker::new(sandbox.pool()).event(record));
-    let tick = "SELECT outbox.enqueue('clock', '1', 'outbox.commands', properties => '{\"type\": \"tick\"}', message_id => 'same')";
+    let tick = "SELECT outbox.enqueue('clock', '1', 'outbox.commands',
+         properties => '{\"type\": \"tick\"}', message_id => 'same')";
     sandbox.run(&format!("{tick}; {tick}"));
     sandbox.wait_for_count("outbox.inbox", 0);
     sandbox.run(
         "UPDATE outbox.seen SET seen_at = now() - interval '8 days';
-         INSERT INTO outbox.seen SELECT now() - interval '8 days', 'old', n, 'n' FROM generate_series(1, 2500) n;
+         INSERT INTO outbox.seen SELECT now() - interval '8 days', 'old', n, 'n'
+             FROM generate_series(1, 2500) n;
          INSERT INTO outbox.seen VALUES (now() - interval '6 days', 'young', '1', 'n');
          INSERT INTO outbox.barrier (touched_at, step, direction, state) VALUES
-             ('2000-01-01', 'old', 'do', 'ok'), ('2000-01-01', 'old', 'undo', 'ok'), ('2000-01-01', 'owed', 'do', 'deferred'), (now(), 'young', 'do', 'ok');
-         INSERT INTO outbox.saga (updated_at, ended_at, version, name, key, state, progress, input, data)
-         SELECT '2000-01-01', CASE WHEN state <> 'stuck' THEN date '2000-01-01' END, 1, 'p', state, state, '{}', '', '' FROM unnest('{completed,compensated,stuck}'::text[]) state;
+             ('2000-01-01', 'old', 'do', 'ok'), ('2000-01-01', 'old', 'undo', 'ok'),
+                 ('2000-01-01', 'owed', 'do', 'deferred'), (now(), 'young', 'do', 'ok');
+         INSERT INTO outbox.saga (updated_at, ended_at, version, name, key, state, progress,
+             input, data)
+         SELECT '2000-01-01', CASE WHEN state <> 'stuck'
+             THEN date '2000-01-01' END, 1, 'p', state, state, '{}', '', ''
+             FROM unnest('{completed,compensated,stuck}'::text[]) state;
          INSERT INTO outbox.saga_history (saga_id, event) SELECT id, state FROM outbox.saga",
     );
     let _relay = sandbox.relay();
-    let left = "SELECT sender FROM outbox.seen UNION ALL SELECT step FROM outbox.barrier UNION ALL SELECT event FROM outbox.saga_history ORDER BY 1";
-    wait_until("old records to go", || sandbox.column(left) == serde_json::json!(["owed", "stuck", "young", "young"]));
+    let left = "SELECT sender FROM outbox.seen UNION ALL SELECT step FROM outbox.barrier UNION ALL
+         SELECT event FROM outbox.saga_history ORDER BY 1";
+    wait_until("old records to go", || {
+        sandbox.column(left) == serde_json::json!(["owed", "stuck", "young", "young"])
+    });
     sandbox.run(tick);
     sandbox.wait_for_count("ticks", 2);
 }
@@ -174,7 +231,14 @@ fn retention_empties_what_is_old_and_ends_the_deduplication_window() {
 fn large_messages_pass_both_ways_in_bounded_memory() {
     let sandbox = ticking();
     let relay = sandbox.relay();
-    sandbox.run("SELECT count(outbox.enqueue('tick', repeat('x', 1 << 20), ordering_key => nullif(n % 3, 0)::text)) FROM generate_series(1, 250) n");
+    sandbox.run(
+        "SELECT count(outbox.enqueue('tick', repeat('x', 1 << 20), ordering_key => nullif(n % 3,
+         0)::text)) FROM generate_series(1, 250) n",
+    );
     sandbox.wait_for_count("outbox.inbox", 250);
-    assert!(relay.peak_memory().unwrap() < 150.0, "{:?} MiB", relay.peak_memory());
+    assert!(
+        relay.peak_memory().unwrap() < 150.0,
+        "{:?} MiB",
+        relay.peak_memory()
+    );
 }

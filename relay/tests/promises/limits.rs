@@ -18,29 +18,75 @@ fn each_bad_argument_is_refused_by_name() {
         ("message_id", "'k', '', message_id => ''"),
         ("deliver_at", "'k', '', deliver_at => 'infinity'"),
         ("headers", "'k', '', headers => '[1]'"),
-        ("headers", "'k', '', headers => jsonb_build_object('h', repeat('x', 40000))"),
-        ("headers", "'k', '', headers => jsonb_build_object('h', jsonb_build_object(repeat('x', 256), 1))"),
-        ("headers", "'k', '', headers => '{\"h\": [[[[[[[[1]]]]]]]]}'"),
+        (
+            "headers",
+            "'k', '', headers => jsonb_build_object('h', repeat('x', 40000))",
+        ),
+        (
+            "headers",
+            "'k', '', headers => jsonb_build_object('h', jsonb_build_object(repeat('x', 256), 1))",
+        ),
+        (
+            "headers",
+            "'k', '', headers => '{\"h\": [[[[[[[[1]]]]]]]]}'",
+        ),
         ("headers", "'k', '', headers => '{\"h\": [1e30]}'"),
         ("headers", "'k', '', headers => '{\"CC\": \"q\"}'"),
         ("headers", "'k', '', headers => '{\"BCC\": [\"q\", 1]}'"),
-        ("headers", "'k', '', headers => '{\"outbox-ordering-key\": \"k\"}'"),
+        (
+            "headers",
+            "'k', '', headers => '{\"outbox-ordering-key\": \"k\"}'",
+        ),
         ("properties", "'k', '', properties => '3'"),
-        ("properties.colour", "'k', '', properties => '{\"colour\": 1}'"),
-        ("properties.user_id", "'k', '', properties => '{\"user_id\": \"root\"}'"),
-        ("properties.priority", "'k', '', properties => '{\"priority\": 256}'"),
-        ("properties.priority", "'k', '', properties => '{\"priority\": 1.5}'"),
-        ("properties.expiration", "'k', '', properties => '{\"expiration\": \"soon\"}'"),
-        ("properties.expiration", "'k', '', properties => '{\"expiration\": -1}'"),
-        ("properties.reply_to", "'k', '', properties => '{\"reply_to\": 1}'"),
-        ("properties.type", "'k', '', properties => jsonb_build_object('type', repeat('x', 256))"),
+        (
+            "properties.colour",
+            "'k', '', properties => '{\"colour\": 1}'",
+        ),
+        (
+            "properties.user_id",
+            "'k', '', properties => '{\"user_id\": \"root\"}'",
+        ),
+        (
+            "properties.priority",
+            "'k', '', properties => '{\"priority\": 256}'",
+        ),
+        (
+            "properties.priority",
+            "'k', '', properties => '{\"priority\": 1.5}'",
+        ),
+        (
+            "properties.expiration",
+            "'k', '', properties => '{\"expiration\": \"soon\"}'",
+        ),
+        (
+            "properties.expiration",
+            "'k', '', properties => '{\"expiration\": -1}'",
+        ),
+        (
+            "properties.reply_to",
+            "'k', '', properties => '{\"reply_to\": 1}'",
+        ),
+        (
+            "properties.type",
+            "'k', '', properties => jsonb_build_object('type', repeat('x', 256))",
+        ),
     ];
     for (field, arguments) in cases {
-        let error = sandbox.try_run(&format!("SELECT outbox.enqueue({arguments})")).expect_err(arguments);
-        assert!(error.starts_with("outbox: ") && error.contains(field), "{arguments}: {error}");
+        let error = sandbox
+            .try_run(&format!("SELECT outbox.enqueue({arguments})"))
+            .expect_err(arguments);
+        assert!(
+            error.starts_with("outbox: ") && error.contains(field),
+            "{arguments}: {error}"
+        );
     }
-    let error = sandbox.with_conn(|conn| Outgoing::new("k", "").header("h", "a\0").enqueue(conn)).unwrap_err();
-    assert!(matches!(&error, Error::Invalid(text) if text.contains("headers")), "{error}");
+    let error = sandbox
+        .with_conn(|conn| Outgoing::new("k", "").header("h", "a\0").enqueue(conn))
+        .unwrap_err();
+    assert!(
+        matches!(&error, Error::Invalid(text) if text.contains("headers")),
+        "{error}"
+    );
     assert_eq!(sandbox.count("outbox.message"), 0);
 }
 
@@ -51,9 +97,11 @@ fn whatever_is_just_within_the_limits_is_delivered() {
     client.queue(&queue);
     let _relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1")]);
     sandbox.run(&format!(
-        "SELECT outbox.enqueue('{queue}', repeat('x', 16777216), '', repeat('k', 255), message_id => repeat('i', 255),
+        "SELECT outbox.enqueue('{queue}', repeat('x', 16777216), '', repeat('k', 255),
+         message_id => repeat('i', 255),
             properties => '{{\"priority\": 255, \"expiration\": 4294967295, \"reply_to\": null}}',
-            headers => jsonb_build_object(repeat('n', 255), '[[[[[[[1]]]]]]]'::jsonb, 'CC', '[\"other\"]'::jsonb,
+            headers => jsonb_build_object(repeat('n', 255), '[[[[[[[1]]]]]]]'::jsonb, 'CC',
+                '[\"other\"]'::jsonb,
                 'dense', (SELECT jsonb_agg(1) FROM generate_series(1, 10700))))"
     ));
     assert_eq!(client.get(&queue).0.data.len(), 16 << 20);
@@ -62,6 +110,12 @@ fn whatever_is_just_within_the_limits_is_delivered() {
 #[test]
 fn enqueue_uses_no_savepoint() {
     let sandbox = Sandbox::new("orders");
-    sandbox.run("SELECT outbox.enqueue('k', '', headers => '{\"a\": 1}', properties => '{\"priority\": 1}') FROM generate_series(1, 100)");
-    assert_eq!(sandbox.value("SELECT count(DISTINCT xmin::text) FROM outbox.message"), 1);
+    sandbox.run(
+        "SELECT outbox.enqueue('k', '', headers => '{\"a\": 1}',
+         properties => '{\"priority\": 1}') FROM generate_series(1, 100)",
+    );
+    assert_eq!(
+        sandbox.value("SELECT count(DISTINCT xmin::text) FROM outbox.message"),
+        1
+    );
 }

@@ -43,12 +43,16 @@ impl Message for Tick {
 /// A service that hears its own ticks, with a table to record them in.
 fn ticking() -> Sandbox {
     let sandbox = Sandbox::new("clock");
-    sandbox.run("CREATE TABLE ticks (seq bigserial, n bigint); SELECT outbox.subscribe(pattern => 'tick')");
+    sandbox.run(
+        "CREATE TABLE ticks (seq bigserial, n bigint); SELECT outbox.subscribe(pattern => 'tick')",
+    );
     sandbox
 }
 
 fn record(conn: &mut PgConnection, tick: Tick, _: &Context) -> Result<(), Failure> {
-    diesel::sql_query("INSERT INTO ticks (n) VALUES ($1)").bind::<BigInt, _>(tick.0).execute(conn)?;
+    diesel::sql_query("INSERT INTO ticks (n) VALUES ($1)")
+        .bind::<BigInt, _>(tick.0)
+        .execute(conn)?;
     Ok(())
 }
 
@@ -58,17 +62,24 @@ fn recorded(sandbox: &Sandbox) -> serde_json::Value {
 
 /// Enqueues a text for the queue of this name.
 fn send(sandbox: &Sandbox, queue: &str, body: &str, more: &str) {
-    sandbox.run(&format!("SELECT outbox.enqueue('{queue}', '{body}', exchange => ''{more})"));
+    sandbox.run(&format!(
+        "SELECT outbox.enqueue('{queue}', '{body}', exchange => ''{more})"
+    ));
 }
 
 fn texts(messages: Vec<outbox_dev::client::Received>) -> Vec<String> {
-    messages.iter().map(outbox_dev::client::Received::text).collect()
+    messages
+        .iter()
+        .map(outbox_dev::client::Received::text)
+        .collect()
 }
 
 #[track_caller]
 fn wait_until_sent(sandbox: &Sandbox) {
-    sandbox
-        .wait_for_count("(SELECT FROM outbox.message UNION ALL SELECT FROM outbox.parked WHERE state <> 'dead') t", 0);
+    sandbox.wait_for_count(
+        "(SELECT FROM outbox.message UNION ALL SELECT FROM outbox.parked WHERE state <> 'dead') t",
+        0,
+    );
 }
 
 /// It stops at the end of the test, before the database goes.

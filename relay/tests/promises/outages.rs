@@ -16,15 +16,24 @@ use outbox_lib::Worker;
 use crate::{record, send, start, ticking, wait_until_sent};
 
 fn tick(sandbox: &Sandbox, count: i64) {
-    sandbox.run(&format!("SELECT count(outbox.enqueue('tick', n::text, ordering_key => (n % 50)::text)) FROM generate_series(1, {count}) n"));
+    sandbox.run(&format!(
+        "SELECT count(outbox.enqueue('tick', n::text, ordering_key => (n % 50)::text))
+         FROM generate_series(1, {count}) n"
+    ));
 }
 
 #[test]
 fn cut_links_use_no_attempts() {
     let sandbox = ticking();
-    let (database, broker) = (Proxy::to(&sandbox.database_url), Proxy::to(&sandbox.amqp_url));
-    let _relay =
-        sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1"), ("DATABASE_URL", &database.url), ("AMQP_URL", &broker.url)]);
+    let (database, broker) = (
+        Proxy::to(&sandbox.database_url),
+        Proxy::to(&sandbox.amqp_url),
+    );
+    let _relay = sandbox.relay_with(&[
+        ("OUTBOX_MAX_ATTEMPTS", "1"),
+        ("DATABASE_URL", &database.url),
+        ("AMQP_URL", &broker.url),
+    ]);
     let _worker = start(Worker::new(pool(&database.url, 5)).event(record));
     for (round, link) in (1..).zip([&broker, &database, &broker, &database]) {
         tick(&sandbox, 1000);
@@ -42,13 +51,20 @@ fn a_link_that_goes_silent_is_replaced() {
         for variable in ["DATABASE_URL", "AMQP_URL"] {
             scope.spawn(move || {
                 let sandbox = ticking();
-                let link = Proxy::to(if variable == "AMQP_URL" { &sandbox.amqp_url } else { &sandbox.database_url });
-                let _relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1"), (variable, &link.url)]);
+                let link = Proxy::to(if variable == "AMQP_URL" {
+                    &sandbox.amqp_url
+                } else {
+                    &sandbox.database_url
+                });
+                let _relay =
+                    sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1"), (variable, &link.url)]);
                 tick(&sandbox, 1);
                 sandbox.wait_for_count("outbox.inbox", 1);
                 link.freeze();
                 tick(&sandbox, 1);
-                wait_up_to(Duration::from_secs(30), variable, || (sandbox.count("outbox.inbox") == 2).then_some(()));
+                wait_up_to(Duration::from_secs(30), variable, || {
+                    (sandbox.count("outbox.inbox") == 2).then_some(())
+                });
                 assert_eq!(sandbox.count("outbox.dead_letter"), 0);
             });
         }
@@ -71,11 +87,17 @@ fn a_standby_takes_over_from_a_dead_or_frozen_relay_which_can_then_do_no_harm() 
         send(&sandbox, "q", signal.as_str(), "");
         assert_eq!(client.get("q").text(), signal.as_str());
         println!("after {signal}: {:?}", since.elapsed());
-        let refusal =
-            sandbox.try_run(&format!("SELECT outbox.remove_sent({old_fence}, '{{}}', '{{}}', '{{}}')")).unwrap_err();
+        let refusal = sandbox
+            .try_run(&format!(
+                "SELECT outbox.remove_sent({old_fence}, '{{}}', '{{}}', '{{}}')"
+            ))
+            .unwrap_err();
         assert!(refusal.contains("taken over"));
         assert!(
-            sandbox.try_run(&format!("SELECT outbox.snapshot_for({old_fence})")).unwrap_err().contains("taken over")
+            sandbox
+                .try_run(&format!("SELECT outbox.snapshot_for({old_fence})"))
+                .unwrap_err()
+                .contains("taken over")
         );
         if signal == Signal::SIGSTOP {
             active.signal(Signal::SIGCONT);
@@ -90,7 +112,11 @@ fn a_standby_takes_over_from_a_dead_or_frozen_relay_which_can_then_do_no_harm() 
 fn a_standby_that_reaches_the_broker_takes_over_from_a_relay_that_does_not() {
     let sandbox = ticking();
     let cut_off = sandbox.spawn_relay(&[("AMQP_URL", &format!("{}-mistyped", sandbox.amqp_url))]);
-    wait_until("status to tell", || sandbox.cli(&["status"]).contains("cannot connect to AMQP_URL"));
+    wait_until("status to tell", || {
+        sandbox
+            .cli(&["status"])
+            .contains("cannot connect to AMQP_URL")
+    });
     let _standby = sandbox.spawn_relay(&[]);
     tick(&sandbox, 1);
     sandbox.wait_for_count("outbox.inbox", 1);
@@ -101,7 +127,11 @@ fn a_standby_that_reaches_the_broker_takes_over_from_a_relay_that_does_not() {
 fn a_deleted_queue_and_exchange_come_back_with_their_bindings() {
     let sandbox = ticking();
     let relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "100")]);
-    sandbox.host.manage("DELETE", &format!("exchanges/{}/outbox.events", sandbox.host.name), serde_json::json!({}));
+    sandbox.host.manage(
+        "DELETE",
+        &format!("exchanges/{}/outbox.events", sandbox.host.name),
+        serde_json::json!({}),
+    );
     sandbox.client().delete_queue("outbox.clock");
     relay.wait_for_log("cancelled the consumer");
     tick(&sandbox, 10);
@@ -112,13 +142,21 @@ fn a_deleted_queue_and_exchange_come_back_with_their_bindings() {
 fn a_queue_that_is_deleted_with_no_word_to_its_consumer_comes_back() {
     let sandbox = Sandbox::new("clock");
     // A client without this capability is not told.
-    let link =
-        outbox_dev::proxy::Proxy::rewriting(&sandbox.amqp_url, b"consumer_cancel_notify", b"consumer_cancel_unsaid");
-    let (relay, client) = (sandbox.relay_with(&[("AMQP_URL", &link.url)]), sandbox.client());
+    let link = outbox_dev::proxy::Proxy::rewriting(
+        &sandbox.amqp_url,
+        b"consumer_cancel_notify",
+        b"consumer_cancel_unsaid",
+    );
+    let (relay, client) = (
+        sandbox.relay_with(&[("AMQP_URL", &link.url)]),
+        sandbox.client(),
+    );
     relay.wait_for_log("consuming");
     client.delete_queue("outbox.clock");
     relay.wait_for_log("has lost this consumer");
-    wait_until("the queue to be back", || client.publish("outbox.commands", "clock", Default::default(), b"1"));
+    wait_until("the queue to be back", || {
+        client.publish("outbox.commands", "clock", Default::default(), b"1")
+    });
     sandbox.wait_for_count("outbox.inbox", 1);
 }
 
@@ -127,7 +165,9 @@ fn a_message_that_is_requeued_again_and_again_is_neither_dropped_nor_overtaken()
     let sandbox = ticking();
     sandbox.relay().stop();
     let client = sandbox.client();
-    ["1", "2"].iter().for_each(|body| assert!(client.publish("", "outbox.clock", Default::default(), body.as_bytes())));
+    ["1", "2"].iter().for_each(|body| {
+        assert!(client.publish("", "outbox.clock", Default::default(), body.as_bytes()))
+    });
     for _ in 0..25 {
         // As a relay that dies before its ack.
         let doomed = sandbox.client();
@@ -138,7 +178,13 @@ fn a_message_that_is_requeued_again_and_again_is_neither_dropped_nor_overtaken()
             Default::default(),
         ))
         .unwrap();
-        assert_eq!(block_on(futures_util::StreamExt::next(&mut deliveries)).unwrap().unwrap().data, b"1");
+        assert_eq!(
+            block_on(futures_util::StreamExt::next(&mut deliveries))
+                .unwrap()
+                .unwrap()
+                .data,
+            b"1"
+        );
         block_on(doomed.channel.close(200, "".into())).unwrap();
         wait_until("the requeue", || client.depth("outbox.clock") == 2);
     }
@@ -155,13 +201,21 @@ fn a_read_only_database_is_an_outage() {
     let sandbox = ticking();
     sandbox.run("UPDATE outbox.service SET max_attempts = 1");
     let tries = std::sync::Arc::new(std::sync::atomic::AtomicU8::new(0));
-    let _worker = start(Worker::new(sandbox.pool()).event(move |conn, tick, context| {
-        if tries.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 0 {
-            diesel::connection::SimpleConnection::batch_execute(conn, "SET TRANSACTION READ ONLY")?;
-        }
-        record(conn, tick, context)
-    }));
-    sandbox.run("SELECT outbox.enqueue('clock', '1', 'outbox.commands', properties => '{\"type\": \"tick\"}')");
+    let _worker = start(
+        Worker::new(sandbox.pool()).event(move |conn, tick, context| {
+            if tries.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 0 {
+                diesel::connection::SimpleConnection::batch_execute(
+                    conn,
+                    "SET TRANSACTION READ ONLY",
+                )?;
+            }
+            record(conn, tick, context)
+        }),
+    );
+    sandbox.run(
+        "SELECT outbox.enqueue('clock', '1', 'outbox.commands',
+         properties => '{\"type\": \"tick\"}')",
+    );
     sandbox.wait_for_count("ticks", 1);
 }
 
@@ -173,7 +227,11 @@ fn a_memory_alarm_and_a_crash_of_the_broker_use_no_attempts() {
     let relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1")]);
     rabbitmq.set_memory_alarm(true);
     tick(&sandbox, 500);
-    wait_until("the relay to be blocked", || rabbitmq.control(&["list_connections", "state"]).contains("blocked"));
+    wait_until("the relay to be blocked", || {
+        rabbitmq
+            .control(&["list_connections", "state"])
+            .contains("blocked")
+    });
     rabbitmq.set_memory_alarm(false);
     sandbox.wait_for_count("outbox.inbox", 500);
 
@@ -193,8 +251,14 @@ fn a_promoted_standby_that_issues_the_same_positions_again_loses_nothing() {
     client.queue("q");
     let mut standby = primary.standby(free_port());
     standby.crash();
-    let (old, new) = (format!("127.0.0.1:{}", primary.port), format!("127.0.0.1:{}", standby.port));
-    let _relay = sandbox.relay_with(&[("DATABASE_URL", &sandbox.database_url.replace(&old, &format!("{old},{new}")))]);
+    let (old, new) = (
+        format!("127.0.0.1:{}", primary.port),
+        format!("127.0.0.1:{}", standby.port),
+    );
+    let _relay = sandbox.relay_with(&[(
+        "DATABASE_URL",
+        &sandbox.database_url.replace(&old, &format!("{old},{new}")),
+    )]);
     send(&sandbox, "q", "on the old primary", "");
     assert_eq!(client.get("q").text(), "on the old primary");
 
@@ -211,8 +275,12 @@ fn a_host_that_accepts_and_hangs_up_does_not_hide_the_next_one() {
     let sandbox = ticking();
     let dead = Proxy::to(&sandbox.database_url);
     dead.cut();
-    let _relay = sandbox
-        .relay_with(&[("DATABASE_URL", &sandbox.database_url.replace('@', &format!("@127.0.0.1:{},", dead.port)))]);
+    let _relay = sandbox.relay_with(&[(
+        "DATABASE_URL",
+        &sandbox
+            .database_url
+            .replace('@', &format!("@127.0.0.1:{},", dead.port)),
+    )]);
     tick(&sandbox, 1);
     sandbox.wait_for_count("outbox.inbox", 1);
 }
@@ -221,6 +289,9 @@ fn a_host_that_accepts_and_hangs_up_does_not_hide_the_next_one() {
 fn a_row_is_deleted_only_by_position_and_identity() {
     let sandbox = Sandbox::new("orders");
     send(&sandbox, "q", "kept", "");
-    sandbox.run("SELECT outbox.remove_sent(0, ARRAY[due], ARRAY[position], ARRAY[created_at - interval '1 second']) FROM outbox.message");
+    sandbox.run(
+        "SELECT outbox.remove_sent(0, ARRAY[due], ARRAY[position],
+         ARRAY[created_at - interval '1 second']) FROM outbox.message",
+    );
     assert_eq!(sandbox.count("outbox.message"), 1);
 }

@@ -4,7 +4,8 @@ use std::borrow::BorrowMut;
 
 use diesel::{Connection as _, PgConnection, connection::SimpleConnection};
 use diesel_async::{
-    AnsiTransactionManager, AsyncConnection, AsyncPgConnection, SimpleAsyncConnection, TransactionManager,
+    AnsiTransactionManager, AsyncConnection, AsyncPgConnection, SimpleAsyncConnection,
+    TransactionManager,
     pooled_connection::{AsyncDieselConnectionManager, deadpool},
 };
 use outbox_lib::{Error, Outgoing};
@@ -22,7 +23,8 @@ pub enum Conn<'a> {
     Sqlx(Held<'a, sqlx::PgConnection>),
 }
 
-/// Runs `$blocking` on diesel, and waits for `$async` on the others. Both see the connection as `$c`.
+/// Runs `$blocking` on diesel, and waits for `$async` on the others. Both see the connection as
+/// `$c`.
 #[macro_export]
 macro_rules! on_conn {
     ($conn:expr, |$c:ident| $blocking:expr, $async:expr) => {
@@ -35,7 +37,9 @@ macro_rules! on_conn {
                 $blocking
             }
             $crate::drivers::Conn::DieselAsync(held) => {
-                let $c = std::borrow::BorrowMut::<diesel_async::AsyncPgConnection>::borrow_mut(&mut **held);
+                let $c = std::borrow::BorrowMut::<diesel_async::AsyncPgConnection>::borrow_mut(
+                    &mut **held,
+                );
                 $crate::drivers::wait($diesel_async)
             }
             $crate::drivers::Conn::Sqlx(held) => {
@@ -62,20 +66,30 @@ impl Conn<'_> {
         let reach = "to reach the database";
         match driver {
             Driver::Diesel => Self::Diesel(Box::new(PgConnection::establish(url).expect(reach))),
-            Driver::DieselAsync => Self::DieselAsync(Box::new(wait(AsyncPgConnection::establish(url)).expect(reach))),
-            Driver::Sqlx => Self::Sqlx(Box::new(wait(sqlx::PgConnection::connect(url)).expect(reach))),
+            Driver::DieselAsync => Self::DieselAsync(Box::new(
+                wait(AsyncPgConnection::establish(url)).expect(reach),
+            )),
+            Driver::Sqlx => Self::Sqlx(Box::new(
+                wait(sqlx::PgConnection::connect(url)).expect(reach),
+            )),
         }
     }
 
     /// Runs any SQL.
     pub fn run(&mut self, sql: &str) -> Result<(), Error> {
-        on_conn!(self, |c| Ok(c.batch_execute(sql)?), async { Ok(c.batch_execute(sql).await?) }, async {
-            Ok(c.execute(AssertSqlSafe(sql)).await.map(drop)?)
-        })
+        on_conn!(
+            self,
+            |c| Ok(c.batch_execute(sql)?),
+            async { Ok(c.batch_execute(sql).await?) },
+            async { Ok(c.execute(AssertSqlSafe(sql)).await.map(drop)?) }
+        )
     }
 
     /// The driver's own transaction, or savepoint.
-    pub fn transaction<T>(&mut self, body: impl FnOnce(&mut Conn) -> Result<T, Error>) -> Result<T, Error> {
+    pub fn transaction<T>(
+        &mut self,
+        body: impl FnOnce(&mut Conn) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         match self {
             Self::Diesel(held) => (**held).borrow_mut().transaction(|c| body(&mut c.into())),
             Self::DieselAsync(held) => {
@@ -102,27 +116,50 @@ impl Conn<'_> {
     }
 
     pub fn migrate(&mut self, service: Option<&str>) -> Result<String, Error> {
-        on_conn!(self, |c| outbox_lib::migrate(c, service), outbox_lib::migrate_async(c, service))
+        on_conn!(
+            self,
+            |c| outbox_lib::migrate(c, service),
+            outbox_lib::migrate_async(c, service)
+        )
     }
 
     pub fn enqueue(&mut self, message: Outgoing) -> Result<String, Error> {
         on_conn!(self, |c| message.enqueue(c), message.enqueue_async(c))
     }
 
-    pub fn enqueue_all(&mut self, messages: impl IntoIterator<Item = Outgoing>) -> Result<Vec<String>, Error> {
-        on_conn!(self, |c| Outgoing::enqueue_all(c, messages), Outgoing::enqueue_all_async(c, messages))
+    pub fn enqueue_all(
+        &mut self,
+        messages: impl IntoIterator<Item = Outgoing>,
+    ) -> Result<Vec<String>, Error> {
+        on_conn!(
+            self,
+            |c| Outgoing::enqueue_all(c, messages),
+            Outgoing::enqueue_all_async(c, messages)
+        )
     }
 
     pub fn lock(&mut self, resource: &str) -> Result<(), Error> {
-        on_conn!(self, |c| outbox_lib::lock(c, resource), outbox_lib::lock_async(c, resource))
+        on_conn!(
+            self,
+            |c| outbox_lib::lock(c, resource),
+            outbox_lib::lock_async(c, resource)
+        )
     }
 
     pub fn reply(&mut self, token: &str, reply: &impl Serialize) -> Result<bool, Error> {
-        on_conn!(self, |c| outbox_lib::reply(c, token, reply), outbox_lib::reply_async(c, token, reply))
+        on_conn!(
+            self,
+            |c| outbox_lib::reply(c, token, reply),
+            outbox_lib::reply_async(c, token, reply)
+        )
     }
 
     pub fn refuse(&mut self, token: &str, reason: &str) -> Result<bool, Error> {
-        on_conn!(self, |c| outbox_lib::refuse(c, token, reason), outbox_lib::refuse_async(c, token, reason))
+        on_conn!(
+            self,
+            |c| outbox_lib::refuse(c, token, reason),
+            outbox_lib::refuse_async(c, token, reason)
+        )
     }
 }
 
@@ -143,7 +180,8 @@ impl AnyPool {
                 Self::DieselAsync(pool.max_size(size as usize).build().expect("a pool"))
             }
             Driver::Sqlx => {
-                let pool = wait(async { PgPoolOptions::new().max_connections(size).connect_lazy(url) });
+                let pool =
+                    wait(async { PgPoolOptions::new().max_connections(size).connect_lazy(url) });
                 Self::Sqlx(pool.expect("a pool"))
             }
         }

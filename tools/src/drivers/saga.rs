@@ -21,11 +21,24 @@ pub trait SagaOnAny<Data: SagaData> {
     fn saga(&self) -> &Saga<Data, Self::At>;
 
     fn start_on(&self, conn: &mut Conn, key: impl ToString, data: &Data) -> Result<String, Error> {
-        on_conn!(conn, |c| self.saga().start(c, key, data), self.saga().start_async(c, key, data))
+        on_conn!(
+            conn,
+            |c| self.saga().start(c, key, data),
+            self.saga().start_async(c, key, data)
+        )
     }
 
-    fn start_or_find_on(&self, conn: &mut Conn, key: impl ToString, data: &Data) -> Result<Started, Error> {
-        on_conn!(conn, |c| self.saga().start_or_find(c, key, data), self.saga().start_or_find_async(c, key, data))
+    fn start_or_find_on(
+        &self,
+        conn: &mut Conn,
+        key: impl ToString,
+        data: &Data,
+    ) -> Result<Started, Error> {
+        on_conn!(
+            conn,
+            |c| self.saga().start_or_find(c, key, data),
+            self.saga().start_or_find_async(c, key, data)
+        )
     }
 
     fn start_with_on<T>(
@@ -37,20 +50,37 @@ pub trait SagaOnAny<Data: SagaData> {
     ) -> Result<String, Error> {
         on_conn!(
             conn,
-            |c| self.saga().start_with(c, key, data, |c| writes(&mut c.into())),
-            self.saga().start_with_async(c, key, data, async |c| in_place(|| writes(&mut c.into())).await)
+            |c| self
+                .saga()
+                .start_with(c, key, data, |c| writes(&mut c.into())),
+            self.saga()
+                .start_with_async(c, key, data, async |c| in_place(|| writes(&mut c.into()))
+                    .await)
         )
     }
 
     fn get_on(&self, conn: &mut Conn, key: impl ToString) -> Result<Instance<Data>, Error> {
-        on_conn!(conn, |c| self.saga().get(c, key), self.saga().get_async(c, key))
+        on_conn!(
+            conn,
+            |c| self.saga().get(c, key),
+            self.saga().get_async(c, key)
+        )
     }
 
     fn history_on(&self, conn: &mut Conn, key: impl ToString) -> Result<Vec<HistoryLine>, Error> {
-        on_conn!(conn, |c| self.saga().history(c, key), self.saga().history_async(c, key))
+        on_conn!(
+            conn,
+            |c| self.saga().history(c, key),
+            self.saga().history_async(c, key)
+        )
     }
 
-    fn wait_on(&self, pool: &AnyPool, key: impl ToString, timeout: Duration) -> Result<Instance<Data>, Error> {
+    fn wait_on(
+        &self,
+        pool: &AnyPool,
+        key: impl ToString,
+        timeout: Duration,
+    ) -> Result<Instance<Data>, Error> {
         match pool {
             AnyPool::Diesel(pool) => self.saga().wait(pool, key, timeout),
             AnyPool::DieselAsync(pool) => wait(self.saga().wait_async(pool, key, timeout)),
@@ -58,24 +88,54 @@ pub trait SagaOnAny<Data: SagaData> {
         }
     }
 
-    fn signal_on(&self, conn: &mut Conn, key: impl ToString, signal: &impl Message) -> Result<(), Error> {
-        on_conn!(conn, |c| self.saga().signal(c, key, signal), self.saga().signal_async(c, key, signal))
+    fn signal_on(
+        &self,
+        conn: &mut Conn,
+        key: impl ToString,
+        signal: &impl Message,
+    ) -> Result<(), Error> {
+        on_conn!(
+            conn,
+            |c| self.saga().signal(c, key, signal),
+            self.saga().signal_async(c, key, signal)
+        )
     }
 
     fn cancel_on(&self, conn: &mut Conn, key: impl ToString) -> Result<(), Error> {
-        on_conn!(conn, |c| self.saga().cancel(c, key), self.saga().cancel_async(c, key))
+        on_conn!(
+            conn,
+            |c| self.saga().cancel(c, key),
+            self.saga().cancel_async(c, key)
+        )
     }
 
     fn retry_on(&self, conn: &mut Conn, key: impl ToString) -> Result<(), Error> {
-        on_conn!(conn, |c| self.saga().retry(c, key), self.saga().retry_async(c, key))
+        on_conn!(
+            conn,
+            |c| self.saga().retry(c, key),
+            self.saga().retry_async(c, key)
+        )
     }
 
-    fn resolve_on(&self, conn: &mut Conn, key: impl ToString, how: Resolution) -> Result<(), Error> {
-        on_conn!(conn, |c| self.saga().resolve(c, key, how), self.saga().resolve_async(c, key, how))
+    fn resolve_on(
+        &self,
+        conn: &mut Conn,
+        key: impl ToString,
+        how: Resolution,
+    ) -> Result<(), Error> {
+        on_conn!(
+            conn,
+            |c| self.saga().resolve(c, key, how),
+            self.saga().resolve_async(c, key, how)
+        )
     }
 
     fn forget_on(&self, conn: &mut Conn, key: impl ToString) -> Result<(), Error> {
-        on_conn!(conn, |c| self.saga().forget(c, key), self.saga().forget_async(c, key))
+        on_conn!(
+            conn,
+            |c| self.saga().forget(c, key),
+            self.saga().forget_async(c, key)
+        )
     }
 }
 
@@ -89,15 +149,28 @@ impl<Data: SagaData, At> SagaOnAny<Data> for Saga<Data, At> {
 
 /// Calls the builder's method for the current driver, with `$work` as its closure.
 macro_rules! define {
-    ($saga:expr, $blocking:ident / $async:ident($($name:expr)?), $work:ident($($argument:ident: $type:ty),*)) => {
+    (
+        $saga:expr,
+        $blocking:ident / $async:ident($($name:expr)?),
+        $work:ident($($argument:ident: $type:ty),*)
+    ) => {
         match Driver::current() {
-            Driver::Diesel => $saga.$blocking($($name,)? move |c, $($argument),*| $work(&mut c.into(), $($argument),*)),
-            Driver::DieselAsync => $saga.$async($($name,)? move |c: &mut AsyncPgConnection, $($argument: $type),*| {
-                in_place(|| $work(&mut c.into(), $($argument),*))
-            }),
-            Driver::Sqlx => $saga.$async($($name,)? move |c: &mut sqlx::PgConnection, $($argument: $type),*| {
-                in_place(|| $work(&mut c.into(), $($argument),*))
-            }),
+            Driver::Diesel => $saga.$blocking(
+                $($name,)?
+                move |c, $($argument),*| $work(&mut c.into(), $($argument),*),
+            ),
+            Driver::DieselAsync => $saga.$async(
+                $($name,)?
+                move |c: &mut AsyncPgConnection, $($argument: $type),*| {
+                    in_place(|| $work(&mut c.into(), $($argument),*))
+                },
+            ),
+            Driver::Sqlx => $saga.$async(
+                $($name,)?
+                move |c: &mut sqlx::PgConnection, $($argument: $type),*| {
+                    in_place(|| $work(&mut c.into(), $($argument),*))
+                },
+            ),
         }
     };
 }
@@ -138,7 +211,11 @@ pub trait DefineOnAny<Data: SagaData + Send + Sync, At>: Sized {
         self,
         hook: impl Fn(&mut Conn, &Data, &Why) -> Result<(), Error> + Send + Sync + 'static,
     ) -> Saga<Data> {
-        define!(self.into_saga(), on_compensated / on_compensated_async(), hook(data: &Data, why: &Why))
+        define!(
+            self.into_saga(),
+            on_compensated / on_compensated_async(),
+            hook(data: &Data, why: &Why)
+        )
     }
 }
 

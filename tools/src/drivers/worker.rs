@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use outbox_lib::{
-    Command, Context, DieselAsync, Error, Failure, Health, Message, Running, Saga, Sqlx, Unhealthy, Worker,
-    handler::IntoAnswer,
+    Command, Context, DieselAsync, Error, Failure, Health, Message, Running, Saga, Sqlx, Unhealthy,
+    Worker, handler::IntoAnswer,
 };
 use tokio::{runtime::Runtime, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
@@ -64,7 +64,11 @@ impl AnyWorker {
         on_worker!(
             self,
             |w| w.event(move |c, m, cx| handler(&mut c.into(), m, cx)),
-            w.event(move |c: &mut Own, m: M, cx: &Context| in_place(|| handler(&mut c.into(), m, cx)))
+            w.event(move |c: &mut Own, m: M, cx: &Context| in_place(|| handler(
+                &mut c.into(),
+                m,
+                cx
+            )))
         )
     }
 
@@ -75,7 +79,11 @@ impl AnyWorker {
         on_worker!(
             self,
             |w| w.command(move |c, m, cx| handler(&mut c.into(), m, cx)),
-            w.command(move |c: &mut Own, m: C, cx: &Context| in_place(|| handler(&mut c.into(), m, cx)))
+            w.command(move |c: &mut Own, m: C, cx: &Context| in_place(|| handler(
+                &mut c.into(),
+                m,
+                cx
+            )))
         )
     }
 
@@ -134,10 +142,15 @@ impl AnyWorker {
     pub fn start(self) -> Result<Working, Error> {
         let health = self.health();
         if let Self::Diesel(worker) = self {
-            return Ok(Working { running: Some(worker.start()?), task: None });
+            return Ok(Working {
+                running: Some(worker.start()?),
+                task: None,
+            });
         }
         let mut working = self.spawn();
-        wait_until("the worker to start", || health.check() != Err(Unhealthy::Starting));
+        wait_until("the worker to start", || {
+            health.check() != Err(Unhealthy::Starting)
+        });
         match health.check() {
             Ok(()) => Ok(working),
             Err(_) => working.result().map(|()| working),
@@ -146,7 +159,10 @@ impl AnyWorker {
 
     /// Runs `run_until` as a task, on a runtime of its own.
     pub fn spawn(self) -> Working {
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(2)
+            .enable_all()
+            .build();
         let (runtime, shutdown) = (runtime.expect("a runtime"), CancellationToken::new());
         let stop = shutdown.clone().cancelled_owned();
         let handle = match self {
@@ -154,7 +170,14 @@ impl AnyWorker {
             Self::DieselAsync(worker) => runtime.spawn(worker.run_until(stop)),
             Self::Sqlx(worker) => runtime.spawn(worker.run_until(stop)),
         };
-        Working { running: None, task: Some(Task { runtime, shutdown, handle }) }
+        Working {
+            running: None,
+            task: Some(Task {
+                runtime,
+                shutdown,
+                handle,
+            }),
+        }
     }
 }
 
@@ -173,17 +196,29 @@ pub struct Working {
 impl Working {
     /// Returns whether its handlers ended within the deadline.
     pub fn stop(&mut self, deadline: Duration) -> bool {
-        let Some(Task { runtime, shutdown, handle }) = &mut self.task else {
-            return self.running.take().is_none_or(|running| running.stop(deadline));
+        let Some(Task {
+            runtime,
+            shutdown,
+            handle,
+        }) = &mut self.task
+        else {
+            return self
+                .running
+                .take()
+                .is_none_or(|running| running.stop(deadline));
         };
         shutdown.cancel();
-        handle.is_finished() || runtime.block_on(async { tokio::time::timeout(deadline, handle).await.is_ok() })
+        handle.is_finished()
+            || runtime.block_on(async { tokio::time::timeout(deadline, handle).await.is_ok() })
     }
 
     /// Waits for what `run_until` returns.
     pub fn result(&mut self) -> Result<(), Error> {
-        let Task { runtime, handle, .. } = self.task.as_mut().expect("a worker that was spawned");
-        let ended = runtime.block_on(async { tokio::time::timeout(Duration::from_secs(60), handle).await });
+        let Task {
+            runtime, handle, ..
+        } = self.task.as_mut().expect("a worker that was spawned");
+        let ended =
+            runtime.block_on(async { tokio::time::timeout(Duration::from_secs(60), handle).await });
         ended.expect("the worker to end").expect("no panic")
     }
 }
@@ -191,6 +226,9 @@ impl Working {
 impl Drop for Working {
     fn drop(&mut self) {
         self.stop(Duration::from_secs(5));
-        self.task.take().into_iter().for_each(|task| task.runtime.shutdown_background());
+        self.task
+            .take()
+            .into_iter()
+            .for_each(|task| task.runtime.shutdown_background());
     }
 }

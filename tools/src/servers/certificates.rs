@@ -22,7 +22,10 @@ impl Certificates {
         folder.write("ca.pem", ca.pem());
         for (file, name) in [("server", "localhost"), ("client", "relay")] {
             let (params, key) = named(name);
-            folder.write(&format!("{file}.pem"), params.signed_by(&key, &ca).expect("a certificate").pem());
+            folder.write(
+                &format!("{file}.pem"),
+                params.signed_by(&key, &ca).expect("a certificate").pem(),
+            );
             let key = folder.write(&format!("{file}.key"), key.serialize_pem());
             fs::set_permissions(key, fs::Permissions::from_mode(0o600)).expect("to own the key");
         }

@@ -27,7 +27,12 @@ pub fn postgres_program(name: &str) -> Command {
 
 /// PostgreSQL and PgBouncer refuse to run as root.
 fn stand_in() -> Option<User> {
-    Uid::effective().is_root().then(|| User::from_name("nobody").ok().flatten().expect("the user nobody"))
+    Uid::effective().is_root().then(|| {
+        User::from_name("nobody")
+            .ok()
+            .flatten()
+            .expect("the user nobody")
+    })
 }
 
 fn hand_over(path: &Path) {
@@ -64,16 +69,24 @@ impl Postgres {
     /// Accepts only TLS connections that show a client certificate.
     pub fn start_with_tls(certificates: &Certificates) -> Self {
         let mut server = Self::create(programs(), password());
-        for (setting, name) in
-            [("ssl_ca_file", "ca.pem"), ("ssl_cert_file", "server.pem"), ("ssl_key_file", "server.key")]
-        {
-            let copy = server.folder.write(name, fs::read(certificates.path(name)).expect("a certificate"));
+        for (setting, name) in [
+            ("ssl_ca_file", "ca.pem"),
+            ("ssl_cert_file", "server.pem"),
+            ("ssl_key_file", "server.key"),
+        ] {
+            let copy = server.folder.write(
+                name,
+                fs::read(certificates.path(name)).expect("a certificate"),
+            );
             fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).expect("to own the copy");
             hand_over(&copy);
-            server.settings.push(format!("{setting}={}", copy.display()));
+            server
+                .settings
+                .push(format!("{setting}={}", copy.display()));
         }
         server.settings.push("ssl=on".into());
-        let rules = "hostssl all all all scram-sha-256 clientcert=verify-ca\nhost postgres all all scram-sha-256\n";
+        let rules = "hostssl all all all scram-sha-256 clientcert=verify-ca\nhost postgres all all \
+             scram-sha-256\n";
         fs::write(server.data().join("pg_hba.conf"), rules).expect("to write pg_hba.conf");
         server.boot();
         server
@@ -90,10 +103,22 @@ impl Postgres {
         };
         let file = server.folder.write("password", &server.password);
         hand_over(&file);
-        let options = ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"];
-        // Checksums are the default from PostgreSQL 18 on, and pg_upgrade needs both sides to agree.
+        let options = [
+            "--username=postgres",
+            "--auth=scram-sha-256",
+            "--encoding=UTF8",
+            "--locale=C",
+            "--no-sync",
+        ];
+        // Checksums are the default from PostgreSQL 18 on, and pg_upgrade needs both sides to
+        // agree.
         output(
-            server.command("initdb").args(options).args(["--data-checksums", "--pwfile"]).arg(file).arg(server.data()),
+            server
+                .command("initdb")
+                .args(options)
+                .args(["--data-checksums", "--pwfile"])
+                .arg(file)
+                .arg(server.data()),
         );
         server
     }
@@ -108,29 +133,62 @@ impl Postgres {
             settings: Vec::new(),
             folder: Folder::create(),
         };
-        let options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &self.url(), "--pgdata"];
-        output(standby.command("pg_basebackup").args(options).arg(standby.data()));
+        let options = [
+            "--write-recovery-conf",
+            "--checkpoint=fast",
+            "--no-sync",
+            "--dbname",
+            &self.url(),
+            "--pgdata",
+        ];
+        output(
+            standby
+                .command("pg_basebackup")
+                .args(options)
+                .arg(standby.data()),
+        );
         standby.boot();
         standby
     }
 
-    /// Stops this server, and moves its data to a new one with `pg_upgrade`. That has the same version,
-    /// unless `OUTBOX_DEV_NEWER_POSTGRES_BIN` names the programs of another.
+    /// Stops this server, and moves its data to a new one with `pg_upgrade`. That has the same
+    /// version, unless `OUTBOX_DEV_NEWER_POSTGRES_BIN` names the programs of another.
     pub fn upgrade(&mut self) -> Self {
-        output(self.command("pg_ctl").args(["stop", "--no-wait", "--mode=fast", "--pgdata"]).arg(self.data()));
+        output(
+            self.command("pg_ctl")
+                .args(["stop", "--no-wait", "--mode=fast", "--pgdata"])
+                .arg(self.data()),
+        );
         self.process.take().map(|mut process| process.wait());
-        let programs = std::env::var_os("OUTBOX_DEV_NEWER_POSTGRES_BIN").map_or(self.programs.clone(), PathBuf::from);
+        let programs = std::env::var_os("OUTBOX_DEV_NEWER_POSTGRES_BIN")
+            .map_or(self.programs.clone(), PathBuf::from);
         let mut new = Self::create(programs, self.password.clone());
         let mut upgrade = new.command("pg_upgrade");
-        upgrade.arg("--old-bindir").arg(&self.programs).arg("--old-datadir").arg(self.data());
-        upgrade.arg("--new-bindir").arg(&new.programs).arg("--new-datadir").arg(new.data());
-        output(upgrade.args(["--username=postgres", "--no-sync"]).env("PGPASSWORD", &self.password));
+        upgrade
+            .arg("--old-bindir")
+            .arg(&self.programs)
+            .arg("--old-datadir")
+            .arg(self.data());
+        upgrade
+            .arg("--new-bindir")
+            .arg(&new.programs)
+            .arg("--new-datadir")
+            .arg(new.data());
+        output(
+            upgrade
+                .args(["--username=postgres", "--no-sync"])
+                .env("PGPASSWORD", &self.password),
+        );
         new.boot();
         new
     }
 
     pub fn promote(&self) {
-        output(self.command("pg_ctl").args(["promote", "--wait", "--pgdata"]).arg(self.data()));
+        output(
+            self.command("pg_ctl")
+                .args(["promote", "--wait", "--pgdata"])
+                .arg(self.data()),
+        );
     }
 
     /// Stops it with no checkpoint, as a crash would.
@@ -147,7 +205,10 @@ impl Postgres {
         ];
         let mut command = self.command("postgres");
         command.arg("-D").arg(self.data());
-        for setting in fixed.into_iter().chain(self.settings.iter().map(String::as_str)) {
+        for setting in fixed
+            .into_iter()
+            .chain(self.settings.iter().map(String::as_str))
+        {
             command.args(["-c", setting]);
         }
         let mut process = Process::spawn_ending_with(&mut command, Signal::SIGQUIT);
@@ -159,7 +220,10 @@ impl Postgres {
     }
 
     pub fn url(&self) -> String {
-        format!("postgres://postgres:{}@127.0.0.1:{}/postgres", self.password, self.port)
+        format!(
+            "postgres://postgres:{}@127.0.0.1:{}/postgres",
+            self.password, self.port
+        )
     }
 
     pub fn pid(&self) -> Option<u32> {
@@ -179,20 +243,33 @@ impl Postgres {
 /// `None` if it is not installed.
 pub fn pgbouncer(database_url: &str) -> Option<((Process, Folder), String)> {
     is_installed("pgbouncer").then_some(())?;
-    let (mut url, folder, port) = (url::Url::parse(database_url).ok()?, Folder::create(), free_port());
-    let users = folder.write("users", format!("\"{}\" \"{}\"\n", url.username(), url.password()?));
+    let (mut url, folder, port) = (
+        url::Url::parse(database_url).ok()?,
+        Folder::create(),
+        free_port(),
+    );
+    let users = folder.write(
+        "users",
+        format!("\"{}\" \"{}\"\n", url.username(), url.password()?),
+    );
     let settings = format!(
-        "[databases]\n* = host={} port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
-         pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\nauth_type = plain\nauth_file = {}\n",
+        "[databases]\n* = host={} port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = \
+         {port}\nunix_socket_dir =\n\
+         pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\nauth_type = \
+         plain\nauth_file = {}\n",
         url.host_str()?,
         url.port().unwrap_or(5432),
         users.display()
     );
     let settings = folder.write("pgbouncer.ini", settings);
-    [&users, &settings].into_iter().for_each(|path| hand_over(path));
+    [&users, &settings]
+        .into_iter()
+        .for_each(|path| hand_over(path));
     let process = Process::spawn(unprivileged(Command::new("pgbouncer"), &folder).arg(settings));
     url.set_host(Some("127.0.0.1")).ok()?;
     url.set_port(Some(port)).ok()?;
-    wait_until("PgBouncer to start", || PgConnection::establish(url.as_str()).is_ok());
+    wait_until("PgBouncer to start", || {
+        PgConnection::establish(url.as_str()).is_ok()
+    });
     Some(((process, folder), url.into()))
 }

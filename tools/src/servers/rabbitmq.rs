@@ -48,8 +48,15 @@ impl Cluster {
             "-port",
             &epmd_port.to_string(),
         ]));
-        wait_until("epmd to start", || TcpStream::connect(("127.0.0.1", epmd_port)).is_ok());
-        Arc::new(Self { epmd_port, password: password(), cookie: password(), _epmd: epmd })
+        wait_until("epmd to start", || {
+            TcpStream::connect(("127.0.0.1", epmd_port)).is_ok()
+        });
+        Arc::new(Self {
+            epmd_port,
+            password: password(),
+            cookie: password(),
+            _epmd: epmd,
+        })
     }
 }
 
@@ -60,10 +67,13 @@ impl RabbitMq {
 
     /// Also listens with TLS on `port`, where it demands a client certificate.
     pub fn start_with_tls(certificates: &Certificates, port: u16) -> Self {
-        let [ca, cert, key] = ["ca.pem", "server.pem", "server.key"].map(|name| certificates.path(name));
+        let [ca, cert, key] =
+            ["ca.pem", "server.pem", "server.key"].map(|name| certificates.path(name));
         let settings = format!(
-            "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.cacertfile = {ca}\nssl_options.certfile = {cert}\n\
-             ssl_options.keyfile = {key}\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true\n"
+            "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.cacertfile = \
+             {ca}\nssl_options.certfile = {cert}\n\
+             ssl_options.keyfile = {key}\nssl_options.verify = \
+             verify_peer\nssl_options.fail_if_no_peer_cert = true\n"
         );
         Self::node(Cluster::start(), &settings)
     }
@@ -71,13 +81,24 @@ impl RabbitMq {
     pub fn start_cluster(size: usize) -> Vec<Self> {
         let cluster = Cluster::start();
         let mut nodes = thread::scope(|scope| {
-            let starting = Vec::from_iter((0..size).map(|_| scope.spawn(|| Self::node(cluster.clone(), ""))));
-            Vec::from_iter(starting.into_iter().map(|node| node.join().expect("a node")))
+            let starting =
+                Vec::from_iter((0..size).map(|_| scope.spawn(|| Self::node(cluster.clone(), ""))));
+            Vec::from_iter(
+                starting
+                    .into_iter()
+                    .map(|node| node.join().expect("a node")),
+            )
         });
         let first = nodes[0].name();
         for node in &mut nodes[1..] {
             // A node that is killed before its first clean stop can forget that it has joined.
-            for command in [&["stop_app"][..], &["reset"], &["join_cluster", &first], &["start_app"], &["shutdown"]] {
+            for command in [
+                &["stop_app"][..],
+                &["reset"],
+                &["join_cluster", &first],
+                &["start_app"],
+                &["shutdown"],
+            ] {
                 node.control(command);
             }
             node.crash();
@@ -88,17 +109,26 @@ impl RabbitMq {
 
     fn node(cluster: Arc<Cluster>, more_settings: &str) -> Self {
         let [port, management_port, distribution_port] = [(); 3].map(|()| free_port());
-        let mut node =
-            Self { process: None, port, management_port, distribution_port, cluster, folder: Folder::create() };
+        let mut node = Self {
+            process: None,
+            port,
+            management_port,
+            distribution_port,
+            cluster,
+            folder: Folder::create(),
+        };
         let settings = format!(
-            "listeners.tcp.1 = 127.0.0.1:{port}\nmanagement.tcp.ip = 127.0.0.1\nmanagement.tcp.port = {management_port}\n\
-             management_agent.disable_metrics_collector = true\ndefault_user = dev\ndefault_pass = {}\n{more_settings}",
+            "listeners.tcp.1 = 127.0.0.1:{port}\nmanagement.tcp.ip = \
+             127.0.0.1\nmanagement.tcp.port = {management_port}\n\
+             management_agent.disable_metrics_collector = true\ndefault_user = dev\ndefault_pass \
+             = {}\n{more_settings}",
             node.cluster.password
         );
         node.folder.write("rabbitmq.conf", settings);
         node.folder.write("plugins", "[rabbitmq_management].");
         let cookie = node.folder.write(".erlang.cookie", &node.cluster.cookie);
-        fs::set_permissions(cookie, std::os::unix::fs::PermissionsExt::from_mode(0o600)).expect("to own the cookie");
+        fs::set_permissions(cookie, std::os::unix::fs::PermissionsExt::from_mode(0o600))
+            .expect("to own the cookie");
         node.boot();
         node
     }
@@ -117,7 +147,10 @@ impl RabbitMq {
                 tries += 1;
                 process.signal(Signal::SIGKILL);
                 process.wait();
-                (process, since) = (Process::spawn(&mut self.command("rabbitmq-server")), Instant::now());
+                (process, since) = (
+                    Process::spawn(&mut self.command("rabbitmq-server")),
+                    Instant::now(),
+                );
             }
             TcpStream::connect(("127.0.0.1", self.port)).ok()?;
             http::request("GET", &format!("{}/api/whoami", self.management_url()), "")
@@ -139,19 +172,32 @@ impl RabbitMq {
     }
 
     pub fn set_memory_alarm(&self, on: bool) {
-        self.control(&["set_vm_memory_high_watermark", if on { "0.0000001" } else { "0.4" }]);
+        self.control(&[
+            "set_vm_memory_high_watermark",
+            if on { "0.0000001" } else { "0.4" },
+        ]);
     }
 
     pub fn url(&self) -> String {
-        format!("amqp://dev:{}@127.0.0.1:{}", self.cluster.password, self.port)
+        format!(
+            "amqp://dev:{}@127.0.0.1:{}",
+            self.cluster.password, self.port
+        )
     }
 
     pub fn management_url(&self) -> String {
-        format!("http://dev:{}@127.0.0.1:{}", self.cluster.password, self.management_port)
+        format!(
+            "http://dev:{}@127.0.0.1:{}",
+            self.cluster.password, self.management_port
+        )
     }
 
     pub fn pid(&self) -> Option<u32> {
-        fs::read_to_string(self.file("pid")).ok()?.trim().parse().ok()
+        fs::read_to_string(self.file("pid"))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
     }
 
     fn name(&self) -> String {

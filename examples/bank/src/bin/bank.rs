@@ -17,5 +17,8 @@ fn serve<const HERE: bool, const THERE: bool>() -> anyhow::Result<()> {
     outbox_lib::migrate(&mut *pool.get()?, Some(if HERE { "east" } else { "west" }))?;
     service::make_tables(&pool, TABLES)?;
     let saga = transfer::<HERE, THERE>();
-    service::run(clearing::<HERE>(bookkeeping::<HERE>(Worker::new(pool), true)).saga(&saga), None)
+    service::run(
+        clearing::<HERE>(bookkeeping::<HERE>(Worker::new(pool), true)).saga(&saga),
+        None,
+    )
 }

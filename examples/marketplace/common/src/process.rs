@@ -8,7 +8,10 @@ use tokio_util::sync::CancellationToken;
 
 /// Starts logging, and returns a token that SIGTERM or Ctrl-C cancels.
 pub fn start() -> Result<CancellationToken> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_ansi(false)
+        .init();
     let shutdown = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signal, shutdown) = (signal(kind)?, shutdown.clone());

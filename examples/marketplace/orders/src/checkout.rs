@@ -23,12 +23,18 @@ pub struct Checkout {
 
 pub fn saga(step_timeout: Duration) -> Saga<Checkout> {
     Saga::<Checkout>::named("checkout")
-        .step("reserve", |c| Reserve { order: c.order.id, sku: c.order.sku.clone() })
+        .step("reserve", |c| Reserve {
+            order: c.order.id,
+            sku: c.order.sku.clone(),
+        })
         .undo(|c| Release { order: c.order.id })
         .timeout(step_timeout)
         .local_async("debit", debit)
         .undo_local_async(credit)
-        .pivot("pay", |c| Pay { order: c.order.id, cents: c.order.cents })
+        .pivot("pay", |c| Pay {
+            order: c.order.id,
+            cents: c.order.cents,
+        })
         .on_reply(|c, reference| c.reference = Some(reference))
         .timeout(step_timeout)
         .then("ship", |c| Ship { order: c.order.id })
@@ -38,14 +44,29 @@ pub fn saga(step_timeout: Duration) -> Saga<Checkout> {
 }
 
 /// The order and its saga commit together. Returns false if the order is a repeat.
-pub async fn place(conn: &mut PgConnection, saga: &Saga<Checkout>, order: Order) -> Result<bool, Error> {
+pub async fn place(
+    conn: &mut PgConnection,
+    saga: &Saga<Checkout>,
+    order: Order,
+) -> Result<bool, Error> {
     let mut tx = conn.begin().await?;
     // Finished sagas are forgotten in time, so the order's own row is what tells a repeat.
     let is_new = orders::insert(&mut tx, &order).await?;
     if is_new {
-        saga.start_async(&mut tx, order.id, &Checkout { order, reference: None }).await?;
+        saga.start_async(
+            &mut tx,
+            order.id,
+            &Checkout {
+                order,
+                reference: None,
+            },
+        )
+        .await?;
     } else if orders::get(&mut tx, order.id).await? != order {
-        return Err(Error::KeyTaken { saga: "checkout".into(), key: order.id.to_string() });
+        return Err(Error::KeyTaken {
+            saga: "checkout".into(),
+            key: order.id.to_string(),
+        });
     }
     tx.commit().await?;
     Ok(is_new)
@@ -66,7 +87,13 @@ async fn add_to_wallet(tx: &mut PgConnection, customer: i64, cents: i64) -> Resu
 }
 
 async fn approve(tx: &mut PgConnection, checkout: &Checkout) -> sqlx::Result<()> {
-    orders::close(tx, checkout.order.id, "approved", checkout.reference.as_deref()).await
+    orders::close(
+        tx,
+        checkout.order.id,
+        "approved",
+        checkout.reference.as_deref(),
+    )
+    .await
 }
 
 async fn reject(tx: &mut PgConnection, checkout: &Checkout, why: &Why) -> sqlx::Result<()> {

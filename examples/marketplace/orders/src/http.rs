@@ -38,25 +38,40 @@ pub fn routes(api: Api) -> Router {
 /// Answers 201 for a new order, and 200 for a repeat.
 async fn place(State(api): State<Api>, Json(order): Json<Order>) -> Result<StatusCode, Problem> {
     if order.cents <= 0 || order.sku.len() > 100 || order.sku.contains('\0') {
-        return Err(Error::Invalid("an order has cents above 0, and a sku of up to 100 bytes".into()).into());
+        return Err(Error::Invalid(
+            "an order has cents above 0, and a sku of up to 100 bytes".into(),
+        )
+        .into());
     }
     let is_new = checkout::place(&mut *api.pool.acquire().await?, &api.checkout, order).await?;
-    Ok(if is_new { StatusCode::CREATED } else { StatusCode::OK })
+    Ok(if is_new {
+        StatusCode::CREATED
+    } else {
+        StatusCode::OK
+    })
 }
 
 /// Gives the order's saga a moment to end.
 async fn look(State(api): State<Api>, Path(id): Path<i64>) -> Result<Json<Standing>, Problem> {
-    match api.checkout.wait_async(&api.pool, id, Duration::from_secs(1)).await {
+    match api
+        .checkout
+        .wait_async(&api.pool, id, Duration::from_secs(1))
+        .await
+    {
         // The order outlasts its saga.
         Ok(_) | Err(Error::SagaNotFound { .. }) => {}
         Err(error) => return Err(error.into()),
     }
-    Ok(Json(orders::standing(&mut *api.pool.acquire().await?, id).await?))
+    Ok(Json(
+        orders::standing(&mut *api.pool.acquire().await?, id).await?,
+    ))
 }
 
 /// Answers 409 once the seller is being paid.
 async fn cancel(State(api): State<Api>, Path(id): Path<i64>) -> Result<StatusCode, Problem> {
-    api.checkout.cancel_async(&mut api.pool.acquire().await?, id).await?;
+    api.checkout
+        .cancel_async(&mut api.pool.acquire().await?, id)
+        .await?;
     Ok(StatusCode::ACCEPTED)
 }
 

@@ -31,15 +31,31 @@ pub struct Provider {
 
 impl Provider {
     pub fn at(address: &str) -> Result<Self> {
-        let client = reqwest::Client::builder().connect_timeout(Duration::from_secs(1)).no_proxy().build()?;
-        Ok(Self { url: format!("http://{address}/payments"), client })
+        let client = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(1))
+            .no_proxy()
+            .build()?;
+        Ok(Self {
+            url: format!("http://{address}/payments"),
+            client,
+        })
     }
 }
 
 /// It may run more than once. The provider pays once, since the key is the same each time.
 pub async fn pay(command: Pay, cx: &Context, provider: &Provider) -> Result<Answer<String>> {
-    let payment = Payment { key: cx.idempotency_key().into(), order: command.order, cents: command.cents };
-    provider.client.post(&provider.url).json(&payment).send().await?.error_for_status()?;
+    let payment = Payment {
+        key: cx.idempotency_key().into(),
+        order: command.order,
+        cents: command.cents,
+    };
+    provider
+        .client
+        .post(&provider.url)
+        .json(&payment)
+        .send()
+        .await?
+        .error_for_status()?;
     Ok(Answer::Deferred)
 }
 

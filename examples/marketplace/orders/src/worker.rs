@@ -13,7 +13,10 @@ use crate::{
 };
 
 /// The program and its tests both build their worker with this.
-pub fn handlers(worker: Worker<Sqlx, Provider>, checkout: &Saga<Checkout>) -> Worker<Sqlx, Provider> {
+pub fn handlers(
+    worker: Worker<Sqlx, Provider>,
+    checkout: &Saga<Checkout>,
+) -> Worker<Sqlx, Provider> {
     worker
         .middleware(log_failures)
         .saga(checkout)
@@ -30,6 +33,11 @@ async fn track(tx: &mut PgConnection, parcel: Shipped) -> sqlx::Result<()> {
 async fn log_failures(next: Next<'_, Sqlx>, cx: &Context) -> Result<Done, Failure> {
     let began = Instant::now();
     next.run().await.inspect_err(|failure| {
-        tracing::info!(attempt = cx.attempt(), kind = ?failure.kind(), took = ?began.elapsed(), "not done");
+        tracing::info!(
+            attempt = cx.attempt(),
+            kind = ?failure.kind(),
+            took = ?began.elapsed(),
+            "not done",
+        );
     })
 }

@@ -28,20 +28,31 @@ const START: i64 = 1_000_000;
 type Paid = Arc<Mutex<HashMap<String, i64>>>;
 
 fn order(cents: i64) -> Order {
-    Order { id: 1, customer: 1, sku: "tea".into(), cents }
+    Order {
+        id: 1,
+        customer: 1,
+        sku: "tea".into(),
+        cents,
+    }
 }
 
 /// The real worker, with a provider that only records what it is asked.
 async fn worker(pool: PgPool) -> Result<(Worker<Sqlx, Provider>, Saga<Checkout>, Paid)> {
     let paid = Paid::default();
     let payments = paid.clone();
-    let pay = async move |Json(payment): Json<Payment>| _ = payments.lock().unwrap().insert(payment.key, payment.cents);
+    let pay = async move |Json(payment): Json<Payment>| {
+        _ = payments.lock().unwrap().insert(payment.key, payment.cents)
+    };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     let provider = Provider::at(&listener.local_addr()?.to_string())?;
     tokio::spawn(axum::serve(listener, Router::new().route("/payments", post(pay))).into_future());
 
     let saga = checkout::saga(Duration::from_secs(60));
-    Ok((worker::handlers(Worker::sqlx(pool).state(provider), &saga), saga, paid))
+    Ok((
+        worker::handlers(Worker::sqlx(pool).state(provider), &saga),
+        saga,
+        paid,
+    ))
 }
 
 /// The warehouse is another service, with tests of its own.
@@ -54,12 +65,22 @@ async fn the_money_adds_up_under_every_fault(pool: PgPool) -> Result<()> {
     sqlx::raw_sql(TABLES).execute(&pool).await?;
     let mut conn = pool.acquire().await?;
     let (worker, saga, paid) = worker(pool).await?;
-    let worker = worker.command(agree::<Reserve>).command(agree::<Release>).command(agree::<Ship>);
+    let worker = worker
+        .command(agree::<Reserve>)
+        .command(agree::<Release>)
+        .command(agree::<Ship>);
     let mut kit = AsyncKit::new(&mut conn, worker).await?;
     kit.when_quiet(async |conn| {
         let keys = Vec::from_iter(paid.lock().unwrap().keys().cloned());
         for key in keys {
-            payments::on_notice(conn, Notice { key, reference: Some("p-1".into()) }).await?;
+            payments::on_notice(
+                conn,
+                Notice {
+                    key,
+                    reference: Some("p-1".into()),
+                },
+            )
+            .await?;
         }
         anyhow::Ok(())
     });
@@ -94,11 +115,19 @@ async fn a_test_can_play_the_warehouse() -> Result<()> {
     checkout::place(kit.conn(), &saga, order(2 * START)).await?;
     kit.reply::<Reserve>(&()).await?;
     kit.reply::<Release>(&()).await?;
-    Shipped { order: 1, tracking: "t-1".into() }.enqueue_async(kit.conn()).await?;
+    Shipped {
+        order: 1,
+        tracking: "t-1".into(),
+    }
+    .enqueue_async(kit.conn())
+    .await?;
     kit.run().await?;
 
     let standing = orders::standing(kit.conn(), 1).await?;
-    assert_eq!(standing.note.unwrap(), "debit was refused: not enough money");
+    assert_eq!(
+        standing.note.unwrap(),
+        "debit was refused: not enough money"
+    );
     assert_eq!(standing.tracking.unwrap(), "t-1");
     assert!(kit.sent::<Pay>().await?.is_empty());
     Ok(())

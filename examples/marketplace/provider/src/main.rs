@@ -25,9 +25,14 @@ async fn main() -> Result<()> {
     let shutdown = process::start()?;
     let pool = PgPool::connect(&process::database_url()?).await?;
     sqlx::raw_sql(TABLES).execute(&pool).await?;
-    let client = reqwest::Client::builder().timeout(Duration::from_secs(3)).no_proxy().build()?;
+    let client = reqwest::Client::builder()
+        .timeout(Duration::from_secs(3))
+        .no_proxy()
+        .build()?;
     let listener = tokio::net::TcpListener::bind(process::provider_address()).await?;
-    let routes = Router::new().route("/payments", post(pay)).with_state(pool.clone());
+    let routes = Router::new()
+        .route("/payments", post(pay))
+        .with_state(pool.clone());
     tokio::spawn(async move {
         loop {
             // Whatever fails here is still owed on the next round.
@@ -35,12 +40,22 @@ async fn main() -> Result<()> {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     });
-    Ok(axum::serve(listener, routes).with_graceful_shutdown(shutdown.cancelled_owned()).await?)
+    Ok(axum::serve(listener, routes)
+        .with_graceful_shutdown(shutdown.cancelled_owned())
+        .await?)
 }
 
 async fn pay(State(pool): State<PgPool>, Json(payment): Json<Payment>) -> StatusCode {
-    let insert = sqlx::query("INSERT INTO payments VALUES ($1, $2, $3, $3 % 100 <> 13) ON CONFLICT DO NOTHING");
-    match insert.bind(payment.key).bind(payment.order).bind(payment.cents).execute(&pool).await {
+    let insert = sqlx::query(
+        "INSERT INTO payments VALUES ($1, $2, $3, $3 % 100 <> 13) ON CONFLICT DO NOTHING",
+    );
+    match insert
+        .bind(payment.key)
+        .bind(payment.order)
+        .bind(payment.cents)
+        .execute(&pool)
+        .await
+    {
         Ok(_) => StatusCode::ACCEPTED,
         Err(_) => StatusCode::SERVICE_UNAVAILABLE,
     }
@@ -48,11 +63,20 @@ async fn pay(State(pool): State<PgPool>, Json(payment): Json<Payment>) -> Status
 
 async fn notify(pool: &PgPool, client: &reqwest::Client) -> Result<()> {
     let webhook = format!("http://{}/webhook", process::orders_address());
-    let owed = sqlx::query_as("SELECT key, order_id, paid FROM payments WHERE notices < 2 LIMIT 100");
+    let owed =
+        sqlx::query_as("SELECT key, order_id, paid FROM payments WHERE notices < 2 LIMIT 100");
     let owed: Vec<(String, i64, bool)> = owed.fetch_all(pool).await?;
     for (key, order, paid) in owed {
-        let notice = Notice { key, reference: paid.then(|| format!("p-{order}")) };
-        client.post(&webhook).json(&notice).send().await?.error_for_status()?;
+        let notice = Notice {
+            key,
+            reference: paid.then(|| format!("p-{order}")),
+        };
+        client
+            .post(&webhook)
+            .json(&notice)
+            .send()
+            .await?
+            .error_for_status()?;
         let count = sqlx::query("UPDATE payments SET notices = notices + 1 WHERE key = $1");
         count.bind(notice.key).execute(pool).await?;
     }

@@ -32,38 +32,64 @@ type Item = (String, i64, i64);
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let shutdown = process::start()?;
-    let pool = Pool::builder().max_size(5).build(ConnectionManager::new(process::database_url()?))?;
+    let pool = Pool::builder()
+        .max_size(5)
+        .build(ConnectionManager::new(process::database_url()?))?;
     pool.get()?.batch_execute(TABLES)?;
-    let worker = Worker::new(pool).command(reserve).command(release).command(ship);
-    Ok(worker.wait_for_schema().run_until(shutdown.cancelled()).await?)
+    let worker = Worker::new(pool)
+        .command(reserve)
+        .command(release)
+        .command(ship);
+    Ok(worker
+        .wait_for_schema()
+        .run_until(shutdown.cancelled())
+        .await?)
 }
 
 fn reserve(conn: &mut PgConnection, command: Reserve, _: &Context) -> Result<(), Failure> {
     restock(conn, &command.sku, -1)?;
-    let reservation = (reservations::order_id.eq(command.order), reservations::sku.eq(&command.sku));
-    diesel::insert_into(reservations::table).values(reservation).execute(conn)?;
+    let reservation = (
+        reservations::order_id.eq(command.order),
+        reservations::sku.eq(&command.sku),
+    );
+    diesel::insert_into(reservations::table)
+        .values(reservation)
+        .execute(conn)?;
     Ok(())
 }
 
 fn release(conn: &mut PgConnection, command: Release, _: &Context) -> Result<(), Failure> {
     let reservation = reservations::table.find(command.order);
-    let sku: String = diesel::delete(reservation).returning(reservations::sku).get_result(conn)?;
+    let sku: String = diesel::delete(reservation)
+        .returning(reservations::sku)
+        .get_result(conn)?;
     restock(conn, &sku, 1)
 }
 
 fn ship(conn: &mut PgConnection, Ship { order }: Ship, _: &Context) -> Result<(), Failure> {
-    diesel::update(reservations::table.find(order)).set(reservations::shipped.eq(true)).execute(conn)?;
-    Shipped { order, tracking: format!("t-{order}") }.enqueue(conn)?;
+    diesel::update(reservations::table.find(order))
+        .set(reservations::shipped.eq(true))
+        .execute(conn)?;
+    Shipped {
+        order,
+        tracking: format!("t-{order}"),
+    }
+    .enqueue(conn)?;
     Ok(())
 }
 
 fn restock(conn: &mut PgConnection, sku: &str, change: i64) -> Result<(), Failure> {
     let item = items::table.find(sku);
-    let (_, available, version): Item = item.first(conn).optional()?.ok_or_else(|| Failure::refused("no such item"))?;
+    let (_, available, version): Item = item
+        .first(conn)
+        .optional()?
+        .ok_or_else(|| Failure::refused("no such item"))?;
     if available + change < 0 {
         return Err(Failure::refused("out of stock"));
     }
     // On a conflict, the worker runs the handler again at once.
-    let _: Item = item.at_version(version).update(conn, items::available.eq(available + change))?;
+    let _: Item = item
+        .at_version(version)
+        .update(conn, items::available.eq(available + change))?;
     Ok(())
 }

@@ -26,19 +26,32 @@ fn main() -> anyhow::Result<()> {
 }
 
 async fn place(State((pool, saga)): App, body: axum::body::Bytes) -> Result<StatusCode, Problem> {
-    let Json(order) =
-        Json::<Order>::from_bytes(&body).map_err(|problem| (problem.status(), problem.body_text() + "\n"))?;
+    let Json(order) = Json::<Order>::from_bytes(&body)
+        .map_err(|problem| (problem.status(), problem.body_text() + "\n"))?;
     blocking(move || orders::accept(&mut *pool.get()?, &saga, &order)).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
 /// Gives the saga a moment to end: 200 with its result, or else 202.
-async fn look(State((pool, saga)): App, Path(id): Path<i64>) -> Result<(StatusCode, Json<Value>), Problem> {
+async fn look(
+    State((pool, saga)): App,
+    Path(id): Path<i64>,
+) -> Result<(StatusCode, Json<Value>), Problem> {
     let found = blocking(move || saga.wait(&pool, id, Duration::from_millis(500))).await?;
-    let status = if found.state.is_finished() { StatusCode::OK } else { StatusCode::ACCEPTED };
+    let status = if found.state.is_finished() {
+        StatusCode::OK
+    } else {
+        StatusCode::ACCEPTED
+    };
     let why = found.why.map(|why| why.to_string());
     Ok((
         status,
-        Json(json!({"id": id, "state": found.state, "step": found.step, "receipt": found.data.receipt, "why": why})),
+        Json(json!({
+            "id": id,
+            "state": found.state,
+            "step": found.step,
+            "receipt": found.data.receipt,
+            "why": why,
+        })),
     ))
 }

@@ -1,4 +1,5 @@
-//! Which item of a list is which. An item's unknown fields must follow it, and must not pass to another.
+//! Which item of a list is which. An item's unknown fields must follow it, and must not pass to
+//! another.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -17,16 +18,33 @@ struct Pairing<'a> {
 
 impl<'a> Pairing<'a> {
     fn new(from: &'a [Node], to: &'a [Node]) -> Self {
-        Self { from, to, origins: vec![None; to.len()], taken: HashSet::new() }
+        Self {
+            from,
+            to,
+            origins: vec![None; to.len()],
+            taken: HashSet::new(),
+        }
     }
 
     /// Pairs the items that are left and have the same key, in their order.
     fn by_key(mut self, key: impl Fn(&Node) -> Option<Node>) -> Self {
         let mut free = HashMap::<Node, VecDeque<usize>>::new();
-        for (index, item) in self.from.iter().enumerate().filter(|(index, _)| !self.taken.contains(index)) {
-            key(item).into_iter().for_each(|key| free.entry(key).or_default().push_back(index));
+        for (index, item) in self
+            .from
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| !self.taken.contains(index))
+        {
+            key(item)
+                .into_iter()
+                .for_each(|key| free.entry(key).or_default().push_back(index));
         }
-        for (item, origin) in self.to.iter().zip(&mut self.origins).filter(|(_, origin)| origin.is_none()) {
+        for (item, origin) in self
+            .to
+            .iter()
+            .zip(&mut self.origins)
+            .filter(|(_, origin)| origin.is_none())
+        {
             *origin = key(item).and_then(|key| free.get_mut(&key)?.pop_front());
             self.taken.extend(*origin);
         }
@@ -37,7 +55,10 @@ impl<'a> Pairing<'a> {
     fn by_place(mut self, is_alike: impl Fn(&Node, &Node) -> bool) -> Origins {
         if self.from.len() == self.to.len() {
             for (index, origin) in self.origins.iter_mut().enumerate() {
-                if origin.is_none() && !self.taken.contains(&index) && is_alike(&self.from[index], &self.to[index]) {
+                if origin.is_none()
+                    && !self.taken.contains(&index)
+                    && is_alike(&self.from[index], &self.to[index])
+                {
                     *origin = Some(index);
                 }
             }
@@ -46,7 +67,8 @@ impl<'a> Pairing<'a> {
     }
 }
 
-/// For each decoded item, the stored item that it was read from. A set does not keep the stored order.
+/// For each decoded item, the stored item that it was read from. A set does not keep the stored
+/// order.
 pub fn as_stored(stored: &[Node], decoded: &[Node]) -> Origins {
     let [in_stored, in_decoded] = [stored, decoded].map(|items| {
         let mut keys = HashSet::new();
@@ -60,23 +82,31 @@ pub fn as_stored(stored: &[Node], decoded: &[Node]) -> Origins {
         .by_place(|_, _| true)
 }
 
-/// For each item after a closure, the item that it was before. A closure may add, remove, reorder and edit.
+/// For each item after a closure, the item that it was before. A closure may add, remove, reorder
+/// and edit.
 ///
-/// An item is the same if it is unchanged; else if it has the same id; else if it has kept its place and
-/// at least half of its scalar fields.
+/// An item is the same if it is unchanged; else if it has the same id; else if it has kept its
+/// place and at least half of its scalar fields.
 pub fn before_closure(before: &[Node], after: &[Node]) -> Origins {
     let id = id_field(before, after);
-    Pairing::new(before, after).by_key(|item| Some(item.clone())).by_key(|item| item.get(id?).cloned()).by_place(
-        |before, after| {
+    Pairing::new(before, after)
+        .by_key(|item| Some(item.clone()))
+        .by_key(|item| item.get(id?).cloned())
+        .by_place(|before, after| {
             let now = HashSet::<_>::from_iter(after.fields());
-            let scalars = || before.fields().iter().filter(|(_, value)| matches!(value, Node::Scalar(_)));
+            let scalars = || {
+                before
+                    .fields()
+                    .iter()
+                    .filter(|(_, value)| matches!(value, Node::Scalar(_)))
+            };
             scalars().filter(|field| now.contains(field)).count() >= scalars().count() / 2
-        },
-    )
+        })
 }
 
-/// The field that most likely identifies the items: its values are unique in both lists, and some are in both.
-/// A name such as `id` or `line_id` comes first, then text, and then the first such field.
+/// The field that most likely identifies the items: its values are unique in both lists, and some
+/// are in both. A name such as `id` or `line_id` comes first, then text, and then the first such
+/// field.
 fn id_field<'a>(before: &'a [Node], after: &'a [Node]) -> Option<&'a str> {
     let [before_columns, after_columns] = [before, after].map(|items| {
         let mut columns = HashMap::<&str, HashSet<&Node>>::new();
@@ -87,10 +117,13 @@ fn id_field<'a>(before: &'a [Node], after: &'a [Node]) -> Option<&'a str> {
         columns
     });
     let candidates = before.first()?.fields().iter().filter(|(key, _)| {
-        let columns = before_columns.get(key.as_str()).zip(after_columns.get(key.as_str()));
+        let columns = before_columns
+            .get(key.as_str())
+            .zip(after_columns.get(key.as_str()));
         columns.is_some_and(|(before, after)| !before.is_disjoint(after))
     });
-    let (key, _) = candidates.min_by_key(|(key, value)| (key != "id", !key.ends_with("_id"), !value.is_text()))?;
+    let (key, _) = candidates
+        .min_by_key(|(key, value)| (key != "id", !key.ends_with("_id"), !value.is_text()))?;
     Some(key)
 }
 
@@ -103,7 +136,8 @@ fn only_keys(node: &Node, keys: &HashSet<&str>) -> Node {
     match node {
         Node::Object(fields) => {
             let kept = fields.iter().filter(|(key, _)| keys.contains(key.as_str()));
-            let mut kept = Vec::from_iter(kept.map(|(key, value)| (key.clone(), only_keys(value, keys))));
+            let mut kept =
+                Vec::from_iter(kept.map(|(key, value)| (key.clone(), only_keys(value, keys))));
             kept.sort();
             Node::Object(kept)
         }

@@ -1,8 +1,8 @@
 //! A saga's data as JSON, shared by the old and the new code of a rolling deploy.
 //!
-//! Each release has its own Rust type for the data, and writing that type back would erase the fields that
-//! it does not know. So a closure changes only what it changed: the type is serialised before and after the
-//! closure, and the difference is applied to the stored JSON.
+//! Each release has its own Rust type for the data, and writing that type back would erase the
+//! fields that it does not know. So a closure changes only what it changed: the type is serialised
+//! before and after the closure, and the difference is applied to the stored JSON.
 //!
 //! ```text
 //! stored   {"id": 7, "coupon": "A", "receipt": null}    written by the new code
@@ -35,21 +35,31 @@ pub fn load<Data: SagaData>(stored: &str) -> Result<Data, Error> {
 
 /// Also gives the JSON that was decoded, if that is not the stored one.
 fn read<Data: SagaData>(stored: &str) -> Result<(Data, Option<Node>), Error> {
-    serde_json::from_str(stored).map(|data| (data, None)).or_else(|error| {
-        let repaired = Node::parse(stored).ok().and_then(aliases::join_duplicates::<Data>);
-        repaired.map(|(data, tree)| (data, Some(tree))).ok_or_else(|| Error::decode(WHAT)(error))
-    })
+    serde_json::from_str(stored)
+        .map(|data| (data, None))
+        .or_else(|error| {
+            let repaired = Node::parse(stored)
+                .ok()
+                .and_then(aliases::join_duplicates::<Data>);
+            repaired
+                .map(|(data, tree)| (data, Some(tree)))
+                .ok_or_else(|| Error::decode(WHAT)(error))
+        })
 }
 
 /// Checks that the data reads back: JSON has no NaN, for one.
 pub fn save<Data: SagaData>(data: &Data) -> Result<String, Error> {
     let text = serde_json::to_string(data).map_err(Error::encode(WHAT))?;
-    serde_json::from_str::<Data>(&text).map_err(Error::encode("the saga's data so that it reads back"))?;
+    serde_json::from_str::<Data>(&text)
+        .map_err(Error::encode("the saga's data so that it reads back"))?;
     Ok(text)
 }
 
 /// Runs `change` on the stored data, and returns the JSON to store.
-pub fn update<Data: SagaData>(stored: &str, change: impl FnOnce(&mut Data)) -> Result<String, Error> {
+pub fn update<Data: SagaData>(
+    stored: &str,
+    change: impl FnOnce(&mut Data),
+) -> Result<String, Error> {
     let (mut data, repaired) = read::<Data>(stored)?;
     let before = serde_json::to_string(&data).map_err(Error::encode(WHAT))?;
     change(&mut data);

@@ -47,9 +47,13 @@ fn unknown_fields_stay_to_the_digit() {
 #[test]
 fn unknown_fields_follow_their_items_through_a_list() {
     let stored = json!({"lines": [line("a", 1, "A"), line("b", 1, "B"), line("c", 1, "C")]});
-    let lines =
-        |change: fn(&mut Vec<Line>)| updated(stored.clone(), |old: &mut Old| change(&mut old.lines))["lines"].take();
-    assert_eq!(lines(|lines| lines[1].count = 5), json!([line("a", 1, "A"), line("b", 5, "B"), line("c", 1, "C")]));
+    let lines = |change: fn(&mut Vec<Line>)| {
+        updated(stored.clone(), |old: &mut Old| change(&mut old.lines))["lines"].take()
+    };
+    assert_eq!(
+        lines(|lines| lines[1].count = 5),
+        json!([line("a", 1, "A"), line("b", 5, "B"), line("c", 1, "C")])
+    );
     assert_eq!(
         lines(|lines| {
             lines.remove(0);
@@ -59,7 +63,13 @@ fn unknown_fields_follow_their_items_through_a_list() {
         json!([line("c", 2, "C"), line("b", 2, "B")])
     );
     assert_eq!(
-        lines(|lines| lines.insert(0, Line { sku: "new".into(), count: 1 })),
+        lines(|lines| lines.insert(
+            0,
+            Line {
+                sku: "new".into(),
+                count: 1
+            }
+        )),
         json!([{"sku": "new", "count": 1}, line("a", 1, "A"), line("b", 1, "B"), line("c", 1, "C")])
     );
 }
@@ -83,9 +93,15 @@ fn a_renamed_field_keeps_its_stored_name_so_that_a_rollback_reads_it() {
 #[test]
 fn old_and_new_code_take_turns_at_a_renamed_field_and_the_last_write_wins() {
     let started_by_new = r#"{"receipt_id":"0","items":[]}"#;
-    let by_old = update(started_by_new, |old: &mut Old| old.receipt = Some("1".into())).unwrap();
+    let by_old = update(started_by_new, |old: &mut Old| {
+        old.receipt = Some("1".into())
+    })
+    .unwrap();
     assert_eq!(load::<Renamed>(&by_old).unwrap().receipt_id.unwrap(), "1");
-    let by_new = update(&by_old, |new: &mut Renamed| new.receipt_id = Some("2".into())).unwrap();
+    let by_new = update(&by_old, |new: &mut Renamed| {
+        new.receipt_id = Some("2".into())
+    })
+    .unwrap();
     assert_eq!(load::<Old>(&by_new).unwrap().receipt.unwrap(), "2");
     assert_eq!(load::<Renamed>(&by_new).unwrap().receipt_id.unwrap(), "2");
 }
@@ -95,14 +111,25 @@ fn a_field_under_two_names_is_found_at_any_depth() {
     #[derive(Serialize, Deserialize)]
     #[serde(tag = "kind")]
     enum Tagged {
-        Order { receipt_id: String, inner: Option<Renamed> },
+        Order {
+            receipt_id: String,
+            inner: Option<Renamed>,
+        },
     }
-    let nested = r#"{"kind":"Order","receipt_id":"outer","inner":{"receipt_id":"0","receipt":"1"}}"#;
+    let nested =
+        r#"{"kind":"Order","receipt_id":"outer","inner":{"receipt_id":"0","receipt":"1"}}"#;
     let Tagged::Order { receipt_id, inner } = load(nested).unwrap();
-    assert_eq!((receipt_id, inner.unwrap().receipt_id.unwrap()), ("outer".into(), "1".into()));
+    assert_eq!(
+        (receipt_id, inner.unwrap().receipt_id.unwrap()),
+        ("outer".into(), "1".into())
+    );
 
-    let list: Vec<Renamed> = load(r#"[{"receipt_id":"0","receipt":"1"},{"receipt":"2","receipt_id":"3"}]"#).unwrap();
-    assert_eq!(Vec::from_iter(list.into_iter().filter_map(|item| item.receipt_id)), ["1", "3"]);
+    let list: Vec<Renamed> =
+        load(r#"[{"receipt_id":"0","receipt":"1"},{"receipt":"2","receipt_id":"3"}]"#).unwrap();
+    assert_eq!(
+        Vec::from_iter(list.into_iter().filter_map(|item| item.receipt_id)),
+        ["1", "3"]
+    );
     assert!(load::<Renamed>(r#"{"receipt_id":7}"#).is_err());
 }
 
@@ -129,27 +156,50 @@ fn maps_sets_enums_and_changing_defaults_take_the_change_and_keep_the_rest() {
     fn random() -> u64 {
         fastrand::u64(..)
     }
-    let stored = json!({"tags": [1, 2, 3, 4, 5], "prices": {"a": 1, "b": 2}, "payment": {"Plastic": {"last_digits": 1}}, "new": 1});
+    let stored = json!({
+        "tags": [1, 2, 3, 4, 5],
+        "prices": {"a": 1, "b": 2},
+        "payment": {"Plastic": {"last_digits": 1}},
+        "new": 1,
+    });
     let mut result = updated(stored, |data: &mut Data| {
         data.tags.retain(|tag| *tag != 2);
         data.prices.remove("a");
         data.payment = Payment::Wallet { id: 9 };
     });
-    result["tags"].as_array_mut().unwrap().sort_by_key(Value::as_u64);
-    assert_eq!(result, json!({"tags": [1, 3, 4, 5], "prices": {"b": 2}, "payment": {"Wallet": {"id": 9}}, "new": 1}));
+    result["tags"]
+        .as_array_mut()
+        .unwrap()
+        .sort_by_key(Value::as_u64);
+    assert_eq!(
+        result,
+        json!({
+            "tags": [1, 3, 4, 5],
+            "prices": {"b": 2},
+            "payment": {"Wallet": {"id": 9}},
+            "new": 1,
+        })
+    );
 }
 
 #[test]
 fn any_edit_of_a_list_reads_back_and_no_item_gets_anothers_fields() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..500 {
-        let lines = Vec::from_iter((0..random.u32(..6)).map(|n| line(&n.to_string(), 1, &n.to_string())));
+        let lines =
+            Vec::from_iter((0..random.u32(..6)).map(|n| line(&n.to_string(), 1, &n.to_string())));
         let mut expected = Value::Null;
         let result = updated(json!({"lines": lines}), |old: &mut Old| {
             old.lines.retain(|_| random.u8(..4) > 0);
             random.shuffle(&mut old.lines);
-            old.lines.iter_mut().for_each(|line| line.count = random.u32(1..3));
-            expected = old.lines.iter().map(|item| line(&item.sku, item.count, &item.sku)).collect();
+            old.lines
+                .iter_mut()
+                .for_each(|line| line.count = random.u32(1..3));
+            expected = old
+                .lines
+                .iter()
+                .map(|item| line(&item.sku, item.count, &item.sku))
+                .collect();
         });
         assert_eq!(result["lines"], expected);
     }
@@ -158,15 +208,32 @@ fn any_edit_of_a_list_reads_back_and_no_item_gets_anothers_fields() {
 #[test]
 fn a_new_item_gets_no_fields_of_the_one_that_it_replaces() {
     let stored = json!({"lines": [line("a", 1, "A"), line("b", 2, "B")]});
-    let lines =
-        |change: fn(&mut Vec<Line>)| updated(stored.clone(), |old: &mut Old| change(&mut old.lines))["lines"].take();
+    let lines = |change: fn(&mut Vec<Line>)| {
+        updated(stored.clone(), |old: &mut Old| change(&mut old.lines))["lines"].take()
+    };
     let plain = |sku: &str, count: u32| json!({"sku": sku, "count": count});
-    assert_eq!(lines(|lines| lines[1] = Line { sku: "c".into(), count: 7 }), json!([line("a", 1, "A"), plain("c", 7)]));
-    assert_eq!(lines(|lines| *lines = vec![Line { sku: "b".into(), count: 1 }]), json!([line("b", 1, "B")]));
     assert_eq!(
-        lines(|lines| drop(
-            lines.splice(1.., [("c", 9), ("d", 2)].map(|(sku, count)| Line { sku: sku.into(), count }))
-        )),
+        lines(|lines| lines[1] = Line {
+            sku: "c".into(),
+            count: 7
+        }),
+        json!([line("a", 1, "A"), plain("c", 7)])
+    );
+    assert_eq!(
+        lines(|lines| *lines = vec![Line {
+            sku: "b".into(),
+            count: 1
+        }]),
+        json!([line("b", 1, "B")])
+    );
+    assert_eq!(
+        lines(|lines| drop(lines.splice(
+            1..,
+            [("c", 9), ("d", 2)].map(|(sku, count)| Line {
+                sku: sku.into(),
+                count
+            })
+        ))),
         json!([line("a", 1, "A"), plain("c", 9), plain("d", 2)])
     );
 }
@@ -182,7 +249,10 @@ fn a_set_loses_exactly_what_the_closure_removes() {
         legs: HashSet<(u8, u8)>,
         trips: HashSet<Trip>,
     }
-    let trips = [json!({"leg": [1, 2], "seat": "A"}), json!({"leg": [2, 1], "seat": "B"})];
+    let trips = [
+        json!({"leg": [1, 2], "seat": "A"}),
+        json!({"leg": [2, 1], "seat": "B"}),
+    ];
     // Each set has an order of its own.
     for _ in 0..40 {
         let stored = json!([{"legs": [[1, 2], [2, 1]], "trips": trips, "new": 1}]);
@@ -190,7 +260,10 @@ fn a_set_loses_exactly_what_the_closure_removes() {
             sets[0].legs.remove(&(1, 2));
             sets[0].trips.remove(&Trip { leg: (1, 2) });
         });
-        assert_eq!(result, json!([{"legs": [[2, 1]], "trips": [trips[1]], "new": 1}]));
+        assert_eq!(
+            result,
+            json!([{"legs": [[2, 1]], "trips": [trips[1]], "new": 1}])
+        );
     }
 }
 
@@ -208,9 +281,14 @@ fn another_variant_drops_the_unknown_fields_but_another_value_keeps_them() {
         Wallet,
     }
     let stored = json!({"kind": "Card", "status": "Open", "fee": 30});
-    assert_eq!(updated(stored.clone(), |payment| *payment = Payment::Wallet), json!({"kind": "Wallet"}));
     assert_eq!(
-        updated(stored, |payment| *payment = Payment::Card { status: Status::Paid }),
+        updated(stored.clone(), |payment| *payment = Payment::Wallet),
+        json!({"kind": "Wallet"})
+    );
+    assert_eq!(
+        updated(stored, |payment| *payment = Payment::Card {
+            status: Status::Paid
+        }),
         json!({"kind": "Card", "status": "Paid", "fee": 30})
     );
 }

@@ -34,13 +34,20 @@ impl Node {
         let text = raw.get();
         Ok(match text.bytes().next() {
             Some(b'{') if depth < MAX_DEPTH => {
-                let fields = serde_json::Deserializer::from_str(text).deserialize_map(RawFields)?.into_iter();
-                let fields = fields.map(|(key, value)| Ok((key, Self::from_raw(value, depth + 1)?)));
+                let fields = serde_json::Deserializer::from_str(text)
+                    .deserialize_map(RawFields)?
+                    .into_iter();
+                let fields =
+                    fields.map(|(key, value)| Ok((key, Self::from_raw(value, depth + 1)?)));
                 Self::Object(fields.collect::<serde_json::Result<_>>()?)
             }
             Some(b'[') if depth < MAX_DEPTH => {
                 let items = serde_json::from_str::<Vec<&RawValue>>(text)?.into_iter();
-                Self::Array(items.map(|item| Self::from_raw(item, depth + 1)).collect::<Result<_, _>>()?)
+                Self::Array(
+                    items
+                        .map(|item| Self::from_raw(item, depth + 1))
+                        .collect::<Result<_, _>>()?,
+                )
             }
             _ => Self::Scalar(text.into()),
         })
@@ -55,11 +62,18 @@ impl Node {
     }
 
     pub fn get(&self, key: &str) -> Option<&Self> {
-        self.fields().iter().find(|(name, _)| name == key).map(|(_, value)| value)
+        self.fields()
+            .iter()
+            .find(|(name, _)| name == key)
+            .map(|(_, value)| value)
     }
 
     pub fn children(&self) -> impl Iterator<Item = &Self> {
-        let items = if let Self::Array(items) = self { items.as_slice() } else { &[] };
+        let items = if let Self::Array(items) = self {
+            items.as_slice()
+        } else {
+            &[]
+        };
         self.fields().iter().map(|(_, value)| value).chain(items)
     }
 
@@ -73,13 +87,15 @@ impl Node {
     }
 
     pub fn at(&mut self, path: &[Segment]) -> Option<&mut Self> {
-        path.iter().try_fold(self, |node, segment| match (node, segment) {
-            (Self::Object(fields), Segment::Key(key)) => {
-                fields.iter_mut().find(|(name, _)| name == key).map(|(_, value)| value)
-            }
-            (Self::Array(items), Segment::Index(index)) => items.get_mut(*index),
-            _ => None,
-        })
+        path.iter()
+            .try_fold(self, |node, segment| match (node, segment) {
+                (Self::Object(fields), Segment::Key(key)) => fields
+                    .iter_mut()
+                    .find(|(name, _)| name == key)
+                    .map(|(_, value)| value),
+                (Self::Array(items), Segment::Index(index)) => items.get_mut(*index),
+                _ => None,
+            })
     }
 
     pub fn fields_at(&mut self, path: &[Segment]) -> Option<&mut Fields> {
@@ -89,7 +105,8 @@ impl Node {
         }
     }
 
-    /// The same with every object and array sorted. A `HashMap` or a `HashSet` has another order each time.
+    /// The same with every object and array sorted. A `HashMap` or a `HashSet` has another order
+    /// each time.
     pub fn sorted(&self) -> Self {
         fn sort<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
             let mut items = Vec::from_iter(items);
@@ -97,7 +114,11 @@ impl Node {
             items
         }
         match self {
-            Self::Object(fields) => Self::Object(sort(fields.iter().map(|(key, value)| (key.clone(), value.sorted())))),
+            Self::Object(fields) => Self::Object(sort(
+                fields
+                    .iter()
+                    .map(|(key, value)| (key.clone(), value.sorted())),
+            )),
             Self::Array(items) => Self::Array(sort(items.iter().map(Self::sorted))),
             Self::Scalar(_) => self.clone(),
         }
@@ -111,7 +132,12 @@ impl fmt::Display for Node {
             Self::Object(fields) => {
                 f.write_str("{")?;
                 for (index, (key, value)) in fields.iter().enumerate() {
-                    write!(f, "{}{}:{value}", comma(index), serde_json::Value::from(key.as_str()))?;
+                    write!(
+                        f,
+                        "{}{}:{value}",
+                        comma(index),
+                        serde_json::Value::from(key.as_str())
+                    )?;
                 }
                 f.write_str("}")
             }

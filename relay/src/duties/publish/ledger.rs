@@ -43,7 +43,12 @@ impl Ledger {
             self.late_calls.push(call.into());
             self.late_seconds.push(late_by.as_seconds_f64());
         }
-        if row.place.parked { &mut self.parked_done } else { &mut self.sent }.push(row);
+        if row.place.parked {
+            &mut self.parked_done
+        } else {
+            &mut self.sent
+        }
+        .push(row);
     }
 
     pub fn park(&mut self, row: &Row) {
@@ -77,7 +82,9 @@ impl Ledger {
 
     pub fn has_only_deletes(&self) -> bool {
         self.late_calls.is_empty()
-            && [&self.to_park, &self.parked_done, &self.failed].iter().all(|places| places.positions.is_empty())
+            && [&self.to_park, &self.parked_done, &self.failed]
+                .iter()
+                .all(|places| places.positions.is_empty())
     }
 
     /// Whether writing it may give a parked row its turn.
@@ -87,9 +94,19 @@ impl Ledger {
 
     /// Stopping after any of these statements leaves the tables right.
     pub fn write(&self, conn: &mut PgConnection, fence: i64) -> Result<(), Error> {
-        let Self { sent, to_park, parked_done, failed, .. } = self;
+        let Self {
+            sent,
+            to_park,
+            parked_done,
+            failed,
+            ..
+        } = self;
         if !self.late_calls.is_empty() {
-            sql::run(conn, "SELECT outbox.sent_late($1, $2)", &[&self.late_calls, &self.late_seconds])?;
+            sql::run(
+                conn,
+                "SELECT outbox.sent_late($1, $2)",
+                &[&self.late_calls, &self.late_seconds],
+            )?;
         }
         if !sent.positions.is_empty() {
             sql::run(
@@ -117,7 +134,17 @@ impl Ledger {
                 tracing::warn!(count, reason, error, "messages were not delivered");
             }
             let fail = "SELECT outbox.fail_parked($1, $2, $3, $4, $5)";
-            sql::run(conn, fail, &[&fence, &failed.positions, &failed.created, &self.reasons, &self.errors])?;
+            sql::run(
+                conn,
+                fail,
+                &[
+                    &fence,
+                    &failed.positions,
+                    &failed.created,
+                    &self.reasons,
+                    &self.errors,
+                ],
+            )?;
         }
         Ok(())
     }

@@ -37,13 +37,24 @@ pub async fn run(term: &Term) -> Result<()> {
         connected = term.publisher.connect() => connected,
         () = term.stopped() => return Ok(()),
     };
-    lease::report_broker(&term.chores, term.fence, connected.as_ref().err().map(|error| format!("{error:#}"))).await?;
+    lease::report_broker(
+        &term.chores,
+        term.fence,
+        connected.as_ref().err().map(|error| format!("{error:#}")),
+    )
+    .await?;
     connected?;
     if !term.wait_for_ownership(&[]).await {
         return Ok(());
     }
     // The service may listen to its own events.
-    drop(timeout(Duration::from_secs(1), term.subscribed.subscribe().wait_for(|bound| *bound)).await);
+    drop(
+        timeout(
+            Duration::from_secs(1),
+            term.subscribed.subscribe().wait_for(|bound| *bound),
+        )
+        .await,
+    );
 
     let database = Database::new(&term.relay.address);
     database.call(|_| Ok(())).await?;
@@ -66,11 +77,13 @@ pub async fn run(term: &Term) -> Result<()> {
         // Deletes go with the next read, unless something waits for them.
         let is_time = Instant::now() >= next_read;
         if call.is_terminated()
-            && (may_read && is_time || window.has_results() && (!may_read || window.results_are_urgent()))
+            && (may_read && is_time
+                || window.has_results() && (!may_read || window.results_are_urgent()))
         {
             let (fence, ledger) = (term.fence, window.take_ledger());
-            let plan =
-                (!winding_down).then(|| reader.plan(&window, ledger.moves_parked())).filter(|plan| !plan.is_empty());
+            let plan = (!winding_down)
+                .then(|| reader.plan(&window, ledger.moves_parked()))
+                .filter(|plan| !plan.is_empty());
             let doze = window.is_empty().then_some(pace);
             call.set(
                 database
@@ -89,13 +102,18 @@ pub async fn run(term: &Term) -> Result<()> {
             fetched = &mut call, if !call.is_terminated() => {
                 let before = window.admitted;
                 let more = reader.absorb(&mut window, fetched?);
-                let pause = pace.after((window.admitted - before).max(usize::from(!window.is_empty())));
+                let found = window.admitted - before;
+                let pause = pace.after(found.max(usize::from(!window.is_empty())));
                 // A doze waits on its own thread, which is cheaper and more exact than a timer.
                 let at_once = more || window.is_empty() && reader.is_quiet();
                 next_read = Instant::now() + if at_once { Duration::ZERO } else { pause };
             }
             Some(landed) = flights.next() => match landed {
-                Ok((batch, outcomes)) => batch.into_iter().zip(outcomes).for_each(|(row, outcome)| window.land(row, outcome)),
+                Ok((batch, outcomes)) => {
+                    for (row, outcome) in batch.into_iter().zip(outcomes) {
+                        window.land(row, outcome);
+                    }
+                }
                 Err(error) => outage = Err(error),
             },
             () = sleep_until(next_read), if may_read && call.is_terminated() => {}
@@ -106,7 +124,10 @@ pub async fn run(term: &Term) -> Result<()> {
 
 async fn fly(term: &Term, mut batch: Vec<Row>) -> Result<(Vec<Row>, Vec<Outcome>)> {
     batch.iter_mut().for_each(Row::put_off_expiry);
-    let outcomes = term.publisher.send(&Vec::from_iter(batch.iter().map(|row| &*row.envelope))).await?;
+    let outcomes = term
+        .publisher
+        .send(&Vec::from_iter(batch.iter().map(|row| &*row.envelope)))
+        .await?;
     // A blocked broker may have held a command for long.
     batch.iter_mut().for_each(Row::put_off_expiry);
     let metrics = &term.relay.metrics;
@@ -117,7 +138,10 @@ async fn fly(term: &Term, mut batch: Vec<Row>) -> Result<(Vec<Row>, Vec<Outcome>
                 metrics.publish_seconds.observe(row.age().as_seconds_f64());
             }
             Outcome::Failed { reason, .. } => {
-                _ = metrics.publish_failures.get_or_create(&[("reason", (*reason).into())]).inc()
+                _ = metrics
+                    .publish_failures
+                    .get_or_create(&[("reason", (*reason).into())])
+                    .inc()
             }
         }
     }

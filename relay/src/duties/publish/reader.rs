@@ -17,7 +17,10 @@ use super::{
 };
 use crate::database::sql::{self, Timestamp};
 
-const LANE: Room = Room { rows: 128, bytes: 2 << 20 };
+const LANE: Room = Room {
+    rows: 128,
+    bytes: 2 << 20,
+};
 /// With more busy keys than this, enough are in flight at once that the rest is just a backlog.
 const MAX_HOT_KEYS: usize = 32;
 /// A clean stop may have to wait this long.
@@ -74,31 +77,55 @@ impl Reader {
     pub fn plan(&mut self, window: &Window, parked_moved: bool) -> Plan {
         let mut sources = Vec::new();
         let Some(room) = window.room() else {
-            return Plan { sources, room: Room { rows: 0, bytes: 0 }, caught_up: None };
+            return Plan {
+                sources,
+                room: Room { rows: 0, bytes: 0 },
+                caught_up: None,
+            };
         };
         if Instant::now() >= self.next_sweep {
             self.next_sweep = Instant::now() + SWEEP_EVERY;
             self.main.rewind();
         }
-        // A hot key's stream may end only on a snapshot no older than the main one's, so it comes later.
-        sources.push((Source::Stream(self.main.clone(), Keys::AllBut(self.turns.clone())), room.rows));
+        // A hot key's stream may end only on a snapshot no older than the main one's, so it comes
+        // later.
+        sources.push((
+            Source::Stream(self.main.clone(), Keys::AllBut(self.turns.clone())),
+            room.rows,
+        ));
         if parked_moved || Instant::now() >= self.next_parked {
             self.next_parked = Instant::now() + PARKED_POLL;
             self.parked_first = !self.parked_first;
             sources.insert(
                 usize::from(!self.parked_first),
-                (Source::Parked { in_hand: window.parked_in_hand() }, room.rows / 2),
+                (
+                    Source::Parked {
+                        in_hand: window.parked_in_hand(),
+                    },
+                    room.rows / 2,
+                ),
             );
         }
         let first = usize::from(!self.turns.is_empty());
         self.turns.rotate_left(first);
-        for (key, stream) in self.turns.iter().filter_map(|key| self.hot.get_key_value(key)) {
+        for (key, stream) in self
+            .turns
+            .iter()
+            .filter_map(|key| self.hot.get_key_value(key))
+        {
             let lane = window.lane(key);
             if lane.rows <= LANE.rows / 2 && (lane.rows <= 1 || lane.bytes <= LANE.bytes / 2) {
-                sources.push((Source::Stream(stream.clone(), Keys::Only(key.clone())), LANE.rows - lane.rows));
+                sources.push((
+                    Source::Stream(stream.clone(), Keys::Only(key.clone())),
+                    LANE.rows - lane.rows,
+                ));
             }
         }
-        Plan { sources, room, caught_up: self.is_quiet().then(|| self.main.clone()) }
+        Plan {
+            sources,
+            room,
+            caught_up: self.is_quiet().then(|| self.main.clone()),
+        }
     }
 
     pub fn is_quiet(&self) -> bool {
@@ -160,10 +187,16 @@ impl Plan {
     }
 
     /// With a `pace`, nothing else is going on, so it keeps looking for a little while.
-    pub fn fetch(self, conn: &mut PgConnection, fence: i64, mut pace: Option<Pace>) -> Result<Vec<Fetched>, Error> {
+    pub fn fetch(
+        self,
+        conn: &mut PgConnection,
+        fence: i64,
+        mut pace: Option<Pace>,
+    ) -> Result<Vec<Fetched>, Error> {
         let (mut fetched, began) = (Vec::new(), Instant::now());
         while let Some(stream) = &self.caught_up {
-            pace.iter_mut().for_each(|pace| std::thread::sleep(pace.after(0)));
+            pace.iter_mut()
+                .for_each(|pace| std::thread::sleep(pace.after(0)));
             if stream.may_have_more(conn)? {
                 break;
             } else if pace.is_none() || began.elapsed() > DOZE {
@@ -176,7 +209,9 @@ impl Plan {
                 break;
             }
             let next = match source {
-                Source::Parked { in_hand } => Fetched::Parked(read_parked(conn, &in_hand, Room { rows, bytes })?),
+                Source::Parked { in_hand } => {
+                    Fetched::Parked(read_parked(conn, &in_hand, Room { rows, bytes })?)
+                }
                 Source::Stream(stream, keys @ Keys::AllBut(_)) => {
                     Fetched::Main(stream.read(conn, fence, &keys, Room { rows, bytes })?)
                 }
@@ -185,12 +220,17 @@ impl Plan {
                         conn,
                         fence,
                         &Keys::Only(key.clone()),
-                        Room { rows, bytes: bytes.min(LANE.bytes / 2) },
+                        Room {
+                            rows,
+                            bytes: bytes.min(LANE.bytes / 2),
+                        },
                     )?;
                     Fetched::Hot(key, page)
                 }
             };
-            let (Fetched::Parked(rows) | Fetched::Main(Page { rows, .. }) | Fetched::Hot(_, Page { rows, .. })) = &next;
+            let (Fetched::Parked(rows)
+            | Fetched::Main(Page { rows, .. })
+            | Fetched::Hot(_, Page { rows, .. })) = &next;
             // Half of what was taken is forgiven, so that a backlog of large messages cannot
             // starve the sources after it.
             bytes = bytes.saturating_sub(rows.iter().map(|row| row.size).sum::<usize>() / 2);
@@ -207,5 +247,8 @@ fn read_parked(conn: &mut PgConnection, in_hand: &[i64], room: Room) -> Result<V
         &[&in_hand, &(room.rows as i64), &(room.bytes as i64)],
     )?;
     let read_at = Instant::now();
-    Ok(rows.into_iter().map(|(now, row)| Row::new(row, true, now, read_at)).collect())
+    Ok(rows
+        .into_iter()
+        .map(|(now, row)| Row::new(row, true, now, read_at))
+        .collect())
 }

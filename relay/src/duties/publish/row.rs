@@ -70,7 +70,12 @@ pub struct Row {
 impl Row {
     pub fn new(row: Outgoing, parked: bool, now: Timestamp, read_at: Instant) -> Self {
         Self {
-            place: Place { due: row.due, position: row.position, created_at: row.created_at, parked },
+            place: Place {
+                due: row.due,
+                position: row.position,
+                created_at: row.created_at,
+                parked,
+            },
             route: match row.route.as_str() {
                 "p" => Route::Park,
                 "d" => Route::Drop,
@@ -92,7 +97,9 @@ impl Row {
                 payload: row.payload,
             }),
             late_by: None,
-            age_when_read: TimeDelta::microseconds(now.0.saturating_sub(row.created_at.max(row.due).0)),
+            age_when_read: TimeDelta::microseconds(
+                now.0.saturating_sub(row.created_at.max(row.due).0),
+            ),
             read_at,
         }
     }
@@ -117,9 +124,13 @@ impl Row {
         }
         let age = *self.late_by.insert(self.age());
         if let Some(header) = self.envelope.headers.get_mut("outbox-expires")
-            && let Some(expires) = header.as_str().and_then(|time| time.parse::<DateTime<Utc>>().ok())
+            && let Some(expires) = header
+                .as_str()
+                .and_then(|time| time.parse::<DateTime<Utc>>().ok())
         {
-            *header = (expires + age).to_rfc3339_opts(chrono::SecondsFormat::Micros, true).into();
+            *header = (expires + age)
+                .to_rfc3339_opts(chrono::SecondsFormat::Micros, true)
+                .into();
         }
     }
 }

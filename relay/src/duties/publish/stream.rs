@@ -50,22 +50,41 @@ type Header = (Option<String>, Timestamp, Timestamp);
 
 impl Stream {
     pub fn from_start() -> Self {
-        let cursor = |position| Cursor { after: (AT_ONCE, position), appetite: usize::MAX };
-        Self { immediate: cursor(0), delayed: cursor(i64::MAX), snapshot: None, server_started: None }
+        let cursor = |position| Cursor {
+            after: (AT_ONCE, position),
+            appetite: usize::MAX,
+        };
+        Self {
+            immediate: cursor(0),
+            delayed: cursor(i64::MAX),
+            snapshot: None,
+            server_started: None,
+        }
     }
 
     pub fn rewind(&mut self) {
-        *self = Self { server_started: self.server_started, ..Self::from_start() };
+        *self = Self {
+            server_started: self.server_started,
+            ..Self::from_start()
+        };
     }
 
     /// Whether a read is worth making, if the last one left nothing behind.
     pub fn may_have_more(&self, conn: &mut PgConnection) -> Result<bool, Error> {
-        let (Some(snapshot), (due, position)) = (&self.snapshot, &self.delayed.after) else { return Ok(true) };
+        let (Some(snapshot), (due, position)) = (&self.snapshot, &self.delayed.after) else {
+            return Ok(true);
+        };
         let look = "SELECT outbox.may_have_more($1::pg_snapshot, $2, $3, $4)";
         sql::one(conn, look, &[snapshot, due, position, &self.server_started])
     }
 
-    pub fn read(&self, conn: &mut PgConnection, fence: i64, keys: &Keys, room: Room) -> Result<Page, Error> {
+    pub fn read(
+        &self,
+        conn: &mut PgConnection,
+        fence: i64,
+        keys: &Keys,
+        room: Room,
+    ) -> Result<Page, Error> {
         let (only, skip) = match keys {
             Keys::Only(key) => (Some(key.as_str()), &Vec::new()),
             Keys::AllBut(keys) => (None, keys),
@@ -74,29 +93,57 @@ impl Stream {
         // One statement, so that both lists and the snapshot agree.
         let fetched: Vec<(Option<Header>, Option<Outgoing>)> = sql::all(
             conn,
-            "SELECT outbox.snapshot_for($11), statement_timestamp(), pg_postmaster_start_time(), (NULL::outbox.outgoing).*
-             UNION ALL SELECT NULL, NULL, NULL, * FROM outbox.read_page(false, $1, $2, $7::pg_snapshot, $8, $9, $3::integer, $10)
-             UNION ALL SELECT NULL, NULL, NULL, * FROM outbox.read_page(true, $4, $5, $7::pg_snapshot, $8, $9, $6::integer, $10)",
+            "SELECT outbox.snapshot_for($11), statement_timestamp(), pg_postmaster_start_time(),
+             (NULL::outbox.outgoing).*
+             UNION ALL SELECT NULL, NULL, NULL, *
+                 FROM outbox.read_page(false, $1, $2, $7::pg_snapshot, $8, $9, $3::integer, $10)
+             UNION ALL SELECT NULL, NULL, NULL, *
+                 FROM outbox.read_page(true, $4, $5, $7::pg_snapshot, $8, $9, $6::integer, $10)",
             &[
-                &self.immediate.after.0, &self.immediate.after.1, &(limits[0] as i64),
-                &self.delayed.after.0, &self.delayed.after.1, &(limits[1] as i64),
-                &self.snapshot, &only, skip, &(room.bytes as i64), &fence,
+                &self.immediate.after.0,
+                &self.immediate.after.1,
+                &(limits[0] as i64),
+                &self.delayed.after.0,
+                &self.delayed.after.1,
+                &(limits[1] as i64),
+                &self.snapshot,
+                &only,
+                skip,
+                &(room.bytes as i64),
+                &fence,
             ],
         )?;
         let header = fetched.iter().find_map(|(header, _)| header.clone());
         let (snapshot, now, started) = header.ok_or(Error::NoRow)?;
         if self.server_started.is_some_and(|before| before != started) {
-            return Err(Error::Invalid("the database server has restarted or been replaced".into()));
+            return Err(Error::Invalid(
+                "the database server has restarted or been replaced".into(),
+            ));
         }
         let read_at = Instant::now();
-        let rows = fetched.into_iter().filter_map(|(_, row)| Some(Row::new(row?, false, now, read_at)));
+        let rows = fetched
+            .into_iter()
+            .filter_map(|(_, row)| Some(Row::new(row?, false, now, read_at)));
         let (immediate, delayed): (Vec<_>, Vec<_>) = rows.partition(|row| row.place.due == AT_ONCE);
-        let mut lists =
-            [List::new(immediate, limits[0], room, self.immediate), List::new(delayed, limits[1], room, self.delayed)];
+        let mut lists = [
+            List::new(immediate, limits[0], room, self.immediate),
+            List::new(delayed, limits[1], room, self.delayed),
+        ];
         let rows = merge(&mut lists);
-        let more = lists.iter_mut().any(|list| list.cut || list.rows.peek().is_some());
+        let more = lists
+            .iter_mut()
+            .any(|list| list.cut || list.rows.peek().is_some());
         let [immediate, delayed] = lists.map(List::cursor);
-        Ok(Page { rows, next: Self { immediate, delayed, snapshot, server_started: Some(started) }, more })
+        Ok(Page {
+            rows,
+            next: Self {
+                immediate,
+                delayed,
+                snapshot,
+                server_started: Some(started),
+            },
+            more,
+        })
     }
 }
 
@@ -114,11 +161,21 @@ struct List {
 
 impl List {
     fn new(mut rows: Vec<Row>, limit: usize, room: Room, before: Cursor) -> Self {
-        let end =
-            rows.extract_if(.., |row| row.route == Route::End).last().map(|row| (row.place.due, row.place.position));
+        let end = rows
+            .extract_if(.., |row| row.route == Route::End)
+            .last()
+            .map(|row| (row.place.due, row.place.position));
         rows.sort_by_key(|row| (row.place.due, row.place.position));
-        let cut = rows.len() >= limit || rows.iter().map(|row| row.size).sum::<usize>() >= room.bytes;
-        Self { rows: rows.into_iter().peekable(), cut, before, taken: 0, last_taken: None, end }
+        let cut =
+            rows.len() >= limit || rows.iter().map(|row| row.size).sum::<usize>() >= room.bytes;
+        Self {
+            rows: rows.into_iter().peekable(),
+            cut,
+            before,
+            taken: 0,
+            last_taken: None,
+            end,
+        }
     }
 
     fn take(&mut self) -> Option<Row> {
@@ -128,13 +185,18 @@ impl List {
         Some(row)
     }
 
-    /// The new snapshot hides every late commit that was not taken, so the cursor may have to go back.
+    /// The new snapshot hides every late commit that was not taken, so the cursor may have to go
+    /// back.
     fn cursor(mut self) -> Cursor {
         match (self.rows.peek(), self.last_taken) {
-            (Some(left), _) => {
-                Cursor { after: (left.place.due, left.place.position - 1), appetite: 1 + 2 * self.taken }
-            }
-            (None, Some(last)) if self.cut => Cursor { after: last, appetite: usize::MAX },
+            (Some(left), _) => Cursor {
+                after: (left.place.due, left.place.position - 1),
+                appetite: 1 + 2 * self.taken,
+            },
+            (None, Some(last)) if self.cut => Cursor {
+                after: last,
+                appetite: usize::MAX,
+            },
             (None, last) => Cursor {
                 after: last
                     .max(self.end.filter(|_| !self.cut))
@@ -145,7 +207,8 @@ impl List {
     }
 }
 
-/// A delayed message counts as enqueued when it falls due. Stops where either list's future is unknown.
+/// A delayed message counts as enqueued when it falls due. Stops where either list's future is
+/// unknown.
 fn merge([immediate, delayed]: &mut [List; 2]) -> Vec<Row> {
     let mut rows = Vec::new();
     loop {

@@ -12,9 +12,18 @@ use super::{
 };
 use crate::transport::amqp::Outcome;
 
-const CAPACITY: Room = Room { rows: 8192, bytes: 16 << 20 };
-const PAGE: Room = Room { rows: 1000, bytes: 4 << 20 };
-const BATCH: Room = Room { rows: 500, bytes: 1 << 20 };
+const CAPACITY: Room = Room {
+    rows: 8192,
+    bytes: 16 << 20,
+};
+const PAGE: Room = Room {
+    rows: 1000,
+    bytes: 4 << 20,
+};
+const BATCH: Room = Room {
+    rows: 500,
+    bytes: 1 << 20,
+};
 
 /// The rows of one key. Its first is ready or in flight, and is not in `behind`.
 #[derive(Default)]
@@ -48,7 +57,10 @@ impl Window {
     pub fn lane(&self, key: &str) -> Room {
         self.lanes
             .get(key)
-            .map_or(Room { rows: 0, bytes: 0 }, |lane| Room { rows: 1 + lane.behind.len(), bytes: lane.bytes })
+            .map_or(Room { rows: 0, bytes: 0 }, |lane| Room {
+                rows: 1 + lane.behind.len(),
+                bytes: lane.bytes,
+            })
     }
 
     pub fn holds(&self, row: &Row) -> bool {
@@ -60,7 +72,11 @@ impl Window {
     }
 
     pub fn parked_in_hand(&self) -> Vec<i64> {
-        self.held.iter().filter(|(_, parked)| **parked).map(|(position, _)| *position).collect()
+        self.held
+            .iter()
+            .filter(|(_, parked)| **parked)
+            .map(|(position, _)| *position)
+            .collect()
     }
 
     pub fn admit(&mut self, row: Row) {
@@ -80,14 +96,21 @@ impl Window {
                 lane.bytes += row.size;
                 return lane.behind.push_back(row);
             }
-            self.lanes.insert(key.clone(), Lane { behind: VecDeque::new(), bytes: row.size });
+            self.lanes.insert(
+                key.clone(),
+                Lane {
+                    behind: VecDeque::new(),
+                    bytes: row.size,
+                },
+            );
         }
         self.make_ready(row);
     }
 
     fn make_ready(&mut self, row: Row) {
         let same_exchange = |line: &&mut VecDeque<Row>| {
-            line.front().is_some_and(|first| first.envelope.exchange == row.envelope.exchange)
+            line.front()
+                .is_some_and(|first| first.envelope.exchange == row.envelope.exchange)
         };
         match self.ready.iter_mut().find(same_exchange) {
             Some(line) => line.push_back(row),
@@ -125,7 +148,12 @@ impl Window {
         match outcome {
             Outcome::Sent => {
                 self.ledger.done(&row);
-                let Some((key, lane)) = row.key().and_then(|key| Some((key, self.lanes.get_mut(key)?))) else { return };
+                let Some((key, lane)) = row
+                    .key()
+                    .and_then(|key| Some((key, self.lanes.get_mut(key)?)))
+                else {
+                    return;
+                };
                 lane.bytes -= row.size;
                 match lane.behind.pop_front() {
                     Some(next) => self.make_ready(next),
@@ -134,7 +162,10 @@ impl Window {
             }
             Outcome::Failed { reason, error } => {
                 self.ledger.fail(&row, reason, error);
-                let Some((key, lane)) = row.key().and_then(|key| self.lanes.remove_entry(key)) else { return };
+                let Some((key, lane)) = row.key().and_then(|key| self.lanes.remove_entry(key))
+                else {
+                    return;
+                };
                 self.failing.insert(key);
                 for follower in lane.behind {
                     self.bytes -= follower.size;

@@ -31,7 +31,10 @@ impl Addresses {
                 _ => urls.push(part.into()),
             }
         }
-        urls.iter().map(|url| Node::parse(url.trim().trim_end_matches(','))).collect::<Result<_>>().map(Self)
+        urls.iter()
+            .map(|url| Node::parse(url.trim().trim_end_matches(',')))
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     pub fn nodes(&self) -> &[Node] {
@@ -39,7 +42,9 @@ impl Addresses {
     }
 
     pub fn user(&self) -> &str {
-        self.0.first().map_or("guest", |node| &node.uri.authority.userinfo.username)
+        self.0
+            .first()
+            .map_or("guest", |node| &node.uri.authority.userinfo.username)
     }
 
     pub fn virtual_host(&self) -> &str {
@@ -49,15 +54,24 @@ impl Addresses {
 
 impl Node {
     fn parse(url: &str) -> Result<Self> {
-        const FORM: &str = "write it as amqp://user:password@host:5672/vhost, with no quotes, and with '/', '?' and '#' in a password as %2F, %3F and %23";
+        const FORM: &str = "write it as amqp://user:password@host:5672/vhost, with no quotes, \
+             and with '/', '?' and '#' in a password as %2F, %3F and %23";
         // Part of the password would be read as the host, and show up in errors.
         let after_scheme = url.split_once("://").map_or("", |(_, rest)| rest);
-        if after_scheme.split_once(['/', '?', '#']).is_some_and(|(_, rest)| rest.contains('@')) {
+        if after_scheme
+            .split_once(['/', '?', '#'])
+            .is_some_and(|(_, rest)| rest.contains('@'))
+        {
             bail!("AMQP_URL has an '@' after its host: {FORM}");
         }
-        let mut uri: AMQPUri = url.parse().map_err(|error| anyhow!("cannot read AMQP_URL ({error}): {FORM}"))?;
+        let mut uri: AMQPUri = url
+            .parse()
+            .map_err(|error| anyhow!("cannot read AMQP_URL ({error}): {FORM}"))?;
         if uri.authority.host.contains(',') {
-            bail!("AMQP_URL has several hosts in one URL: give a whole URL for each, with commas between them");
+            bail!(
+                "AMQP_URL has several hosts in one URL: \
+                 give a whole URL for each, with commas between them"
+            );
         }
         if uri.vhost.is_empty() {
             uri.vhost = "/".into();
@@ -73,11 +87,21 @@ impl Node {
         let identity_files = match (param("certfile"), param("keyfile")) {
             (Some(cert), Some(key)) => Some((cert, key)),
             (None, None) => None,
-            _ => bail!("AMQP_URL has only one of certfile and keyfile: a client certificate needs both"),
+            _ => bail!(
+                "AMQP_URL has only one of certfile and keyfile: a client certificate needs both"
+            ),
         };
-        let node = Self { uri, ca_file: param("cacertfile"), identity_files };
-        if node.uri.scheme == AMQPScheme::AMQP && (node.ca_file.is_some() || node.identity_files.is_some()) {
-            bail!("AMQP_URL names certificates, but amqp:// does not encrypt: start it with amqps://");
+        let node = Self {
+            uri,
+            ca_file: param("cacertfile"),
+            identity_files,
+        };
+        if node.uri.scheme == AMQPScheme::AMQP
+            && (node.ca_file.is_some() || node.identity_files.is_some())
+        {
+            bail!(
+                "AMQP_URL names certificates, but amqp:// does not encrypt: start it with amqps://"
+            );
         }
         node.tls()?;
         Ok(node)
@@ -86,13 +110,20 @@ impl Node {
     /// Read for each connection, so that renewed certificates are picked up.
     pub fn tls(&self) -> Result<OwnedTLSConfig> {
         let read = |path: &String| {
-            fs::read_to_string(path).with_context(|| format!("cannot read {path:?}, named in AMQP_URL, as a PEM file"))
+            fs::read_to_string(path)
+                .with_context(|| format!("cannot read {path:?}, named in AMQP_URL, as a PEM file"))
         };
         let identity = match &self.identity_files {
-            Some((cert, key)) => Some(OwnedIdentity::PKCS8 { pem: read(cert)?.into(), key: read(key)?.into() }),
+            Some((cert, key)) => Some(OwnedIdentity::PKCS8 {
+                pem: read(cert)?.into(),
+                key: read(key)?.into(),
+            }),
             None => None,
         };
-        Ok(OwnedTLSConfig { identity, cert_chain: self.ca_file.as_ref().map(read).transpose()? })
+        Ok(OwnedTLSConfig {
+            identity,
+            cert_chain: self.ca_file.as_ref().map(read).transpose()?,
+        })
     }
 }
 
@@ -108,7 +139,12 @@ mod tests {
 
     #[test]
     fn every_spelling_of_the_default_virtual_host_reaches_it() {
-        for url in ["amqp://host", "amqp://host/", "amqp://host/%2f", "amqp://host/%2F?heartbeat=9"] {
+        for url in [
+            "amqp://host",
+            "amqp://host/",
+            "amqp://host/%2f",
+            "amqp://host/%2F?heartbeat=9",
+        ] {
             assert_eq!(Addresses::parse(url).unwrap().virtual_host(), "/", "{url}");
         }
     }
@@ -116,8 +152,15 @@ mod tests {
     #[test]
     fn commas_separate_urls_but_not_passwords() {
         let addresses = Addresses::parse("amqp://u:a,b@one, amqp://u:a,amqp@two:1/v,").unwrap();
-        let nodes =
-            addresses.nodes().iter().map(|node| (node.to_string(), node.uri.authority.userinfo.password.as_str()));
-        assert_eq!(Vec::from_iter(nodes), [("one:5672".into(), "a,b"), ("two:1".into(), "a,amqp")]);
+        let nodes = addresses.nodes().iter().map(|node| {
+            (
+                node.to_string(),
+                node.uri.authority.userinfo.password.as_str(),
+            )
+        });
+        assert_eq!(
+            Vec::from_iter(nodes),
+            [("one:5672".into(), "a,b"), ("two:1".into(), "a,amqp")]
+        );
     }
 }

@@ -7,8 +7,8 @@ use futures_util::{FutureExt, StreamExt, stream::Fuse};
 use lapin::{
     AsyncTcpStream, Channel, Connection,
     options::{
-        BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, QueueBindOptions,
-        QueueDeclareOptions,
+        BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions,
+        QueueBindOptions, QueueDeclareOptions,
     },
     tcp::AMQPUriTcpExt,
     types::FieldTable,
@@ -51,19 +51,32 @@ impl Consumer {
         let (connection, filter) = broker
             .connect("consumer", async |node, properties| {
                 let runtime = async_rs::Runtime::tokio_current();
-                let (filter, socket) =
-                    Filter::new(node.uri.connect_with_config_async(node.tls()?.as_ref(), &runtime).await?)?;
+                let (filter, socket) = Filter::new(
+                    node.uri
+                        .connect_with_config_async(node.tls()?.as_ref(), &runtime)
+                        .await?,
+                )?;
                 let socket = Mutex::new(Some(socket));
                 let hand_over = async move |_, _| {
                     let socket = socket.lock().ok().and_then(|mut socket| socket.take());
-                    Ok(AsyncTcpStream::Plain(socket.ok_or(std::io::Error::from(std::io::ErrorKind::NotConnected))?))
+                    Ok(AsyncTcpStream::Plain(socket.ok_or(
+                        std::io::Error::from(std::io::ErrorKind::NotConnected),
+                    )?))
                 };
-                Ok((Connection::connector(node.uri.clone(), runtime, hand_over, properties).await?, filter))
+                Ok((
+                    Connection::connector(node.uri.clone(), runtime, hand_over, properties).await?,
+                    filter,
+                ))
             })
             .await?;
         broker.topology.declare(&connection).await?;
         let channel = request(connection.create_channel()).await?;
-        Ok(Self { connection, channel, queue: broker.topology.queue.clone(), filter })
+        Ok(Self {
+            connection,
+            channel,
+            queue: broker.topology.queue.clone(),
+            filter,
+        })
     }
 
     /// Subscribes, with at most `prefetch` deliveries unacked.
@@ -86,44 +99,78 @@ impl Consumer {
     pub async fn forgotten(&self) -> anyhow::Error {
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
-            let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+            let passive = QueueDeclareOptions {
+                passive: true,
+                ..Default::default()
+            };
             let look = async {
                 let channel = request(self.connection.create_channel()).await?;
-                request(channel.queue_declare(self.queue.as_str().into(), passive, FieldTable::default())).await
+                request(channel.queue_declare(
+                    self.queue.as_str().into(),
+                    passive,
+                    FieldTable::default(),
+                ))
+                .await
             };
             // Other errors say nothing of the queue: this user may not be allowed to look.
-            if look.await.map_or_else(|error| code_of(&error) == Some(NOT_FOUND), |queue| queue.consumer_count() == 0) {
-                return anyhow!("the queue {:?} has lost this consumer: it may have been deleted", self.queue);
+            if look.await.map_or_else(
+                |error| code_of(&error) == Some(NOT_FOUND),
+                |queue| queue.consumer_count() == 0,
+            ) {
+                return anyhow!(
+                    "the queue {:?} has lost this consumer: it may have been deleted",
+                    self.queue
+                );
             }
         }
     }
 
     /// Asks for no more. What is on its way still arrives, and then the deliveries end.
     pub async fn cancel(&self) -> Result<()> {
-        request(self.channel.basic_cancel(TAG.into(), BasicCancelOptions::default())).await
+        request(
+            self.channel
+                .basic_cancel(TAG.into(), BasicCancelOptions::default()),
+        )
+        .await
     }
 
     pub async fn ack(&self, receipt: Receipt) -> Result<()> {
         self.filter.settle(receipt.count);
-        request(self.channel.basic_ack(receipt.last_tag, BasicAckOptions { multiple: true })).await
+        request(
+            self.channel
+                .basic_ack(receipt.last_tag, BasicAckOptions { multiple: true }),
+        )
+        .await
     }
 
     /// Adds or removes a binding of the queue.
     pub async fn bind(&self, exchange: &str, pattern: &str, wanted: bool) -> Result<()> {
         // A refusal closes the channel, so this cannot share the deliveries' one.
         let channel = request(self.connection.create_channel()).await?;
-        let (queue, exchange, pattern) =
-            (self.queue.as_str().into(), convert::short(exchange), convert::short(pattern));
+        let (queue, exchange, pattern) = (
+            self.queue.as_str().into(),
+            convert::short(exchange),
+            convert::short(pattern),
+        );
         if wanted {
-            request(channel.queue_bind(queue, exchange, pattern, QueueBindOptions::default(), FieldTable::default()))
-                .await
+            request(channel.queue_bind(
+                queue,
+                exchange,
+                pattern,
+                QueueBindOptions::default(),
+                FieldTable::default(),
+            ))
+            .await
         } else {
             request(channel.queue_unbind(queue, exchange, pattern, FieldTable::default())).await
         }
     }
 
     pub async fn close(&self) -> Result<()> {
-        ensure!(self.connection.status().connected(), "the link to the broker is closed");
+        ensure!(
+            self.connection.status().connected(),
+            "the link to the broker is closed"
+        );
         request(self.connection.close(200, "stopping".into())).await
     }
 }
@@ -134,7 +181,8 @@ impl Deliveries {
         let (mut messages, mut last_tag) = (Vec::new(), 0);
         let mut next = self.0.next().await;
         while let Some(delivery) = next {
-            let delivery = delivery.map_err(|error| anyhow!("the link to the broker failed: {error}"))?;
+            let delivery =
+                delivery.map_err(|error| anyhow!("the link to the broker failed: {error}"))?;
             last_tag = delivery.delivery_tag;
             messages.push(convert::to_envelope(
                 &delivery.exchange,
@@ -142,10 +190,17 @@ impl Deliveries {
                 &delivery.properties,
                 delivery.data,
             ));
-            next = if messages.len() < BATCH { self.0.next().now_or_never().flatten() } else { None };
+            next = if messages.len() < BATCH {
+                self.0.next().now_or_never().flatten()
+            } else {
+                None
+            };
         }
         let bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
-        let receipt = Receipt { last_tag, count: messages.len() };
+        let receipt = Receipt {
+            last_tag,
+            count: messages.len(),
+        };
         Ok((!messages.is_empty()).then_some(Delivery {
             is_full: messages.len() == BATCH || bytes >= LARGE,
             messages,

@@ -5,7 +5,9 @@ use std::fmt::Write;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lapin::{
     BasicProperties,
-    types::{AMQPValue, FieldTable, ShortString, generation::gen_field_table, parsing::parse_field_table},
+    types::{
+        AMQPValue, FieldTable, ShortString, generation::gen_field_table, parsing::parse_field_table,
+    },
 };
 use serde_json::{Map, Value};
 
@@ -13,8 +15,9 @@ use crate::transport::envelope::{Envelope, RAW_HEADERS};
 
 const PERSISTENT: u8 = 2;
 const ORDERING_KEY: &str = "outbox-ordering-key";
-/// Carries the priority of a message that has an ordering key. As a property, it would let the message
-/// overtake earlier ones of its key, since quorum queues honour priorities from RabbitMQ 4.0 on.
+/// Carries the priority of a message that has an ordering key. As a property, it would let the
+/// message overtake earlier ones of its key, since quorum queues honour priorities from RabbitMQ
+/// 4.0 on.
 const PRIORITY: &str = "outbox-priority";
 
 /// The database checks lengths on the way in. Only escaped foreign text can be longer.
@@ -32,7 +35,9 @@ pub fn to_properties(message: &Envelope, service: &str) -> BasicProperties {
         properties = properties.with_content_type(short(content_type));
     }
     // A message that a plain consumer gave back keeps its sender, even if that was nobody.
-    if let Some(sender) = Some(message.property("app_id").unwrap_or(service)).filter(|sender| !sender.is_empty()) {
+    if let Some(sender) =
+        Some(message.property("app_id").unwrap_or(service)).filter(|sender| !sender.is_empty())
+    {
         properties = properties.with_app_id(short(sender));
     }
     let is_keyed = message.ordering_key.is_some();
@@ -43,18 +48,26 @@ pub fn to_properties(message: &Envelope, service: &str) -> BasicProperties {
             ("correlation_id", _) => properties.with_correlation_id(short(&text)),
             ("reply_to", _) => properties.with_reply_to(short(&text)),
             ("expiration", _) => properties.with_expiration(short(&text)),
-            ("priority", Ok(priority)) if !is_keyed => properties.with_priority(priority.try_into().unwrap_or(u8::MAX)),
+            ("priority", Ok(priority)) if !is_keyed => {
+                properties.with_priority(priority.try_into().unwrap_or(u8::MAX))
+            }
             ("timestamp", Ok(seconds)) => properties.with_timestamp(seconds),
             _ => properties,
         };
     }
     let headers = headers(message);
-    if headers.inner().is_empty() { properties } else { properties.with_headers(headers) }
+    if headers.inner().is_empty() {
+        properties
+    } else {
+        properties.with_headers(headers)
+    }
 }
 
 fn headers(message: &Envelope) -> FieldTable {
     let mut table = to_table(&message.headers);
-    let raw = message.property(RAW_HEADERS).and_then(|raw| BASE64_STANDARD.decode(raw).ok());
+    let raw = message
+        .property(RAW_HEADERS)
+        .and_then(|raw| BASE64_STANDARD.decode(raw).ok());
     if let Some((_, exact)) = raw.as_deref().and_then(|raw| parse_field_table(raw).ok()) {
         // A header that nobody has changed since it came keeps its exact type.
         for (name, value) in &exact {
@@ -64,8 +77,15 @@ fn headers(message: &Envelope) -> FieldTable {
         }
     }
     if let Some(key) = &message.ordering_key {
-        table.insert(ORDERING_KEY.into(), AMQPValue::LongString(key.as_str().into()));
-        if let Some(priority) = message.properties.get("priority").filter(|priority| !priority.is_null()) {
+        table.insert(
+            ORDERING_KEY.into(),
+            AMQPValue::LongString(key.as_str().into()),
+        );
+        if let Some(priority) = message
+            .properties
+            .get("priority")
+            .filter(|priority| !priority.is_null())
+        {
             table.insert(PRIORITY.into(), to_amqp(priority));
         }
     }
@@ -73,7 +93,12 @@ fn headers(message: &Envelope) -> FieldTable {
 }
 
 pub fn to_table(object: &Map<String, Value>) -> FieldTable {
-    std::collections::BTreeMap::from_iter(object.iter().map(|(name, value)| (short(name), to_amqp(value)))).into()
+    std::collections::BTreeMap::from_iter(
+        object
+            .iter()
+            .map(|(name, value)| (short(name), to_amqp(value))),
+    )
+    .into()
 }
 
 fn to_amqp(value: &Value) -> AMQPValue {
@@ -85,7 +110,9 @@ fn to_amqp(value: &Value) -> AMQPValue {
             None => number.as_f64().map_or(AMQPValue::Void, AMQPValue::Double),
         },
         Value::String(text) => AMQPValue::LongString(text.as_str().into()),
-        Value::Array(items) => AMQPValue::FieldArray(Vec::from_iter(items.iter().map(to_amqp)).into()),
+        Value::Array(items) => {
+            AMQPValue::FieldArray(Vec::from_iter(items.iter().map(to_amqp)).into())
+        }
         Value::Object(object) => AMQPValue::FieldTable(to_table(object)),
     }
 }
@@ -105,22 +132,41 @@ pub fn to_envelope(
         ("expiration", from.expiration()),
         ("user_id", from.user_id()),
     ];
-    let mut properties =
-        Map::from_iter(texts.iter().filter_map(|(name, value)| Some(((*name).into(), text(value.as_ref()?).into()))));
-    properties.extend(from.priority().map(|priority| ("priority".into(), priority.into())));
-    properties.extend(from.timestamp().map(|seconds| ("timestamp".into(), seconds.into())));
+    let mut properties = Map::from_iter(
+        texts
+            .iter()
+            .filter_map(|(name, value)| Some(((*name).into(), text(value.as_ref()?).into()))),
+    );
+    properties.extend(
+        from.priority()
+            .map(|priority| ("priority".into(), priority.into())),
+    );
+    properties.extend(
+        from.timestamp()
+            .map(|seconds| ("timestamp".into(), seconds.into())),
+    );
     let headers = from.headers().as_ref().map(to_object).unwrap_or_default();
-    if let Some(priority) = headers.get(PRIORITY).filter(|_| headers.contains_key(ORDERING_KEY)) {
+    if let Some(priority) = headers
+        .get(PRIORITY)
+        .filter(|_| headers.contains_key(ORDERING_KEY))
+    {
         properties.entry("priority").or_insert(priority.clone());
     }
-    if let Some(exact) = from.headers().as_ref().filter(|exact| to_table(&headers) != **exact)
+    if let Some(exact) = from
+        .headers()
+        .as_ref()
+        .filter(|exact| to_table(&headers) != **exact)
         && let Ok(raw) = gen_field_table(exact)(Vec::new().into())
     {
         properties.insert(RAW_HEADERS.into(), BASE64_STANDARD.encode(raw.write).into());
     }
     Envelope {
         message_id: from.message_id().as_ref().map(text).unwrap_or_default(),
-        name: from.kind().as_ref().filter(|kind| !kind.is_empty()).map(text),
+        name: from
+            .kind()
+            .as_ref()
+            .filter(|kind| !kind.is_empty())
+            .map(text),
         exchange: text(exchange),
         routing_key: text(routing_key),
         content_type: from.content_type().as_ref().map(text),
@@ -132,7 +178,10 @@ pub fn to_envelope(
 }
 
 fn to_object(table: &FieldTable) -> Map<String, Value> {
-    table.into_iter().map(|(name, value)| (escape(name.as_str().as_bytes()), to_json(value))).collect()
+    table
+        .into_iter()
+        .map(|(name, value)| (escape(name.as_str().as_bytes()), to_json(value)))
+        .collect()
 }
 
 fn to_json(value: &AMQPValue) -> Value {
@@ -149,7 +198,9 @@ fn to_json(value: &AMQPValue) -> Value {
         AMQPValue::Timestamp(seconds) => (*seconds).into(),
         AMQPValue::Float(number) => (*number).into(),
         AMQPValue::Double(number) => (*number).into(),
-        AMQPValue::DecimalValue(decimal) => (f64::from(decimal.value) / 10f64.powi(decimal.scale.into())).into(),
+        AMQPValue::DecimalValue(decimal) => {
+            (f64::from(decimal.value) / 10f64.powi(decimal.scale.into())).into()
+        }
         AMQPValue::ShortString(text) => escape(text.as_str().as_bytes()).into(),
         AMQPValue::LongString(text) => escape(text.as_bytes()).into(),
         AMQPValue::ByteArray(bytes) => BASE64_STANDARD.encode(bytes.as_slice()).into(),

@@ -42,7 +42,9 @@ pub struct Filter {
 
 impl Filter {
     /// Returns the filter, and the socket for lapin.
-    pub fn new(broker: impl AsyncRead + AsyncWrite + 'static) -> io::Result<(Self, Compat<TcpStream>)> {
+    pub fn new(
+        broker: impl AsyncRead + AsyncWrite + 'static,
+    ) -> io::Result<(Self, Compat<TcpStream>)> {
         let (ours, theirs) = UnixStream::pair()?;
         // lapin takes only a TcpStream, but just reads and writes it.
         let theirs = TcpStream::from_std(OwnedFd::from(theirs.into_std()?).into())?;
@@ -50,13 +52,20 @@ impl Filter {
         let mut pump = JoinSet::new();
         let permits = unsettled.clone();
         pump.spawn_local(async move {
-            let ((from_broker, mut to_broker), (from_lapin, to_lapin)) = (broker.split(), ours.compat().split());
+            let ((from_broker, mut to_broker), (from_lapin, to_lapin)) =
+                (broker.split(), ours.compat().split());
             tokio::select! {
                 ended = copy_flushing(from_lapin, &mut to_broker) => ended,
                 ended = pass_frames(from_broker, to_lapin, permits) => ended,
             }
         });
-        Ok((Self { unsettled, _pump: pump }, theirs.compat()))
+        Ok((
+            Self {
+                unsettled,
+                _pump: pump,
+            },
+            theirs.compat(),
+        ))
     }
 
     /// The oldest `count` deliveries have left memory.
@@ -68,7 +77,10 @@ impl Filter {
 }
 
 /// TLS holds back what is not flushed.
-async fn copy_flushing(mut from: impl AsyncRead + Unpin, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+async fn copy_flushing(
+    mut from: impl AsyncRead + Unpin,
+    to: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
     let mut buffer = [0; 4096];
     while let count @ 1.. = from.read(&mut buffer).await? {
         to.write_all(&buffer[..count]).await?;
@@ -82,7 +94,10 @@ async fn pass_frames(
     to: impl AsyncWrite + Unpin,
     unsettled: Unsettled,
 ) -> io::Result<()> {
-    let (mut from, mut to) = (BufReader::with_capacity(1 << 17, from), BufWriter::with_capacity(1 << 17, to));
+    let (mut from, mut to) = (
+        BufReader::with_capacity(1 << 17, from),
+        BufWriter::with_capacity(1 << 17, to),
+    );
     let budget = Arc::new(Semaphore::new(BUDGET));
     let (mut head, mut body) = ([0; 7], Vec::new());
     loop {
@@ -97,20 +112,33 @@ async fn pass_frames(
         let mended = match head[0] {
             METHOD_FRAME if content.starts_with(&BASIC_DELIVER) => mend_deliver(content),
             HEADER_FRAME => {
-                let payload =
-                    content.get(4..).and_then(<[u8]>::first_chunk).map_or(0, |size| u64::from_be_bytes(*size));
-                let weight = (payload as usize).saturating_add(HEADER_WEIGHT * size).min(BUDGET);
+                let payload = content
+                    .get(4..)
+                    .and_then(<[u8]>::first_chunk)
+                    .map_or(0, |size| u64::from_be_bytes(*size));
+                let weight = (payload as usize)
+                    .saturating_add(HEADER_WEIGHT * size)
+                    .min(BUDGET);
                 if budget.available_permits() < weight {
                     to.flush().await?;
                 }
-                let permit = budget.clone().acquire_many_owned(weight as u32).await.map_err(io::Error::other)?;
+                let permit = budget
+                    .clone()
+                    .acquire_many_owned(weight as u32)
+                    .await
+                    .map_err(io::Error::other)?;
                 unsettled.borrow_mut().push_back(permit);
                 mend_header(content)
             }
             _ => None,
         };
         let content = mended.as_deref().unwrap_or(content);
-        for part in [&head[..3], &(content.len() as u32).to_be_bytes(), content, end] {
+        for part in [
+            &head[..3],
+            &(content.len() as u32).to_be_bytes(),
+            content,
+            end,
+        ] {
             to.write_all(part).await?;
         }
         if !holds_whole_frame(from.buffer()) {
@@ -134,7 +162,10 @@ struct Mender<'a> {
 
 impl<'a> Mender<'a> {
     fn new(frame: &'a [u8]) -> Self {
-        Self { rest: frame, out: Vec::with_capacity(frame.len()) }
+        Self {
+            rest: frame,
+            out: Vec::with_capacity(frame.len()),
+        }
     }
 
     fn fixed(&mut self, size: usize) -> Option<()> {
@@ -166,7 +197,8 @@ impl<'a> Mender<'a> {
         let size = u32::from_be_bytes(*self.rest.first_chunk()?) as usize;
         let table = self.rest.split_off(..4 + size)?;
         if parse_field_table(table).is_err() {
-            self.out.extend(((1 + UNREADABLE.len() + 1 + table.len()) as u32).to_be_bytes());
+            self.out
+                .extend(((1 + UNREADABLE.len() + 1 + table.len()) as u32).to_be_bytes());
             self.out.push(UNREADABLE.len() as u8);
             self.out.extend(UNREADABLE.as_bytes());
             // A byte array has the same length prefix as a table.

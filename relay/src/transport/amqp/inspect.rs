@@ -12,13 +12,24 @@ pub struct QueueLook {
 
 impl Publisher {
     pub async fn look_at_queue(&self, name: &str) -> Result<QueueLook> {
-        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        let queue =
-            request(self.spare_channel().await?.queue_declare(short(name), passive, FieldTable::default())).await?;
-        Ok(QueueLook { messages: queue.message_count(), consumers: queue.consumer_count() })
+        let passive = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        let queue = request(self.spare_channel().await?.queue_declare(
+            short(name),
+            passive,
+            FieldTable::default(),
+        ))
+        .await?;
+        Ok(QueueLook {
+            messages: queue.message_count(),
+            consumers: queue.consumer_count(),
+        })
     }
 
-    /// The broker checks the exchange and the permission at once, and the rollback delivers nothing.
+    /// The broker checks the exchange and the permission at once, and the rollback delivers
+    /// nothing.
     pub async fn try_exchange(&self, name: &str) -> Result<()> {
         let channel = self.spare_channel().await?;
         request(channel.tx_select()).await?;
@@ -40,8 +51,13 @@ impl Publisher {
     pub async fn try_consuming(&self, queue: &str) -> Result<()> {
         let channel = self.spare_channel().await?;
         request(channel.basic_qos(1, BasicQosOptions::default())).await?;
-        request(channel.basic_consume(short(queue), "".into(), BasicConsumeOptions::default(), FieldTable::default()))
-            .await?;
+        request(channel.basic_consume(
+            short(queue),
+            "".into(),
+            BasicConsumeOptions::default(),
+            FieldTable::default(),
+        ))
+        .await?;
         request(channel.close(200, "done".into())).await
     }
 }

@@ -33,7 +33,11 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(addresses: Addresses, topology: Topology) -> Self {
-        Self { addresses, preferred: Cell::new(0), topology }
+        Self {
+            addresses,
+            preferred: Cell::new(0),
+            topology,
+        }
     }
 
     pub fn virtual_host(&self) -> &str {
@@ -41,13 +45,28 @@ impl Broker {
     }
 
     /// Tries each node once.
-    async fn connect<T>(&self, role: &str, open: impl AsyncFn(&Node, ConnectionProperties) -> Result<T>) -> Result<T> {
+    async fn connect<T>(
+        &self,
+        role: &str,
+        open: impl AsyncFn(&Node, ConnectionProperties) -> Result<T>,
+    ) -> Result<T> {
         let nodes = self.addresses.nodes();
         let mut errors = Vec::new();
-        for index in (0..nodes.len()).cycle().skip(self.preferred.get()).take(nodes.len()) {
+        for index in (0..nodes.len())
+            .cycle()
+            .skip(self.preferred.get())
+            .take(nodes.len())
+        {
             let name = format!("outbox-relay {} {role}", self.topology.service);
-            let opening = open(&nodes[index], ConnectionProperties::default().with_connection_name(name.into()));
-            match timeout(CONNECT_DEADLINE, opening).await.context("no answer").flatten() {
+            let opening = open(
+                &nodes[index],
+                ConnectionProperties::default().with_connection_name(name.into()),
+            );
+            match timeout(CONNECT_DEADLINE, opening)
+                .await
+                .context("no answer")
+                .flatten()
+            {
                 Ok(connection) => {
                     self.preferred.set(index);
                     return Ok(connection);
@@ -68,7 +87,9 @@ impl Broker {
 
 /// lapin's errors repeat their cause, so only the outer text is kept.
 async fn request<T>(call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
-    let answer = timeout(REQUEST_DEADLINE, call).await.context("the broker did not answer in time")?;
+    let answer = timeout(REQUEST_DEADLINE, call)
+        .await
+        .context("the broker did not answer in time")?;
     answer.map_err(|error| match refusal(&error) {
         Some(refusal) => Refusal::from(refusal).into(),
         None => anyhow::anyhow!("the link to the broker failed: {error}"),
@@ -96,7 +117,10 @@ pub struct Refusal {
 
 impl From<&AMQPError> for Refusal {
     fn from(error: &AMQPError) -> Self {
-        Self { code: error.get_id(), text: error.get_message().to_string() }
+        Self {
+            code: error.get_id(),
+            text: error.get_message().to_string(),
+        }
     }
 }
 

@@ -28,7 +28,9 @@ pub struct Topology {
 
 impl Topology {
     pub fn new(service: &str, layout: &settings::Layout) -> Result<Self> {
-        let queue = layout.queue().map_or_else(|| format!("outbox.{service}"), Into::into);
+        let queue = layout
+            .queue()
+            .map_or_else(|| format!("outbox.{service}"), Into::into);
         if queue.len() > 255 {
             bail!("OUTBOX_QUEUE is longer than a queue's name can be: check it");
         }
@@ -43,11 +45,22 @@ impl Topology {
 
     /// Names and arguments.
     fn queues(&self) -> Vec<(&str, Value)> {
-        let dead = json!({"x-queue-type": "quorum", "x-max-length": 10_000, "x-max-length-bytes": 100 << 20});
-        // With no limit, RabbitMQ 3.10 requeues to the back; with the default one, 4.x drops messages.
-        let own =
-            json!({"x-queue-type": "quorum", "x-single-active-consumer": true, "x-delivery-limit": 1_000_000_000});
-        [(DEAD, dead)].into_iter().chain(self.own_queue.then_some((self.queue.as_str(), own))).collect()
+        let dead = json!({
+            "x-queue-type": "quorum",
+            "x-max-length": 10_000,
+            "x-max-length-bytes": 100 << 20,
+        });
+        // With no limit, RabbitMQ 3.10 requeues to the back; with the default one, 4.x drops
+        // messages.
+        let own = json!({
+            "x-queue-type": "quorum",
+            "x-single-active-consumer": true,
+            "x-delivery-limit": 1_000_000_000,
+        });
+        [(DEAD, dead)]
+            .into_iter()
+            .chain(self.own_queue.then_some((self.queue.as_str(), own)))
+            .collect()
     }
 
     /// Exchanges, patterns and queues.
@@ -64,9 +77,12 @@ impl Topology {
             return Ok(());
         }
         let declared = self.declare_all(connection).await;
-        let denied = declared.as_ref().is_err_and(|error| code_of(error) == Some(ACCESS_REFUSED));
+        let denied = declared
+            .as_ref()
+            .is_err_and(|error| code_of(error) == Some(ACCESS_REFUSED));
         declared.context(if denied {
-            "this user may not declare: have `outbox-relay topology print` applied, and set OUTBOX_TOPOLOGY=existing"
+            "this user may not declare: have `outbox-relay topology print` applied, and set \
+             OUTBOX_TOPOLOGY=existing"
         } else {
             "cannot declare the exchanges and queues"
         })
@@ -75,7 +91,10 @@ impl Topology {
     async fn declare_all(&self, connection: &Connection) -> Result<()> {
         let mut channel = request(connection.create_channel()).await?;
         for (name, kind) in EXCHANGES {
-            let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
+            let durable = ExchangeDeclareOptions {
+                durable: true,
+                ..Default::default()
+            };
             request(channel.exchange_declare(
                 name.into(),
                 ExchangeKind::Custom(kind.into()),
@@ -85,9 +104,16 @@ impl Topology {
             .await?;
         }
         for (name, arguments) in self.queues() {
-            let durable = QueueDeclareOptions { durable: true, ..Default::default() };
-            match request(channel.queue_declare(name.into(), durable, convert::to_table(&from_column(Some(arguments)))))
-                .await
+            let durable = QueueDeclareOptions {
+                durable: true,
+                ..Default::default()
+            };
+            match request(channel.queue_declare(
+                name.into(),
+                durable,
+                convert::to_table(&from_column(Some(arguments))),
+            ))
+            .await
             {
                 Err(error) if code_of(&error) == Some(PRECONDITION_FAILED) => {
                     tracing::warn!(
@@ -123,30 +149,76 @@ impl Topology {
     ) -> Value {
         let any_of = |names: Vec<&str>| {
             let escape = |name: &str| {
-                String::from_iter(
-                    name.chars().flat_map(|c| c.is_ascii_punctuation().then_some('\\').into_iter().chain([c])),
-                )
+                String::from_iter(name.chars().flat_map(|c| {
+                    c.is_ascii_punctuation()
+                        .then_some('\\')
+                        .into_iter()
+                        .chain([c])
+                }))
             };
-            format!("^({})$", Vec::from_iter(names.into_iter().map(escape)).join("|"))
+            format!(
+                "^({})$",
+                Vec::from_iter(names.into_iter().map(escape)).join("|")
+            )
         };
-        let others = publishes_to.iter().map(|name| if name.is_empty() { "amq.default" } else { name });
-        let permissions =
-            |write, read| json!([{"user": user, "vhost": vhost, "configure": "^$", "write": write, "read": read}]);
+        let others = publishes_to
+            .iter()
+            .map(|name| if name.is_empty() { "amq.default" } else { name });
+        let permissions = |write, read| {
+            json!([{
+                "user": user,
+                "vhost": vhost,
+                "configure": "^$",
+                "write": write,
+                "read": read
+            }])
+        };
         if self.publish_only {
             return json!({"permissions": permissions(any_of(others.collect()), "^$".into())});
         }
         let exchanges = EXCHANGES.map(|(name, kind)| {
-            json!({"vhost": vhost, "name": name, "type": kind, "durable": true, "auto_delete": false, "internal": false, "arguments": {}})
+            json!({
+                "vhost": vhost,
+                "name": name,
+                "type": kind,
+                "durable": true,
+                "auto_delete": false,
+                "internal": false,
+                "arguments": {},
+            })
         });
         let queues = self.queues().into_iter().map(|(name, arguments)| {
-            json!({"vhost": vhost, "name": name, "durable": true, "auto_delete": false, "arguments": arguments})
+            json!({
+                "vhost": vhost,
+                "name": name,
+                "durable": true,
+                "auto_delete": false,
+                "arguments": arguments,
+            })
         });
-        let subscribed =
-            subscriptions.iter().map(|(exchange, pattern)| (exchange.as_str(), pattern.clone(), self.queue.as_str()));
-        let bindings = self.bindings().into_iter().chain(subscribed).map(|(exchange, pattern, queue)| {
-            json!({"vhost": vhost, "source": exchange, "routing_key": pattern, "destination": queue, "destination_type": "queue", "arguments": {}})
-        });
-        let write = any_of([EVENTS, COMMANDS, DLX, "amq.default"].into_iter().chain(others).collect());
+        let subscribed = subscriptions
+            .iter()
+            .map(|(exchange, pattern)| (exchange.as_str(), pattern.clone(), self.queue.as_str()));
+        let bindings =
+            self.bindings()
+                .into_iter()
+                .chain(subscribed)
+                .map(|(exchange, pattern, queue)| {
+                    json!({
+                        "vhost": vhost,
+                        "source": exchange,
+                        "routing_key": pattern,
+                        "destination": queue,
+                        "destination_type": "queue",
+                        "arguments": {},
+                    })
+                });
+        let write = any_of(
+            [EVENTS, COMMANDS, DLX, "amq.default"]
+                .into_iter()
+                .chain(others)
+                .collect(),
+        );
         json!({
             "exchanges": exchanges,
             "queues": Vec::from_iter(queues),

@@ -36,21 +36,49 @@ fn replies(sandbox: &Sandbox) -> Value {
 fn a_step_runs_once_and_never_after_its_undo() {
     let sandbox = Sandbox::new("plain");
     sandbox.run("CREATE TABLE effects (seq bigserial, call text)");
-    let _worker = start(sandbox.worker().command(|conn: &mut Conn, Do(call), _: &Context| {
-        conn.run(&format!("INSERT INTO effects (call) VALUES ('{call}')"))?;
-        if call.starts_with("refused") { Err(Refused::new("no").into()) } else { Ok(7) }
-    }));
-    let calls =
-        ["a:do:0", "a:do:0", "a:undo:0", "a:undo:0", "late:undo:0", "late:do:0", "refused:do:0", "refused:undo:0"];
+    let _worker = start(
+        sandbox
+            .worker()
+            .command(|conn: &mut Conn, Do(call), _: &Context| {
+                conn.run(&format!("INSERT INTO effects (call) VALUES ('{call}')"))?;
+                if call.starts_with("refused") {
+                    Err(Refused::new("no").into())
+                } else {
+                    Ok(7)
+                }
+            }),
+    );
+    let calls = [
+        "a:do:0",
+        "a:do:0",
+        "a:undo:0",
+        "a:undo:0",
+        "late:undo:0",
+        "late:do:0",
+        "refused:do:0",
+        "refused:undo:0",
+    ];
     for call in calls {
         arrive(&sandbox, call);
         sandbox.wait_for_count("outbox.inbox", 0);
     }
-    assert_eq!(sandbox.column("SELECT call FROM effects ORDER BY seq"), json!(["a:do:0", "a:undo:0"]));
+    assert_eq!(
+        sandbox.column("SELECT call FROM effects ORDER BY seq"),
+        json!(["a:do:0", "a:undo:0"])
+    );
     let too_late = "failed the step came after its undo";
     assert_eq!(
         replies(&sandbox),
-        json!(["ok 7", "ok 7", "ok 7", "ok 7", "ok null", too_late, "refused no", "ok null"])
+        json!([
+            "ok 7",
+            "ok 7",
+            "ok 7",
+            "ok 7",
+            "ok null",
+            too_late,
+            "refused no",
+            "ok null"
+        ])
     );
 }
 
@@ -61,7 +89,9 @@ fn an_external_success_counts_although_its_claim_is_lost() {
     let _worker = start(
         sandbox
             .worker()
-            .external_command(move |_: Do, _: &Context| Ok::<i64, Failure>(may_go_on.lock().unwrap().recv()?)),
+            .external_command(move |_: Do, _: &Context| {
+                Ok::<i64, Failure>(may_go_on.lock().unwrap().recv()?)
+            }),
     );
     arrive(&sandbox, "a:do:0");
     sandbox.wait_for_count("outbox.barrier WHERE state = 'open'", 1);
@@ -73,12 +103,25 @@ fn an_external_success_counts_although_its_claim_is_lost() {
 
 fn a_deferred_step_takes_its_first_answer() {
     let sandbox = Sandbox::new("plain");
-    let _worker = start(sandbox.worker().external_command(|_: Do, _: &Context| Ok(Answer::<i64>::Deferred)));
+    let _worker = start(
+        sandbox
+            .worker()
+            .external_command(|_: Do, _: &Context| Ok(Answer::<i64>::Deferred)),
+    );
     arrive(&sandbox, "a:do:0");
     arrive(&sandbox, "b:do:0");
     sandbox.wait_for_count("outbox.barrier WHERE state = 'deferred'", 2);
-    let (conn, a, b) = (&mut sandbox.conn(), format!("{SAGA}:a:do:0"), format!("{SAGA}:b:do:0"));
-    let counted = [conn.reply(&a, &7), conn.reply(&a, &8), conn.refuse(&a, "no"), conn.refuse(&b, "no")];
+    let (conn, a, b) = (
+        &mut sandbox.conn(),
+        format!("{SAGA}:a:do:0"),
+        format!("{SAGA}:b:do:0"),
+    );
+    let counted = [
+        conn.reply(&a, &7),
+        conn.reply(&a, &8),
+        conn.refuse(&a, "no"),
+        conn.refuse(&b, "no"),
+    ];
     assert_eq!(counted.map(Result::unwrap), [true, false, false, true]);
     assert_eq!(replies(&sandbox), json!(["ok 7", "refused no"]));
 }

@@ -39,7 +39,8 @@ on_each_driver!(
 /// Straight into the inbox, for tests that need no relay.
 pub fn receive(sandbox: &Sandbox, name: &str, numbers: std::ops::RangeInclusive<i64>) {
     sandbox.run(&format!(
-        "SELECT count(outbox.enqueue('clock', n::text, 'outbox.commands', properties => '{{\"type\": \"{name}\"}}'))
+        "SELECT count(outbox.enqueue('clock', n::text, 'outbox.commands',
+         properties => '{{\"type\": \"{name}\"}}'))
          FROM generate_series({}, {}) n",
         numbers.start(),
         numbers.end()
@@ -47,8 +48,10 @@ pub fn receive(sandbox: &Sandbox, name: &str, numbers: std::ops::RangeInclusive<
 }
 
 fn letters(sandbox: &Sandbox) -> serde_json::Value {
-    sandbox
-        .column("SELECT concat_ws(' ', encode(payload, 'escape'), reason, attempts) FROM outbox.dead_letter ORDER BY 1")
+    sandbox.column(
+        "SELECT concat_ws(' ', encode(payload, 'escape'), reason, attempts)
+             FROM outbox.dead_letter ORDER BY 1",
+    )
 }
 
 fn writes_and_messages_commit_once_for_each_sender_and_id() {
@@ -59,11 +62,17 @@ fn writes_and_messages_commit_once_for_each_sender_and_id() {
     let echo = |conn: &mut Conn, tick: Tick, context: &Context| {
         conn.enqueue(outbox_lib::Outgoing::new("echo", context.sender()).exchange(""))?;
         record(conn, tick, context)?;
-        if context.attempt() == 1 { Err("roll it all back".into()) } else { Ok(()) }
+        if context.attempt() == 1 {
+            Err("roll it all back".into())
+        } else {
+            Ok(())
+        }
     };
     let _workers = [(); 2].map(|()| start(sandbox.worker().event(echo)));
     let publish = |sender: &str, id: &str, body: &str| {
-        let properties = BasicProperties::default().with_app_id(sender.into()).with_message_id(id.into());
+        let properties = BasicProperties::default()
+            .with_app_id(sender.into())
+            .with_message_id(id.into());
         assert!(client.publish("outbox.events", "tick", properties, body.as_bytes()));
     };
     (0..5).for_each(|_| publish("a", "1", "1"));
@@ -73,7 +82,10 @@ fn writes_and_messages_commit_once_for_each_sender_and_id() {
     sandbox.wait_for_count("ticks WHERE n = 2", 1);
     sandbox.wait_for_count("outbox.inbox", 0);
     crate::wait_until_sent(&sandbox);
-    assert_eq!((recorded(&sandbox), client.depth("echo")), (json!([1, 2]), 2));
+    assert_eq!(
+        (recorded(&sandbox), client.depth("echo")),
+        (json!([1, 2]), 2)
+    );
 }
 
 fn each_kind_of_failure_has_its_consequence() {
@@ -91,8 +103,14 @@ fn each_kind_of_failure_has_its_consequence() {
                 drop(conn.run("SELECT 1 / 0"));
                 Ok(())
             }
-            6 if postponed.fetch_add(1, SeqCst) < 5 => Err(Failure::later(Duration::from_millis(5))),
-            7 if conflicts.fetch_add(1, SeqCst) < 4 => Err(Error::Conflict { expected: 1, actual: 2 }.into()),
+            6 if postponed.fetch_add(1, SeqCst) < 5 => {
+                Err(Failure::later(Duration::from_millis(5)))
+            }
+            7 if conflicts.fetch_add(1, SeqCst) < 4 => Err(Error::Conflict {
+                expected: 1,
+                actual: 2,
+            }
+            .into()),
             _ => {
                 assert_eq!(context.attempt(), 1);
                 Ok(())
@@ -113,7 +131,10 @@ fn each_kind_of_failure_has_its_consequence() {
         "5 handler_failed 3",
     ];
     assert_eq!(letters(&sandbox), json!(expected));
-    assert_eq!(sandbox.column("SELECT n FROM ticks ORDER BY n"), json!([6, 7]));
+    assert_eq!(
+        sandbox.column("SELECT n FROM ticks ORDER BY n"),
+        json!([6, 7])
+    );
     relay.wait_for_log("undecodable");
     assert!(!relay.log().contains("card-4111"));
 }
@@ -136,7 +157,12 @@ fn a_handler_has_its_own_policy_and_concurrency() {
         Err("always".into())
     };
     let worker = sandbox.worker().event(record).event(limited);
-    let _worker = start(worker.concurrency(1).max_attempts(2).retry_base(Duration::from_millis(1)));
+    let _worker = start(
+        worker
+            .concurrency(1)
+            .max_attempts(2)
+            .retry_base(Duration::from_millis(1)),
+    );
     receive(&sandbox, "tock", 1..=20);
     receive(&sandbox, "tick", 1..=20);
     sandbox.wait_for_count("outbox.dead_letter WHERE attempts = 2", 20);
@@ -151,21 +177,37 @@ fn a_name_that_no_worker_has_waits_an_hour_and_is_then_unhandled() {
     receive(&sandbox, "tick", 2..=2);
     sandbox.wait_for_count("ticks", 1);
     sandbox.run("UPDATE outbox.inbox SET run_at = now() - interval '2 hours'");
-    assert_eq!(sandbox.value("SELECT outbox.give_up_unhandled(10)"), 0, "workers have only just started");
+    assert_eq!(
+        sandbox.value("SELECT outbox.give_up_unhandled(10)"),
+        0,
+        "workers have only just started"
+    );
     sandbox.run("UPDATE outbox.handler SET since = now() - interval '61 minutes'");
     let _relay = sandbox.relay();
-    wait_until("the dead letter", || letters(&sandbox) == json!(["1 unhandled 0"]));
+    wait_until("the dead letter", || {
+        letters(&sandbox) == json!(["1 unhandled 0"])
+    });
 }
 
 #[test]
 #[ignore = "a child process of the test below"]
 fn a_worker_that_dies_on_13() {
-    let Ok(url) = std::env::var("DOOMED_WORKER_DATABASE") else { return };
+    let Ok(url) = std::env::var("DOOMED_WORKER_DATABASE") else {
+        return;
+    };
     let handler = |conn: &mut Conn, tick: Tick, context: &Context| {
-        if tick.0 == 13 { std::process::exit(13) } else { record(conn, tick, context) }
+        if tick.0 == 13 {
+            std::process::exit(13)
+        } else {
+            record(conn, tick, context)
+        }
     };
     let driver = Driver::from_str(&std::env::var("DOOMED_WORKER_DRIVER").unwrap(), false).unwrap();
-    AnyWorker::new(AnyPool::new(driver, &url, 5)).event(handler).spawn().result().unwrap();
+    AnyWorker::new(AnyPool::new(driver, &url, 5))
+        .event(handler)
+        .spawn()
+        .result()
+        .unwrap();
 }
 
 fn the_message_that_kills_its_process_is_found_and_the_others_pay_nothing() {
@@ -173,7 +215,11 @@ fn the_message_that_kills_its_process_is_found_and_the_others_pay_nothing() {
     sandbox.run("UPDATE outbox.service SET max_attempts = 1");
     receive(&sandbox, "tick", 1..=30);
     let spawn = || {
-        let arguments = ["--ignored", "--exact", "suite::handlers::a_worker_that_dies_on_13"];
+        let arguments = [
+            "--ignored",
+            "--exact",
+            "suite::handlers::a_worker_that_dies_on_13",
+        ];
         Process::spawn(
             Command::new(std::env::current_exe().unwrap())
                 .args(arguments)
@@ -189,7 +235,10 @@ fn the_message_that_kills_its_process_is_found_and_the_others_pay_nothing() {
         }
         sandbox.count("outbox.inbox WHERE NOT dead") == 0
     });
-    assert_eq!((letters(&sandbox), sandbox.count("ticks")), (json!(["13 handler_failed 1"]), 29));
+    assert_eq!(
+        (letters(&sandbox), sandbox.count("ticks")),
+        (json!(["13 handler_failed 1"]), 29)
+    );
 }
 
 #[test]
@@ -197,7 +246,10 @@ fn a_suspect_abandoned_during_an_outage_uses_no_attempt() {
     let sandbox = ticking();
     receive(&sandbox, "tick", 1..=1);
     let abandon = |meanwhile: &str| {
-        assert_eq!(sandbox.count("outbox.claim('{tick}', hold => '0', protocol => 2)"), 1);
+        assert_eq!(
+            sandbox.count("outbox.claim('{tick}', hold => '0', protocol => 2)"),
+            1
+        );
         sandbox.run(&format!("{meanwhile}; SELECT outbox.heartbeat('{{tick}}')"));
         sandbox.value("SELECT attempts FROM outbox.inbox")
     };
@@ -226,15 +278,23 @@ fn a_paused_worker_cannot_commit_once_another_has_its_message() {
     sandbox.run("UPDATE outbox.inbox SET claim = gen_random_uuid(), run_at = now() + '1 hour'");
     wake.send(()).unwrap();
     assert!(paused.stop(Duration::from_secs(30)));
-    assert_eq!((sandbox.count("ticks"), sandbox.count("outbox.inbox WHERE attempts = 0")), (0, 1));
+    assert_eq!(
+        (
+            sandbox.count("ticks"),
+            sandbox.count("outbox.inbox WHERE attempts = 0")
+        ),
+        (0, 1)
+    );
 }
 
 fn a_handler_that_idles_too_long_is_told_so() {
     let sandbox = Arc::new(ticking());
     let watcher = sandbox.clone();
     let worker = sandbox.worker().event(move |_, _: Tick, _| {
-        watcher
-            .wait_for_count("pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'", 0);
+        watcher.wait_for_count(
+            "pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'",
+            0,
+        );
         Ok(())
     });
     let _worker = start(worker.max_attempts(1));
@@ -247,17 +307,23 @@ fn stopping_waits_for_handlers_until_the_deadline() {
     let (wake, woken) = mpsc::channel();
     let (began, has_begun) = mpsc::channel();
     let woken = Mutex::new(woken);
-    let worker = sandbox.worker().slots(1).event(move |conn, tick: Tick, context| {
-        began.send(())?;
-        woken.lock().unwrap().recv()?;
-        record(conn, tick, context)
-    });
+    let worker = sandbox
+        .worker()
+        .slots(1)
+        .event(move |conn, tick: Tick, context| {
+            began.send(())?;
+            woken.lock().unwrap().recv()?;
+            record(conn, tick, context)
+        });
     receive(&sandbox, "tick", 1..=5);
     let mut running = worker.start().unwrap();
     has_begun.recv().unwrap();
     assert!(!running.stop(Duration::from_millis(50)));
     wake.send(()).unwrap();
-    sandbox.wait_for_count("outbox.inbox WHERE claim IS NULL AND attempts = 0 AND NOT suspect", 4);
+    sandbox.wait_for_count(
+        "outbox.inbox WHERE claim IS NULL AND attempts = 0 AND NOT suspect",
+        4,
+    );
     sandbox.wait_for_count("ticks", 1);
 }
 
@@ -266,15 +332,27 @@ fn an_external_handler_has_no_transaction_and_one_key_for_all_tries() {
     let (keys, seen) = mpsc::channel();
     let inner = sandbox.clone();
     let worker = sandbox.worker().external_event(move |_: Tick, context| {
-        let open = inner.count("pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'");
+        let open = inner.count(
+            "pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'",
+        );
         keys.send((context.idempotency_key().to_owned(), open))?;
-        if context.attempt() == 1 { Err("timed out".into()) } else { Ok(()) }
+        if context.attempt() == 1 {
+            Err("timed out".into())
+        } else {
+            Ok(())
+        }
     });
     let _worker = start(worker.retry_base(Duration::from_millis(1)));
-    sandbox.run("SELECT outbox.enqueue('clock', '1', 'outbox.commands', properties => '{\"type\": \"tick\"}', message_id => 'm')");
+    sandbox.run(
+        "SELECT outbox.enqueue('clock', '1', 'outbox.commands',
+         properties => '{\"type\": \"tick\"}', message_id => 'm')",
+    );
     assert_eq!(
         [seen.recv().unwrap(), seen.recv().unwrap()],
-        [("clock:tick:m".to_owned(), 0), ("clock:tick:m".to_owned(), 0)]
+        [
+            ("clock:tick:m".to_owned(), 0),
+            ("clock:tick:m".to_owned(), 0)
+        ]
     );
     sandbox.wait_for_count("outbox.inbox", 0);
 }
@@ -288,7 +366,8 @@ fn intake_pauses_only_for_rows_that_could_run() {
     );
     let _relay = sandbox.relay();
     let client = sandbox.client();
-    let publish = || assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
+    let publish =
+        || assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
     publish();
     sandbox.wait_for_count("outbox.inbox WHERE name = 'tick'", 1);
 
@@ -309,10 +388,15 @@ fn mistakes_in_a_worker_are_named_at_start() {
     assert!(problem(sandbox.worker().event(record).event(record)).contains("two handlers"));
     assert!(problem(sandbox.worker().concurrency(2).event(record)).contains("put it after one"));
     assert!(
-        problem(AnyWorker::new(AnyPool::new(Driver::current(), &sandbox.database_url, 1)).event(record))
-            .contains("at least 2 connections")
+        problem(
+            AnyWorker::new(AnyPool::new(Driver::current(), &sandbox.database_url, 1)).event(record)
+        )
+        .contains("at least 2 connections")
     );
     sandbox.run("DROP SCHEMA outbox CASCADE");
     assert!(problem(sandbox.worker().event(record)).contains("outbox-relay migrate"));
-    assert!(matches!(sandbox.conn().enqueue(Tick(1).outgoing()), Err(Error::Schema(_))));
+    assert!(matches!(
+        sandbox.conn().enqueue(Tick(1).outgoing()),
+        Err(Error::Schema(_))
+    ));
 }

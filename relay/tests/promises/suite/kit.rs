@@ -78,7 +78,10 @@ impl<'a> AnyKit<'a> {
             };
         }
         match self {
-            Self::Diesel(kit) => kit.try_faults(|c| start(&mut c.into()), |c, state| invariant(&mut c.into(), state)),
+            Self::Diesel(kit) => kit.try_faults(
+                |c| start(&mut c.into()),
+                |c, state| invariant(&mut c.into(), state),
+            ),
             Self::DieselAsync(kit) => in_place!(kit),
             Self::Sqlx(kit) => in_place!(kit),
         }
@@ -87,7 +90,9 @@ impl<'a> AnyKit<'a> {
 
 fn the_databases_recorded_name_makes_no_difference() {
     let minute = Duration::from_secs(60);
-    let saga = Saga::<i64>::named("trip").step("a", |_| Do("a".into())).on_reply(|n, reply| *n = reply);
+    let saga = Saga::<i64>::named("trip")
+        .step("a", |_| Do("a".into()))
+        .on_reply(|n, reply| *n = reply);
     let saga = saga.timeout(minute).finish();
     for name in ["orders", Do::SERVICE] {
         let sandbox = Sandbox::new(name);
@@ -95,13 +100,22 @@ fn the_databases_recorded_name_makes_no_difference() {
         let kit = &mut AnyKit::new(conn, sandbox.worker().saga(&saga));
         saga.start_on(&mut kit.conn(), 1, &0).unwrap();
         call!(kit.advance(minute)).unwrap();
-        assert_eq!(call!(kit.sent::<Do>()).unwrap().len(), 2, "{name}: it was sent again");
+        assert_eq!(
+            call!(kit.sent::<Do>()).unwrap().len(),
+            2,
+            "{name}: it was sent again"
+        );
         call!(kit.reply::<Do>(&7)).unwrap();
         let ended = saga.get_on(&mut kit.conn(), 1).unwrap();
         assert_eq!((ended.state, ended.data), (State::Completed, 7), "{name}");
 
-        let broken = kit.try_faults(|conn| saga.start_on(conn, 2, &0), |_, _| Ok(())).unwrap_err();
-        assert!(broken.to_string().contains("the kit has no handler for do"), "{name}: {broken}");
+        let broken = kit
+            .try_faults(|conn| saga.start_on(conn, 2, &0), |_, _| Ok(()))
+            .unwrap_err();
+        assert!(
+            broken.to_string().contains("the kit has no handler for do"),
+            "{name}: {broken}"
+        );
     }
 }
 
@@ -109,24 +123,40 @@ fn a_handler_that_panics_fails_the_run() {
     let sandbox = Sandbox::new("orders");
     let conn = &mut sandbox.conn();
     let nested_runtime = |_: Tick, _: &Context| {
-        let runtime = || tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let runtime = || {
+            tokio::runtime::Builder::new_current_thread()
+                .build()
+                .unwrap()
+        };
         let (outer, inner) = (runtime(), runtime());
         outer.block_on(async { inner.block_on(async { Ok(()) }) })
     };
     let kit = &mut AnyKit::new(conn, sandbox.worker().external_event(nested_runtime));
     kit.conn().enqueue(Tick(1).outgoing()).unwrap();
     let error = call!(kit.run()).unwrap_err().to_string();
-    assert!(error.starts_with("the handler of tick panicked: Cannot start a runtime"), "{error}");
-    assert_eq!(call!(kit.errors()).unwrap().len(), 1, "the attempt is recorded all the same");
+    assert!(
+        error.starts_with("the handler of tick panicked: Cannot start a runtime"),
+        "{error}"
+    );
+    assert_eq!(
+        call!(kit.errors()).unwrap().len(),
+        1,
+        "the attempt is recorded all the same"
+    );
 }
 
 fn every_fault_is_tried_on_local_steps_and_hooks() {
     let sandbox = Sandbox::new("orders");
     sandbox.run("CREATE TABLE till (cents int); INSERT INTO till VALUES (0)");
-    let add = |conn: &mut Conn, cents: i64| conn.run(&format!("UPDATE till SET cents = cents + {cents}"));
+    let add =
+        |conn: &mut Conn, cents: i64| conn.run(&format!("UPDATE till SET cents = cents + {cents}"));
     let tries = |version: u16, refund: i64| {
-        let saga = Saga::<i64>::named("trip").version(version).local_any("pay", move |conn, _| Ok(add(conn, 5)?));
-        let saga = saga.undo_local_any(move |conn, _| Ok(add(conn, -refund)?)).retries(1);
+        let saga = Saga::<i64>::named("trip")
+            .version(version)
+            .local_any("pay", move |conn, _| Ok(add(conn, 5)?));
+        let saga = saga
+            .undo_local_any(move |conn, _| Ok(add(conn, -refund)?))
+            .retries(1);
         let saga = saga.on_completed_any(move |conn, _| add(conn, 100));
         let conn = &mut sandbox.conn();
         AnyKit::new(conn, sandbox.worker().saga(&saga)).try_faults(
@@ -139,6 +169,9 @@ fn every_fault_is_tried_on_local_steps_and_hooks() {
     };
     assert!(tries(1, 5).unwrap() > 8);
     let report = tries(2, 4).unwrap_err().to_string();
-    assert!(report.contains("schedule: pay has every reply dropped") && report.contains("pay: undone"), "{report}");
+    assert!(
+        report.contains("schedule: pay has every reply dropped") && report.contains("pay: undone"),
+        "{report}"
+    );
     assert_eq!(sandbox.count("outbox.saga"), 0);
 }

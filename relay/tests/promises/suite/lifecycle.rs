@@ -34,9 +34,12 @@ fn it_waits_for_the_schema_and_stops_when_that_is_too_new() {
     let patient = || on_worker!(sandbox.worker().event(record), |w| w.wait_for_schema());
     let worker = patient();
     let (health, mut worker) = (worker.health(), worker.spawn());
-    let has_looked = "pg_stat_activity WHERE datname = current_database() AND query LIKE '%pg_tables%'
+    let has_looked =
+        "pg_stat_activity WHERE datname = current_database() AND query LIKE '%pg_tables%'
         AND pid <> pg_backend_pid()";
-    wait_until("it to look for the schema", || sandbox.count(has_looked) > 0);
+    wait_until("it to look for the schema", || {
+        sandbox.count(has_looked) > 0
+    });
     assert_eq!(health.check(), Err(Unhealthy::Starting));
     sandbox.run("CREATE TABLE ticks (n bigint)");
     sandbox.conn().migrate(Some("clock")).unwrap();
@@ -44,10 +47,17 @@ fn it_waits_for_the_schema_and_stops_when_that_is_too_new() {
     sandbox.wait_for_count("ticks", 1);
     assert_eq!(health.check(), Ok(()));
 
-    sandbox.run("INSERT INTO outbox.migration (version) SELECT max(version) + 1 FROM outbox.migration");
-    assert!(matches!(worker.result(), Err(Error::Schema(text)) if text.contains("upgrade this program")));
+    sandbox.run(
+        "INSERT INTO outbox.migration (version) SELECT max(version) + 1 FROM outbox.migration",
+    );
+    assert!(
+        matches!(worker.result(), Err(Error::Schema(text)) if text.contains("upgrade this program"))
+    );
     assert_eq!(health.check(), Err(Unhealthy::Outdated));
-    assert!(matches!(patient().spawn().result(), Err(Error::Schema(_))), "waiting cannot mend that");
+    assert!(
+        matches!(patient().spawn().result(), Err(Error::Schema(_))),
+        "waiting cannot mend that"
+    );
 }
 
 fn a_shutdown_ends_the_wait_for_the_schema() {
@@ -61,11 +71,15 @@ fn a_shutdown_ends_the_wait_for_the_schema() {
 fn its_health_shows_an_outage_and_the_recovery() {
     let sandbox = ticking();
     let link = Proxy::to(&sandbox.database_url);
-    let worker = AnyWorker::new(AnyPool::new(Driver::current(), &link.url, 4)).event(record).max_attempts(1);
+    let worker = AnyWorker::new(AnyPool::new(Driver::current(), &link.url, 4))
+        .event(record)
+        .max_attempts(1);
     let (health, _worker) = (worker.health(), worker.start().unwrap());
     link.cut();
     receive(&sandbox, "tick", 1..=3);
-    wait_until("the outage to show", || health.check() == Err(Unhealthy::Stalled));
+    wait_until("the outage to show", || {
+        health.check() == Err(Unhealthy::Stalled)
+    });
     link.mend();
     sandbox.wait_for_count("ticks", 3);
     assert_eq!(health.check(), Ok(()));
@@ -101,5 +115,9 @@ fn a_shutdown_does_not_wait_for_ever() {
     let mut worker = on_worker!(worker, |w| w.shutdown_timeout(Duration::from_millis(10))).spawn();
     has_begun.recv().unwrap();
     assert!(worker.stop(Duration::from_secs(15)));
-    assert_eq!(sandbox.count("outbox.inbox"), 1, "another worker will take it");
+    assert_eq!(
+        sandbox.count("outbox.inbox"),
+        1,
+        "another worker will take it"
+    );
 }

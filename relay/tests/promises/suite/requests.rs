@@ -1,4 +1,5 @@
-//! What a service asks of the library inside its own transactions, and the errors that it can match.
+//! What a service asks of the library inside its own transactions, and the errors that it can
+//! match.
 
 use std::time::Duration;
 
@@ -32,7 +33,10 @@ on_each_driver!(
 fn migrating_and_sending_share_the_callers_transaction() {
     let sandbox = Sandbox::empty(Addresses::shared(), "orders");
     let conn = &mut sandbox.conn();
-    assert!(matches!(conn.enqueue(Tick(0).outgoing()), Err(Error::Schema(_))));
+    assert!(matches!(
+        conn.enqueue(Tick(0).outgoing()),
+        Err(Error::Schema(_))
+    ));
     assert_eq!(conn.migrate(Some("orders")).unwrap(), "orders");
     assert!(matches!(conn.migrate(Some("other")), Err(Error::Schema(_))));
 
@@ -40,14 +44,22 @@ fn migrating_and_sending_share_the_callers_transaction() {
     for n in [1, 2] {
         let committed = conn.transaction(|conn| {
             conn.enqueue(Tick(n).outgoing())?;
-            conn.enqueue(Outgoing::new("raw", [0, 255]).ordered_by(n).header("a", 1).deliver_at(later))?;
+            conn.enqueue(
+                Outgoing::new("raw", [0, 255])
+                    .ordered_by(n)
+                    .header("a", 1)
+                    .deliver_at(later),
+            )?;
             if n == 1 { Ok(()) } else { Err(Error::NotFound) }
         });
         assert_eq!(committed.is_ok(), n == 1);
     }
     let messages = "SELECT concat_ws(' ', routing_key, ordering_key, headers, payload,
         due = '2100-01-01 00:00Z') FROM outbox.message ORDER BY position";
-    assert_eq!(sandbox.column(messages), json!([r"tick \x31 f", r#"raw 1 {"a": 1} \x00ff t"#]));
+    assert_eq!(
+        sandbox.column(messages),
+        json!([r"tick \x31 f", r#"raw 1 {"a": 1} \x00ff t"#])
+    );
     let too_long = conn.enqueue(Tick(0).ordered_by("k".repeat(256)));
     assert!(matches!(too_long, Err(Error::Invalid(text)) if text.contains("ordering_key")));
 }
@@ -62,12 +74,27 @@ fn a_versioned_write_tells_done_stale_and_missing_apart() {
     let sandbox = with_accounts();
     let conn = &mut sandbox.conn();
     assert_eq!(accounts::set_cents(conn, 1, 0, 5).unwrap(), (1, 5, 1));
-    assert!(matches!(accounts::set_cents(conn, 1, 0, 6), Err(Error::Conflict { expected: 0, actual: 1 })));
-    assert!(matches!(accounts::delete(conn, 1, 0), Err(Error::Conflict { .. })));
+    assert!(matches!(
+        accounts::set_cents(conn, 1, 0, 6),
+        Err(Error::Conflict {
+            expected: 0,
+            actual: 1
+        })
+    ));
+    assert!(matches!(
+        accounts::delete(conn, 1, 0),
+        Err(Error::Conflict { .. })
+    ));
     accounts::delete(conn, 1, 1).unwrap();
-    assert!(matches!(accounts::set_cents(conn, 1, 1, 6), Err(Error::NotFound)));
+    assert!(matches!(
+        accounts::set_cents(conn, 1, 1, 6),
+        Err(Error::NotFound)
+    ));
     assert!(matches!(accounts::delete(conn, 1, 1), Err(Error::NotFound)));
-    assert!(matches!(accounts::read_checked(conn, 1), Err(Error::NotFound)));
+    assert!(matches!(
+        accounts::read_checked(conn, 1),
+        Err(Error::NotFound)
+    ));
 }
 
 /// Each try sends a message. The first two lose a race.
@@ -84,7 +111,9 @@ fn raced(conn: &mut Conn, sandbox: &Sandbox, tries: u32) -> Result<accounts::Acc
     on_conn!(
         conn,
         |c| outbox_lib::retry_on_conflict(c, tries, |c| body(&mut c.into())),
-        outbox_lib::retry_on_conflict_async(c, tries, async |c| tokio::task::block_in_place(|| body(&mut c.into())))
+        outbox_lib::retry_on_conflict_async(c, tries, async |c| tokio::task::block_in_place(
+            || body(&mut c.into())
+        ))
     )
 }
 
@@ -93,12 +122,22 @@ fn a_conflict_is_retried_in_a_transaction_or_a_savepoint() {
     let conn = &mut sandbox.conn();
     assert!(raced(conn, &sandbox, 2).unwrap_err().is_conflict());
     assert_eq!(raced(conn, &sandbox, 3).unwrap().1, 104);
-    assert_eq!(conn.transaction(|conn| raced(conn, &sandbox, 3)).unwrap().1, 206);
-    assert_eq!(sandbox.count("outbox.message"), 2, "only the tries that won have sent");
+    assert_eq!(
+        conn.transaction(|conn| raced(conn, &sandbox, 3)).unwrap().1,
+        206
+    );
+    assert_eq!(
+        sandbox.count("outbox.message"),
+        2,
+        "only the tries that won have sent"
+    );
 }
 
 fn trip() -> Saga<i64> {
-    Saga::<i64>::named("trip").wait_for::<Tick>("approval").pivot("go", |_| Do("go".into())).finish()
+    Saga::<i64>::named("trip")
+        .wait_for::<Tick>("approval")
+        .pivot("go", |_| Do("go".into()))
+        .finish()
 }
 
 fn a_start_and_its_writes_commit_together_or_not_at_all() {
@@ -121,7 +160,8 @@ fn every_call_on_a_missing_saga_names_it() {
     for result in [
         saga.get_on(conn, 7).map(drop),
         saga.history_on(conn, 7).map(drop),
-        saga.wait_on(&sandbox.any_pool(), 7, Duration::ZERO).map(drop),
+        saga.wait_on(&sandbox.any_pool(), 7, Duration::ZERO)
+            .map(drop),
         saga.signal_on(conn, 7, &Tick(1)),
         saga.cancel_on(conn, 7),
         saga.retry_on(conn, 7),
@@ -129,7 +169,10 @@ fn every_call_on_a_missing_saga_names_it() {
         saga.forget_on(conn, 7),
     ] {
         let error = result.unwrap_err();
-        assert!(matches!(&error, Error::SagaNotFound { saga, key } if saga == "trip" && key == "7"), "{error}");
+        assert!(
+            matches!(&error, Error::SagaNotFound { saga, key } if saga == "trip" && key == "7"),
+            "{error}"
+        );
     }
 }
 
@@ -153,14 +196,28 @@ fn each_objection_can_be_matched() {
     saga.signal_on(conn, 1, &Tick(1)).unwrap();
     sandbox.wait_for_count("outbox.saga WHERE step = 'go'", 1);
     let stale = || saga.at_move(1, seen);
-    assert_eq!(objection(on_conn!(conn, |c| stale().cancel(c), stale().cancel_async(c))), Objection::Moved);
+    assert_eq!(
+        objection(on_conn!(
+            conn,
+            |c| stale().cancel(c),
+            stale().cancel_async(c)
+        )),
+        Objection::Moved
+    );
     assert_eq!(objection(saga.cancel_on(conn, 1)), Objection::PivotSent);
     let resolve = |conn: &mut Conn| saga.resolve_on(conn, 1, Resolution::Ok(None));
-    assert!(matches!(objection(resolve(conn)), Objection::MayStillStart { step, .. } if step == "go"));
+    assert!(
+        matches!(objection(resolve(conn)), Objection::MayStillStart { step, .. } if step == "go")
+    );
 
     sandbox.run("DELETE FROM outbox.message; UPDATE outbox.saga_call SET expires_at = now()");
     resolve(conn).unwrap();
-    assert_eq!(saga.wait_on(&sandbox.any_pool(), 1, Duration::from_secs(60)).unwrap().state, State::Completed);
+    assert_eq!(
+        saga.wait_on(&sandbox.any_pool(), 1, Duration::from_secs(60))
+            .unwrap()
+            .state,
+        State::Completed
+    );
     assert_eq!(objection(saga.cancel_on(conn, 1)), Objection::Ended);
     assert_eq!(objection(resolve(conn)), Objection::Ended);
     saga.forget_on(conn, 1).unwrap();

@@ -30,10 +30,14 @@ on_each_driver!(
 );
 
 const LONG: Duration = Duration::from_secs(60);
-const WAITING_FOR_A_LOCK: &str = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+const WAITING_FOR_A_LOCK: &str =
+    "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
 
 fn approval() -> Saga<i64> {
-    Saga::<i64>::named("approval").wait_for::<Tick>("tick").on_reply(|n, tick| *n = tick.0).finish()
+    Saga::<i64>::named("approval")
+        .wait_for::<Tick>("tick")
+        .on_reply(|n, tick| *n = tick.0)
+        .finish()
 }
 
 fn the_first_signal_wins_and_the_second_caller_is_told() {
@@ -45,15 +49,26 @@ fn the_first_signal_wins_and_the_second_caller_is_told() {
         saga.signal_on(conn, key, &Tick(1)).unwrap();
         assert!(matches!(
             saga.signal_on(conn, key, &Tick(2)),
-            Err(Error::NotAllowed { reason: Objection::AlreadySignalled, .. })
+            Err(Error::NotAllowed {
+                reason: Objection::AlreadySignalled,
+                ..
+            })
         ));
         saga.signal_on(conn, key, &Tick(1)).expect("a repeat");
     }
     sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 400);
     assert_eq!(sandbox.count("outbox.saga WHERE data = '1'"), 400);
 
-    let from_sql = |body: &str| sandbox.value(&format!("SELECT outbox.signal('approval', '7', 'tick', '{body}')"));
-    assert_eq!([" 1 ", "2", "\\xff"].map(from_sql), ["ok", "already signalled", "already signalled"], "after the end");
+    let from_sql = |body: &str| {
+        sandbox.value(&format!(
+            "SELECT outbox.signal('approval', '7', 'tick', '{body}')"
+        ))
+    };
+    assert_eq!(
+        [" 1 ", "2", "\\xff"].map(from_sql),
+        ["ok", "already signalled", "already signalled"],
+        "after the end"
+    );
     saga.forget_on(conn, 7).unwrap();
     assert_eq!(sandbox.count("outbox.saga_call"), 399);
 }
@@ -65,7 +80,12 @@ fn a_repeated_signal_is_fine_after_its_saga_has_turned_back() {
     saga.signal_on(conn, 1, &Tick(1)).unwrap();
     saga.cancel_on(conn, 1).unwrap();
     saga.signal_on(conn, 1, &Tick(1)).unwrap();
-    assert!(saga.signal_on(conn, 1, &Tick(2)).unwrap_err().to_string().contains("turned back"));
+    assert!(
+        saga.signal_on(conn, 1, &Tick(2))
+            .unwrap_err()
+            .to_string()
+            .contains("turned back")
+    );
 }
 
 /// `HOOK` and the user's transaction both update the one order.
@@ -75,7 +95,8 @@ const USER: &str = "UPDATE orders SET edits = edits + 1";
 fn with_an_order() -> Sandbox {
     let sandbox = Sandbox::new("orders");
     sandbox.run(
-        "CREATE TABLE orders (id int PRIMARY KEY, closed int, edits int); INSERT INTO orders VALUES (1, 0, 0);
+        "CREATE TABLE orders (id int PRIMARY KEY, closed int, edits int);
+         INSERT INTO orders VALUES (1, 0, 0);
          CREATE TABLE receipts (order_id int REFERENCES orders DEFERRABLE INITIALLY DEFERRED);
          UPDATE outbox.service SET max_attempts = 1",
     );
@@ -84,7 +105,13 @@ fn with_an_order() -> Sandbox {
 
 fn updating_an_order_and_then_moving_its_saga_does_not_deadlock_with_the_hook() {
     // The second hook waits for the order only in its deferred foreign key check.
-    for (hook, user) in [(HOOK, USER), ("INSERT INTO receipts VALUES (1)", "SELECT FROM orders FOR UPDATE")] {
+    for (hook, user) in [
+        (HOOK, USER),
+        (
+            "INSERT INTO receipts VALUES (1)",
+            "SELECT FROM orders FOR UPDATE",
+        ),
+    ] {
         for cancels in [false, true] {
             let sandbox = with_an_order();
             let saga = approval().on_completed_any(move |conn, _| conn.run(hook));
@@ -98,13 +125,29 @@ fn updating_an_order_and_then_moving_its_saga_does_not_deadlock_with_the_hook() 
                 conn.run(user)?;
                 worker = Some(start(sandbox.worker().saga(&saga)));
                 sandbox.wait_for_count(WAITING_FOR_A_LOCK, 1);
-                if cancels { saga.cancel_on(conn, 1) } else { saga.signal_on(conn, 1, &Tick(1)) }
+                if cancels {
+                    saga.cancel_on(conn, 1)
+                } else {
+                    saga.signal_on(conn, 1, &Tick(1))
+                }
             })
             .unwrap();
-            let end = if cancels { State::Compensated } else { State::Completed };
-            assert_eq!(saga.wait_on(&sandbox.any_pool(), 1, LONG).unwrap().state, end);
-            let hooks = sandbox.value("SELECT closed + (SELECT count(*) FROM receipts) FROM orders");
-            assert_eq!(hooks, i64::from(!cancels), "the hook commits only with its own ending");
+            let end = if cancels {
+                State::Compensated
+            } else {
+                State::Completed
+            };
+            assert_eq!(
+                saga.wait_on(&sandbox.any_pool(), 1, LONG).unwrap().state,
+                end
+            );
+            let hooks =
+                sandbox.value("SELECT closed + (SELECT count(*) FROM receipts) FROM orders");
+            assert_eq!(
+                hooks,
+                i64::from(!cancels),
+                "the hook commits only with its own ending"
+            );
         }
     }
 }
@@ -123,7 +166,8 @@ fn moving_a_saga_and_then_updating_its_order_does_not_deadlock_with_the_hook() {
     saga.signal_on(conn, 1, &Tick(1)).unwrap();
     let _worker = start(sandbox.worker().saga(&saga));
     has_run.recv().unwrap();
-    conn.run("SET deadlock_timeout = '10ms'; SET lock_timeout = '10s'").unwrap();
+    conn.run("SET deadlock_timeout = '10ms'; SET lock_timeout = '10s'")
+        .unwrap();
     conn.transaction(|conn| {
         saga.signal_on(conn, 1, &Tick(1))?;
         drop(go_on);
@@ -135,8 +179,14 @@ fn moving_a_saga_and_then_updating_its_order_does_not_deadlock_with_the_hook() {
         conn.run(USER)
     })
     .unwrap();
-    assert_eq!(saga.wait_on(&sandbox.any_pool(), 1, LONG).unwrap().state, State::Completed);
-    assert_eq!(sandbox.value("SELECT ARRAY[closed, edits] FROM orders"), json!([1, 1]));
+    assert_eq!(
+        saga.wait_on(&sandbox.any_pool(), 1, LONG).unwrap().state,
+        State::Completed
+    );
+    assert_eq!(
+        sandbox.value("SELECT ARRAY[closed, edits] FROM orders"),
+        json!([1, 1])
+    );
 }
 
 fn a_hook_cannot_move_its_own_saga() {
@@ -166,9 +216,14 @@ type Keys = (String, Option<String>);
 
 /// A step named `undo_x` whose answer is deferred. Its handlers report their keys.
 fn deferred_step(sandbox: &Sandbox) -> (Saga<i64>, crate::Working, mpsc::Receiver<Keys>) {
-    let saga = Saga::<i64>::named("trip").step("undo_x", |_| Own::<false>).undo(|_| Own::<true>).finish();
+    let saga = Saga::<i64>::named("trip")
+        .step("undo_x", |_| Own::<false>)
+        .undo(|_| Own::<true>)
+        .finish();
     let (keys, reported) = mpsc::channel();
-    let report = move |context: &Context| drop(keys.send((context.idempotency_key().to_owned(), context.undone_key())));
+    let report = move |context: &Context| {
+        drop(keys.send((context.idempotency_key().to_owned(), context.undone_key())))
+    };
     let report_undo = report.clone();
     let worker = sandbox
         .worker()
@@ -210,6 +265,12 @@ fn updating_an_order_and_then_answering_its_step_does_not_deadlock_with_the_undo
         conn.refuse(&token, "declined")
     };
     sandbox.conn().transaction(webhook).unwrap();
-    assert_eq!(saga.wait_on(&sandbox.any_pool(), 1, LONG).unwrap().state, State::Compensated);
-    assert_eq!(sandbox.count("outbox.saga_history WHERE event = 'failed'"), 0);
+    assert_eq!(
+        saga.wait_on(&sandbox.any_pool(), 1, LONG).unwrap().state,
+        State::Compensated
+    );
+    assert_eq!(
+        sandbox.count("outbox.saga_history WHERE event = 'failed'"),
+        0
+    );
 }

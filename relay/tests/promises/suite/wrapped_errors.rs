@@ -22,7 +22,10 @@ use super::{
 };
 use crate::{Tick, start, suite::sagas::Do, ticking};
 
-on_each_driver!(in_any_language_of_the_server, an_error_that_only_sounds_like_one_or_follows_one_uses_its_attempt,);
+on_each_driver!(
+    in_any_language_of_the_server,
+    an_error_that_only_sounds_like_one_or_follows_one_uses_its_attempt,
+);
 
 #[derive(Debug, thiserror::Error)]
 enum AppError {
@@ -48,7 +51,12 @@ type Cause = fn(&mut Conn) -> Result<(), AppError>;
 
 const WRAPPERS: [fn(AppError) -> Failure; 5] = [
     |error| error.into_anyhow().into(),
-    |error| Err::<(), _>(error.into_anyhow()).context("while paying").unwrap_err().into(),
+    |error| {
+        Err::<(), _>(error.into_anyhow())
+            .context("while paying")
+            .unwrap_err()
+            .into()
+    },
     |error| BoxError::from(error.into_anyhow()).into(),
     |error| error.into(),
     |error| anyhow::Error::from(error).into(),
@@ -65,11 +73,20 @@ fn run(conn: &mut Conn, sql: &str) -> Result<(), AppError> {
 }
 
 fn raise(conn: &mut Conn, sqlstate: &str, text: &str) -> Result<(), AppError> {
-    run(conn, &format!("DO $$ BEGIN RAISE '{text}' USING ERRCODE = '{sqlstate}'; END $$"))
+    run(
+        conn,
+        &format!("DO $$ BEGIN RAISE '{text}' USING ERRCODE = '{sqlstate}'; END $$"),
+    )
 }
 
 const FROM_THE_LIBRARY: [Cause; 3] = [
-    |_| Err(Error::Conflict { expected: 1, actual: 2 }.into()),
+    |_| {
+        Err(Error::Conflict {
+            expected: 1,
+            actual: 2,
+        }
+        .into())
+    },
     |conn| Ok(accounts::delete(conn, 1, -1)?),
     |conn| Ok(accounts::read_checked(conn, 2).map(drop)?),
 ];
@@ -79,9 +96,14 @@ fn costs_no_attempt(causes: &[Cause], pool: impl Fn(&Sandbox) -> AnyPool) {
     let sandbox = ticking();
     sandbox.run(ACCOUNTS);
     let holder = Saga::<i64>::named("holder").step("a", |_| Do("a".into()));
-    holder.start_with_on(&mut sandbox.conn(), 1, &0, |conn| accounts::lock(conn, 2)).unwrap();
-    let cases =
-        Vec::from_iter(causes.iter().flat_map(|cause| WRAPPERS.map(|wrap| (*cause, wrap, AtomicUsize::new(0)))));
+    holder
+        .start_with_on(&mut sandbox.conn(), 1, &0, |conn| accounts::lock(conn, 2))
+        .unwrap();
+    let cases = Vec::from_iter(
+        causes
+            .iter()
+            .flat_map(|cause| WRAPPERS.map(|wrap| (*cause, wrap, AtomicUsize::new(0)))),
+    );
     let count = cases.len();
     let handler = move |conn: &mut Conn, tick: Tick, context: &_| {
         let (cause, wrap, tries) = &cases[tick.0 as usize];
@@ -90,10 +112,19 @@ fn costs_no_attempt(causes: &[Cause], pool: impl Fn(&Sandbox) -> AnyPool) {
         }
         record(conn, tick, context)
     };
-    let _worker = start(AnyWorker::new(pool(&sandbox)).event(handler).max_attempts(1));
+    let _worker = start(
+        AnyWorker::new(pool(&sandbox))
+            .event(handler)
+            .max_attempts(1),
+    );
     crate::suite::handlers::receive(&sandbox, "tick", 0..=count as i64 - 1);
-    wait_until("all to end", || sandbox.count("outbox.inbox WHERE NOT dead") == 0);
-    assert_eq!(sandbox.column("SELECT error FROM outbox.dead_letter"), serde_json::json!([]));
+    wait_until("all to end", || {
+        sandbox.count("outbox.inbox WHERE NOT dead") == 0
+    });
+    assert_eq!(
+        sandbox.column("SELECT error FROM outbox.dead_letter"),
+        serde_json::json!([])
+    );
     assert_eq!(sandbox.count("ticks"), count as i64);
 }
 
@@ -104,7 +135,10 @@ fn in_any_language_of_the_server() {
         |conn| raise(conn, "40001", "kann Zugriff nicht serialisieren"),
         |conn| raise(conn, "53100", "kein Platz mehr"),
     ];
-    costs_no_attempt(&[&FROM_THE_LIBRARY[..], &from_the_database].concat(), Sandbox::any_pool);
+    costs_no_attempt(
+        &[&FROM_THE_LIBRARY[..], &from_the_database].concat(),
+        Sandbox::any_pool,
+    );
 }
 
 #[test]
@@ -116,28 +150,44 @@ fn on_connections_with_the_users_own_instrumentation_which_stays() {
             let inserts = self.0.clone();
             conn.set_instrumentation(move |event: diesel::connection::InstrumentationEvent<'_>| {
                 if let diesel::connection::InstrumentationEvent::StartQuery { query, .. } = event {
-                    inserts.fetch_add(query.to_string().contains("INSERT INTO ticks").into(), SeqCst);
+                    inserts.fetch_add(
+                        query.to_string().contains("INSERT INTO ticks").into(),
+                        SeqCst,
+                    );
                 }
             });
             Ok(())
         }
     }
     let inserts = Arc::new(AtomicUsize::new(0));
-    let from_the_database: [Cause; 2] =
-        [|conn| run(conn, "DELETE FROM accounts WHERE id = 2"), |conn| raise(conn, "40P01", "deadlock detected")];
-    costs_no_attempt(&[&FROM_THE_LIBRARY[..], &from_the_database].concat(), |sandbox| {
-        let pool = Pool::builder().connection_customizer(Box::new(Counting(inserts.clone())));
-        AnyPool::Diesel(pool.build(r2d2::ConnectionManager::new(&sandbox.database_url)).unwrap())
-    });
+    let from_the_database: [Cause; 2] = [
+        |conn| run(conn, "DELETE FROM accounts WHERE id = 2"),
+        |conn| raise(conn, "40P01", "deadlock detected"),
+    ];
+    costs_no_attempt(
+        &[&FROM_THE_LIBRARY[..], &from_the_database].concat(),
+        |sandbox| {
+            let pool = Pool::builder().connection_customizer(Box::new(Counting(inserts.clone())));
+            AnyPool::Diesel(
+                pool.build(r2d2::ConnectionManager::new(&sandbox.database_url))
+                    .unwrap(),
+            )
+        },
+    );
     assert_eq!(inserts.load(SeqCst), 5 * WRAPPERS.len());
 }
 
 fn an_error_that_only_sounds_like_one_or_follows_one_uses_its_attempt() {
     let sandbox = ticking();
     let handler = |conn: &mut Conn, tick: Tick, _: &_| match tick.0 {
-        1 => Err("no such sku: outbox: x is locked by the saga y (z): try again when that has ended".into()),
+        1 => Err(
+            "no such sku: outbox: x is locked by the saga y (z): try again when that has ended"
+                .into(),
+        ),
         _ => {
-            let _ = conn.transaction(|conn| conn.run("DO $$ BEGIN RAISE 'no space' USING ERRCODE = '53100'; END $$"));
+            let _ = conn.transaction(|conn| {
+                conn.run("DO $$ BEGIN RAISE 'no space' USING ERRCODE = '53100'; END $$")
+            });
             Err("another problem".into())
         }
     };

@@ -62,9 +62,9 @@ fn main() {
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::SoakWorker { driver } => soak::delivery::worker(driver),
-        Task::ShopOnSqlx { service } => {
-            soak::shop_on_sqlx::run(&service).inspect_err(|error| eprintln!("{error:#}")).is_ok()
-        }
+        Task::ShopOnSqlx { service } => soak::shop_on_sqlx::run(&service)
+            .inspect_err(|error| eprintln!("{error:#}"))
+            .is_ok(),
         Task::Packages => packages::check(),
         Task::Servers => servers(),
     });
@@ -74,7 +74,10 @@ fn main() {
 fn test(arguments: &[String]) -> bool {
     let servers = Servers::start();
     let mut cargo = Command::new("cargo");
-    cargo.args(["test", "--workspace"]).args(arguments).envs(servers.addresses.variables());
+    cargo
+        .args(["test", "--workspace"])
+        .args(arguments)
+        .envs(servers.addresses.variables());
     // `sqlx::test` makes its databases through this.
     cargo.env("DATABASE_URL", &servers.addresses.database);
     // The tests mostly wait, so more of them than there are cores can run at once.
@@ -93,7 +96,10 @@ fn servers() -> bool {
         sandbox.database_url, sandbox.amqp_url
     );
     println!("# To run tests or benchmarks on them:");
-    servers.addresses.variables().for_each(|(name, value)| println!("export {name}={value}"));
+    servers
+        .addresses
+        .variables()
+        .for_each(|(name, value)| println!("export {name}={value}"));
     loop {
         thread::park();
     }

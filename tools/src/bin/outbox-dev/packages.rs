@@ -11,14 +11,33 @@ use outbox_dev::{
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn check() -> bool {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize().expect("the checkout");
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("..")
+        .canonicalize()
+        .expect("the checkout");
     let (servers, folder) = (Servers::start(), Folder::create());
     let (outside, target) = (folder.path(), root.join("target/packages"));
     let cargo = |from: &Path, arguments: &[&str]| {
         println!("cargo {}", arguments.join(" "));
-        output(Command::new("cargo").args(arguments).current_dir(from).env("CARGO_TARGET_DIR", &target))
+        output(
+            Command::new("cargo")
+                .args(arguments)
+                .current_dir(from)
+                .env("CARGO_TARGET_DIR", &target),
+        )
     };
-    cargo(&root, &["package", "--no-verify", "--allow-dirty", "--package", "outbox-lib", "--package", "outbox-relay"]);
+    cargo(
+        &root,
+        &[
+            "package",
+            "--no-verify",
+            "--allow-dirty",
+            "--package",
+            "outbox-lib",
+            "--package",
+            "outbox-relay",
+        ],
+    );
     let [library, relay] = ["outbox-lib", "outbox-relay"].map(|name| {
         output(
             Command::new("tar")
@@ -32,10 +51,23 @@ pub fn check() -> bool {
     let patch = format!("patch.crates-io.outbox-lib.path = {library:?}");
     let url = format!("file://{}", root.display());
     for (dependency, source) in [
-        (format!("path = {library:?}"), vec!["--path", &relay, "--config", &patch]),
-        (format!("git = {url:?}"), vec!["outbox-relay", "--locked", "--git", &url]),
+        (
+            format!("path = {library:?}"),
+            vec!["--path", &relay, "--config", &patch],
+        ),
+        (
+            format!("git = {url:?}"),
+            vec!["outbox-relay", "--locked", "--git", &url],
+        ),
     ] {
-        cargo(outside, &[&["install", "--debug", "--force", "--root", "."], source.as_slice()].concat());
+        cargo(
+            outside,
+            &[
+                &["install", "--debug", "--force", "--root", "."],
+                source.as_slice(),
+            ]
+            .concat(),
+        );
         let manifest = format!(
             r#"package = {{ name = "newcomer", edition = "2024" }}
             bin = [{{ name = "newcomer", path = "main.rs" }}]
@@ -46,9 +78,16 @@ pub fn check() -> bool {
         );
         let project = Folder::create();
         project.write("Cargo.toml", manifest);
-        project.write("main.rs", include_str!("../../../../examples/balance/src/main.rs"));
+        project.write(
+            "main.rs",
+            include_str!("../../../../examples/balance/src/main.rs"),
+        );
         cargo(project.path(), &["build"]);
-        delivers(&servers, &outside.join("bin/outbox-relay"), &target.join("debug/newcomer"));
+        delivers(
+            &servers,
+            &outside.join("bin/outbox-relay"),
+            &target.join("debug/newcomer"),
+        );
         fs::remove_file(outside.join("bin/outbox-relay")).expect("to remove the relay");
     }
     true
@@ -61,12 +100,20 @@ fn delivers(servers: &Servers, relay: &Path, program: &Path) {
         ("AMQP_URL", &sandbox.amqp_url),
         ("OUTBOX_HTTP", "127.0.0.1:0"),
     ];
-    let relay = Process::spawn(Command::new(relay).arg("run").envs(settings).current_dir("/"));
+    let relay = Process::spawn(
+        Command::new(relay)
+            .arg("run")
+            .envs(settings)
+            .current_dir("/"),
+    );
     relay.wait_for_log("publishing");
     let client = sandbox.client();
     client.listen("ledger", "balance.changed");
     sandbox.run(include_str!("../../../../examples/balance/setup.sql"));
     output(Command::new(program).envs(settings));
-    assert_eq!(client.get("ledger").text(), r#"{"user_id":1,"balance":100}"#);
+    assert_eq!(
+        client.get("ledger").text(),
+        r#"{"user_id":1,"balance":100}"#
+    );
     println!("It delivered the README's message.");
 }

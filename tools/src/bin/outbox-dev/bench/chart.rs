@@ -14,12 +14,19 @@ impl Chart {
     /// Adds bars on one scale. Those whose labels start with "outbox" are coloured.
     pub fn panel(&mut self, title: &str, bars: &[(&str, f64)]) {
         self.height += 32;
-        self.shapes += &format!("<text x='12' y='{}' font-weight='bold'>{title}</text>\n", self.height);
+        self.shapes += &format!(
+            "<text x='12' y='{}' font-weight='bold'>{title}</text>\n",
+            self.height
+        );
         let longest = bars.iter().map(|(_, value)| *value).fold(0.0, f64::max);
         for (label, value) in bars {
             self.height += 24;
             let (y, length, number) = (self.height, WIDTH * value / longest, figure(*value));
-            let colour = if label.starts_with("outbox") { "#1f6feb" } else { "#9aa4af" };
+            let colour = if label.starts_with("outbox") {
+                "#1f6feb"
+            } else {
+                "#9aa4af"
+            };
             self.shapes += &format!(
                 "<text x='240' y='{y}' text-anchor='end'>{label}</text>\
                  <rect x='250' y='{}' width='{length:.0}' height='17' fill='{colour}'/>\
@@ -32,7 +39,8 @@ impl Chart {
 
     pub fn svg(&self) -> String {
         format!(
-            "<svg xmlns='http://www.w3.org/2000/svg' width='660' height='{}' font-family='sans-serif' font-size='13'>\n\
+            "<svg xmlns='http://www.w3.org/2000/svg' width='660' height='{}' \
+             font-family='sans-serif' font-size='13'>\n\
              <rect width='100%' height='100%' fill='white'/>\n{}</svg>\n",
             self.height + 20,
             self.shapes

@@ -43,9 +43,12 @@ impl<const REMOTE: bool> Command for Increment<REMOTE> {
 fn pool(driver: Driver, url: &str, size: usize) -> AnyPool {
     let size = size as u32;
     match driver {
-        Driver::Diesel => {
-            AnyPool::Diesel(Pool::builder().max_size(size).build(ConnectionManager::new(url)).expect("a pool"))
-        }
+        Driver::Diesel => AnyPool::Diesel(
+            Pool::builder()
+                .max_size(size)
+                .build(ConnectionManager::new(url))
+                .expect("a pool"),
+        ),
         _ => AnyPool::new(driver, url, size),
     }
 }
@@ -69,7 +72,11 @@ fn participant<const REMOTE: bool>(worker: AnyWorker) -> AnyWorker {
     ) -> Result<i64, Failure> {
         increment(command)
     }
-    on_worker!(worker, |w| w.command(|_, command, _| increment::<REMOTE>(command)), w.command(handle::<Own, REMOTE>))
+    on_worker!(
+        worker,
+        |w| w.command(|_, command, _| increment::<REMOTE>(command)),
+        w.command(handle::<Own, REMOTE>)
+    )
 }
 
 fn external_participant(worker: AnyWorker) -> AnyWorker {
@@ -91,7 +98,12 @@ pub struct Inbox {
 
 impl Default for Inbox {
     fn default() -> Self {
-        Self { driver: Driver::Diesel, slots: SLOTS, delay: Duration::ZERO, is_external: false }
+        Self {
+            driver: Driver::Diesel,
+            slots: SLOTS,
+            delay: Duration::ZERO,
+            is_external: false,
+        }
     }
 }
 
@@ -103,20 +115,28 @@ impl Inbox {
         let sender = sandbox.neighbour("sender");
         bench.relay(&sandbox).stop();
         sender.run(&format!(
-        "SELECT count(outbox.enqueue('orders', rpad(n::text, 256), 'outbox.commands', properties => '{{\"type\": \"increment\"}}'))
+            "SELECT count(outbox.enqueue('orders', rpad(n::text, 256), 'outbox.commands',
+         properties => '{{\"type\": \"increment\"}}'))
          FROM generate_series(1, {count}) n"
-    ));
+        ));
         let publisher = bench.relay(&sender);
-        wait_up_to(PATIENCE, "the queue to fill", || (sender.count("outbox.message") == 0).then_some(()));
+        wait_up_to(PATIENCE, "the queue to fill", || {
+            (sender.count("outbox.message") == 0).then_some(())
+        });
         drop(publisher);
 
         HANDLED.store(0, SeqCst);
         let worker = worker(self.driver, &links.database_url, self.slots);
-        let worker = if self.is_external { external_participant(worker) } else { participant::<false>(worker) };
+        let worker = if self.is_external {
+            external_participant(worker)
+        } else {
+            participant::<false>(worker)
+        };
         let mut running = worker.start().expect("a worker");
         let (_relay, start) = (bench.relay_over(&sandbox, &links), Instant::now());
         wait_up_to(PATIENCE, "the handlers", || {
-            (HANDLED.load(SeqCst) >= count.into() && sandbox.count("outbox.inbox") == 0).then_some(())
+            (HANDLED.load(SeqCst) >= count.into() && sandbox.count("outbox.inbox") == 0)
+                .then_some(())
         });
         let rate = f64::from(count) / start.elapsed().as_secs_f64();
         running.stop(PATIENCE);
@@ -150,11 +170,21 @@ impl Sagas {
         Self::on::<REMOTE>(bench, Driver::Diesel, steps, Duration::ZERO)
     }
 
-    pub fn on<const REMOTE: bool>(bench: &Bench, driver: Driver, steps: i64, delay: Duration) -> Self {
+    pub fn on<const REMOTE: bool>(
+        bench: &Bench,
+        driver: Driver,
+        steps: i64,
+        delay: Duration,
+    ) -> Self {
         let step = |number: &i64| Increment::<REMOTE>(*number);
-        let first = Saga::<i64>::named("count").step("0", step).on_reply(|number, reply| *number = reply);
+        let first = Saga::<i64>::named("count")
+            .step("0", step)
+            .on_reply(|number, reply| *number = reply);
         let saga = (1..steps)
-            .fold(first, |saga, name| saga.step(&name.to_string(), step).on_reply(|number, reply| *number = reply))
+            .fold(first, |saga, name| {
+                saga.step(&name.to_string(), step)
+                    .on_reply(|number, reply| *number = reply)
+            })
             .finish();
         let orders = bench.sandbox("orders");
         let other = orders.neighbour("other");
@@ -167,7 +197,10 @@ impl Sagas {
             vec![participant(worker(0).saga(&saga))]
         };
         Self {
-            _workers: workers.into_iter().map(|worker| worker.start().expect("a worker")).collect(),
+            _workers: workers
+                .into_iter()
+                .map(|worker| worker.start().expect("a worker"))
+                .collect(),
             _relays: [&orders, &other]
                 .iter()
                 .zip(&links)
@@ -197,16 +230,29 @@ impl Sagas {
             for conn in &mut connections {
                 scope.spawn(|| {
                     (0..count / 4).for_each(|_| {
-                        drop(self.saga.start_on(conn, self.started.fetch_add(1, SeqCst), &0).expect("a start"))
+                        drop(
+                            self.saga
+                                .start_on(conn, self.started.fetch_add(1, SeqCst), &0)
+                                .expect("a start"),
+                        )
                     })
                 });
             }
         });
-        let unfinished = "outbox.saga WHERE name = 'count' AND state NOT IN ('completed', 'compensated')";
-        wait_up_to(PATIENCE, "the sagas", || (self.orders.count(unfinished) == 0).then_some(()));
+        let unfinished =
+            "outbox.saga WHERE name = 'count' AND state NOT IN ('completed', 'compensated')";
+        wait_up_to(PATIENCE, "the sagas", || {
+            (self.orders.count(unfinished) == 0).then_some(())
+        });
         let rate = count as f64 / start.elapsed().as_secs_f64();
-        let right = format!("outbox.saga WHERE name = 'count' AND state = 'completed' AND data = '{}'", self.steps);
-        assert_eq!(self.orders.count(&right).unsigned_abs(), self.started.load(SeqCst));
+        let right = format!(
+            "outbox.saga WHERE name = 'count' AND state = 'completed' AND data = '{}'",
+            self.steps
+        );
+        assert_eq!(
+            self.orders.count(&right).unsigned_abs(),
+            self.started.load(SeqCst)
+        );
         rate
     }
 
@@ -216,7 +262,13 @@ impl Sagas {
         let waits = (0..50).map(|_| {
             let (key, start) = (self.started.fetch_add(1, SeqCst), Instant::now());
             self.saga.start_on(conn, key, &0).expect("a start");
-            assert_eq!(self.saga.wait_on(pool, key, PATIENCE).expect("the saga").state, State::Completed);
+            assert_eq!(
+                self.saga
+                    .wait_on(pool, key, PATIENCE)
+                    .expect("the saga")
+                    .state,
+                State::Completed
+            );
             start.elapsed().as_secs_f64() * 1000.0
         });
         Series::from_iter(waits).median()
@@ -231,17 +283,24 @@ pub fn sagas(bench: &Bench, report: &mut Report) {
             let alone = sagas.alone();
             [sagas.rate(3000), alone]
         };
-        let dbos = ["per_second", "alone_median_ms"].map(|field| dbos[field].as_f64().unwrap_or(f64::NAN));
-        [dbos, both(Sagas::new::<true>(bench, 3)), both(Sagas::new::<false>(bench, 3))]
+        let dbos =
+            ["per_second", "alone_median_ms"].map(|field| dbos[field].as_f64().unwrap_or(f64::NAN));
+        [
+            dbos,
+            both(Sagas::new::<true>(bench, 3)),
+            both(Sagas::new::<false>(bench, 3)),
+        ]
     }));
-    let [dbos, remote, local] =
-        [(0, "DBOS, in one process"), (1, "sagas across two services"), (2, "sagas within one service")].map(
-            |(who, label)| {
-                [(0, label, "/s"), (1, "    one at a time", "ms")].map(|(what, label, unit)| {
-                    Series::from_iter(rounds.iter().map(|round| round[who][what])).show(label, unit)
-                })
-            },
-        );
+    let [dbos, remote, local] = [
+        (0, "DBOS, in one process"),
+        (1, "sagas across two services"),
+        (2, "sagas within one service"),
+    ]
+    .map(|(who, label)| {
+        [(0, label, "/s"), (1, "    one at a time", "ms")].map(|(what, label, unit)| {
+            Series::from_iter(rounds.iter().map(|round| round[who][what])).show(label, unit)
+        })
+    });
     let bars = [
         ("DBOS, in one process", dbos[0]),
         ("outbox, across two services", remote[0]),

@@ -88,18 +88,30 @@ impl Links {
     fn new(sandbox: &Sandbox, delay: Duration) -> Self {
         let direct = [&sandbox.database_url, &sandbox.amqp_url];
         let proxies = (!delay.is_zero()).then(|| direct.map(|url| Proxy::with_delay(url, delay)));
-        let [database_url, amqp_url] =
-            proxies.as_ref().map_or(direct, |[database, broker]| [&database.url, &broker.url]).map(String::clone);
-        Self { database_url, amqp_url, _proxies: proxies }
+        let [database_url, amqp_url] = proxies
+            .as_ref()
+            .map_or(direct, |[database, broker]| [&database.url, &broker.url])
+            .map(String::clone);
+        Self {
+            database_url,
+            amqp_url,
+            _proxies: proxies,
+        }
     }
 
     fn settings(&self) -> [(&str, &str); 2] {
-        [("DATABASE_URL", &self.database_url), ("AMQP_URL", &self.amqp_url)]
+        [
+            ("DATABASE_URL", &self.database_url),
+            ("AMQP_URL", &self.amqp_url),
+        ]
     }
 }
 
 pub fn run(args: &Args) -> bool {
-    let bench = Bench { servers: Servers::start(), rounds: args.rounds };
+    let bench = Bench {
+        servers: Servers::start(),
+        rounds: args.rounds,
+    };
     let mut report = Report::default();
     for (name, benchmark) in BENCHMARKS {
         if args.names.is_empty() || args.names.iter().any(|wanted| wanted == name) {
@@ -107,6 +119,8 @@ pub fn run(args: &Args) -> bool {
             benchmark(&bench, &mut report);
         }
     }
-    args.chart.iter().for_each(|path| fs::write(path, report.chart.svg()).expect("to write the chart"));
+    args.chart
+        .iter()
+        .for_each(|path| fs::write(path, report.chart.svg()).expect("to write the chart"));
     report.finish() || !args.check
 }

@@ -14,7 +14,10 @@ impl FromIterator<f64> for Series {
 
 impl Series {
     pub fn quantile(&self, share: f64) -> f64 {
-        self.0.get((self.0.len().saturating_sub(1) as f64 * share).round() as usize).copied().unwrap_or(f64::NAN)
+        self.0
+            .get((self.0.len().saturating_sub(1) as f64 * share).round() as usize)
+            .copied()
+            .unwrap_or(f64::NAN)
     }
 
     pub fn median(&self) -> f64 {
@@ -50,17 +53,29 @@ pub struct Report {
 
 impl Report {
     pub fn at_least(&mut self, what: &str, value: f64, goal: f64) {
-        self.lines.push((value >= goal, format!("{what}: {} (goal: at least {})", figure(value), figure(goal))));
+        self.lines.push((
+            value >= goal,
+            format!(
+                "{what}: {} (goal: at least {})",
+                figure(value),
+                figure(goal)
+            ),
+        ));
     }
 
     pub fn at_most(&mut self, what: &str, value: f64, goal: f64) {
-        self.lines.push((value <= goal, format!("{what}: {} (goal: at most {})", figure(value), figure(goal))));
+        self.lines.push((
+            value <= goal,
+            format!("{what}: {} (goal: at most {})", figure(value), figure(goal)),
+        ));
     }
 
     /// Prints the goals, and returns whether all were met.
     pub fn finish(self) -> bool {
         println!("\n## goals");
-        self.lines.iter().for_each(|(met, line)| println!("{}  {line}", if *met { "met   " } else { "MISSED" }));
+        self.lines
+            .iter()
+            .for_each(|(met, line)| println!("{}  {line}", if *met { "met   " } else { "MISSED" }));
         self.lines.iter().all(|(met, _)| *met)
     }
 }

@@ -25,50 +25,105 @@ pub fn run(bench: &Bench, _: &mut Report) {
         ("drain, 100 keys", 100_000, 256, 100),
         ("drain, a million keys", 1_000_000, 256, 1_000_000),
     ] {
-        drain::show(label, &[drain::drain(bench, Backlog { count, bytes, keys })]);
+        drain::show(
+            label,
+            &[drain::drain(bench, Backlog { count, bytes, keys })],
+        );
     }
     let shaped = |label, backlog: Backlog, prepare: &str, queue: FieldTable, delay: Duration| {
         let sandbox = bench.sandbox("orders");
         backlog.enqueue(&sandbox);
         sandbox.run(prepare);
         let links = Links::new(&sandbox, delay);
-        drain::show(label, &[drain::time(bench, &sandbox, backlog.count, queue, &links.settings())]);
+        drain::show(
+            label,
+            &[drain::time(
+                bench,
+                &sandbox,
+                backlog.count,
+                queue,
+                &links.settings(),
+            )],
+        );
         drain::check_arrivals(&sandbox, backlog);
         if !delay.is_zero() {
             let _relay = sandbox.relay_with(&links.settings());
             probe(&sandbox, 200, every(5)).show("    commit to consumer", "ms");
         }
     };
-    let (classic, direct, cloud) = (FieldTable::default, Duration::ZERO, Duration::from_millis(1));
-    shaped("drain, to a quorum queue", Backlog::USUAL, "SELECT", table([("x-queue-type", text("quorum"))]), direct);
+    let (classic, direct, cloud) = (
+        FieldTable::default,
+        Duration::ZERO,
+        Duration::from_millis(1),
+    );
+    shaped(
+        "drain, to a quorum queue",
+        Backlog::USUAL,
+        "SELECT",
+        table([("x-queue-type", text("quorum"))]),
+        direct,
+    );
     shaped(
         "drain, a million delayed that fall due",
-        Backlog { count: 1_000_000, ..Backlog::USUAL },
+        Backlog {
+            count: 1_000_000,
+            ..Backlog::USUAL
+        },
         "UPDATE outbox.message SET due = now()",
         classic(),
         direct,
     );
-    let tomorrow = "INSERT INTO outbox.message (due, exchange, routing_key, payload) SELECT now() + '1 day', '', '', '' FROM generate_series(1, 1000000)";
-    shaped("drain, beside 1 million delayed", Backlog::USUAL, tomorrow, classic(), direct);
-    shaped("drain, 1 ms each way on both links", Backlog::USUAL, "SELECT", classic(), cloud);
+    let tomorrow = "INSERT INTO outbox.message (due, exchange, routing_key, payload)
+         SELECT now() + '1 day', '', '', '' FROM generate_series(1, 1000000)";
+    shaped(
+        "drain, beside 1 million delayed",
+        Backlog::USUAL,
+        tomorrow,
+        classic(),
+        direct,
+    );
+    shaped(
+        "drain, 1 ms each way on both links",
+        Backlog::USUAL,
+        "SELECT",
+        classic(),
+        cloud,
+    );
 
     let show = |label: &str, rate: f64| Series::from_iter([rate]).show(label, "/s");
     let (sandbox, start) = (bench.sandbox("orders"), Instant::now());
-    let many = |conn: &mut _| (0..20_000).try_for_each(|_| Outgoing::new("drain", [b' '; 256]).enqueue(conn).map(drop));
+    let many = |conn: &mut _| {
+        (0..20_000).try_for_each(|_| Outgoing::new("drain", [b' '; 256]).enqueue(conn).map(drop))
+    };
     sandbox.connect().transaction(many).expect("to enqueue");
-    show("enqueue from Rust, 20,000 in one transaction", 20_000.0 / start.elapsed().as_secs_f64());
+    show(
+        "enqueue from Rust, 20,000 in one transaction",
+        20_000.0 / start.elapsed().as_secs_f64(),
+    );
     let start = Instant::now();
     let many = (0..100_000).map(|_| Outgoing::new("drain", [b' '; 256]));
     Outgoing::enqueue_all(&mut sandbox.connect(), many).expect("to enqueue");
-    show("the same with enqueue_all, 100,000", 100_000.0 / start.elapsed().as_secs_f64());
+    show(
+        "the same with enqueue_all, 100,000",
+        100_000.0 / start.elapsed().as_secs_f64(),
+    );
     assert_eq!(sandbox.count("outbox.message"), 120_000);
 
     for (links, delay) in [("", direct), (", 1 ms each way", cloud)] {
         for threads in [1, 8, 64] {
-            let count = if delay.is_zero() { 10_000 } else { (300 * threads).min(10_000) as u32 };
+            let count = if delay.is_zero() {
+                10_000
+            } else {
+                (300 * threads).min(10_000) as u32
+            };
             show(
                 &format!("queue to handler, {threads} threads{links}"),
-                Inbox { slots: threads, delay, ..Inbox::default() }.rate(bench, count),
+                Inbox {
+                    slots: threads,
+                    delay,
+                    ..Inbox::default()
+                }
+                .rate(bench, count),
             );
         }
     }
@@ -77,6 +132,9 @@ pub fn run(bench: &Bench, _: &mut Report) {
     Series::from_iter([far.alone()]).show("    one at a time", "ms");
     drop(far);
     for (steps, count) in [(1, 2000), (20, 200)] {
-        show(&format!("sagas across two services, {steps} steps"), Sagas::new::<true>(bench, steps).rate(count));
+        show(
+            &format!("sagas across two services, {steps} steps"),
+            Sagas::new::<true>(bench, steps).rate(count),
+        );
     }
 }

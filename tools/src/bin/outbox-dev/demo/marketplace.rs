@@ -1,19 +1,28 @@
 //! The marketplace's story.
 
-use outbox_dev::{Sandbox, marketplace::Marketplace, process::Process, servers::Servers, wait_until};
+use outbox_dev::{
+    Sandbox, marketplace::Marketplace, process::Process, servers::Servers, wait_until,
+};
 
 use super::story::story;
 
 const START: i64 = 1_000_000;
 
 pub fn run() -> bool {
-    println!("Starting PostgreSQL, RabbitMQ, two services with a relay each, and a payment provider.");
+    println!(
+        "Starting PostgreSQL, RabbitMQ, two services with a relay each, and a payment provider."
+    );
     let servers = Servers::start();
     let orders = Sandbox::empty(servers.addresses.clone(), "orders");
     let [warehouse, provider] = ["warehouse", "provider"].map(|name| orders.empty_neighbour(name));
     let market = Marketplace::new("10s");
-    let start =
-        |service: &Sandbox| Process::spawn(market.command(&service.service).env("DATABASE_URL", &service.database_url));
+    let start = |service: &Sandbox| {
+        Process::spawn(
+            market
+                .command(&service.service)
+                .env("DATABASE_URL", &service.database_url),
+        )
+    };
     let _programs = [&orders, &provider].map(start);
     let ready = || market.request("GET", "/readyz", "");
     let balance = || orders.value("SELECT cents FROM wallets WHERE customer = 1");
@@ -37,7 +46,10 @@ pub fn run() -> bool {
     let order = market.wait_for(2);
     println!("   {}", story(&orders, 2));
     provider.wait_for_count("payments WHERE paid AND notices = 2", 1);
-    assert_eq!((balance(), &order["note"]), ((START - 500).into(), &"p-2".into()));
+    assert_eq!(
+        (balance(), &order["note"]),
+        ((START - 500).into(), &"p-2".into())
+    );
     println!("   The provider called its webhook twice. The order is now {order}.");
     let (status, why) = market.request("DELETE", "/orders/2", "");
     assert_eq!(status, 409);
@@ -48,10 +60,17 @@ pub fn run() -> bool {
         assert_eq!(market.place(id, 1, sku, cents), 201);
         let order = market.wait_for(id);
         assert_eq!(order["status"], "rejected");
-        println!("   {}\n     Why: {}.", story(&orders, id), order["note"].as_str().unwrap_or_default());
+        println!(
+            "   {}\n     Why: {}.",
+            story(&orders, id),
+            order["note"].as_str().unwrap_or_default()
+        );
     }
     assert_eq!(balance(), START - 500);
-    assert_eq!(warehouse.value("SELECT available FROM items WHERE sku = 'tea'"), START - 1);
+    assert_eq!(
+        warehouse.value("SELECT available FROM items WHERE sku = 'tea'"),
+        START - 1
+    );
     println!("   The customer has paid 500 cents in all, and one tea has left the shelf.");
 
     println!("\nAll as expected. Read next: examples/marketplace/README.md");

@@ -31,5 +31,7 @@ pub fn run(example: Example, stay: bool) -> bool {
 fn bank() -> bool {
     let servers = Servers::start();
     let sandbox = Sandbox::empty(servers.addresses.clone(), "bank");
-    Process::spawn_aloud(program("bank-anomalies").env("DATABASE_URL", &sandbox.database_url)).wait().success()
+    Process::spawn_aloud(program("bank-anomalies").env("DATABASE_URL", &sandbox.database_url))
+        .wait()
+        .success()
 }

@@ -22,14 +22,32 @@ pub fn run(stay: bool) -> bool {
     let orders = Sandbox::on(servers.addresses.clone(), "orders");
     let (stock, billing) = (orders.neighbour("stock"), orders.neighbour("billing"));
     let (webhook, shop) = (Webhook::start(), Orders::new("10s"));
-    let _relays = [&orders, &stock, &billing]
-        .map(|service| service.relay_with(&[("OUTBOX_RETRY_BASE", "200ms"), ("OUTBOX_ALERT_URL", &webhook.url)]));
-    let participants = [stock.start("shop-stock", &[]), billing.start("shop-billing", &[])];
-    participants.iter().for_each(|process| process.wait_for_log("ready"));
+    let _relays = [&orders, &stock, &billing].map(|service| {
+        service.relay_with(&[
+            ("OUTBOX_RETRY_BASE", "200ms"),
+            ("OUTBOX_ALERT_URL", &webhook.url),
+        ])
+    });
+    let participants = [
+        stock.start("shop-stock", &[]),
+        billing.start("shop-billing", &[]),
+    ];
+    participants
+        .iter()
+        .for_each(|process| process.wait_for_log("ready"));
     let _orchestrator = shop.start(&orders);
-    let balance = || billing.value("SELECT cents FROM balances WHERE customer = 1").as_i64().unwrap_or_default();
-    let available =
-        |sku| stock.value(&format!("SELECT available FROM items WHERE sku = '{sku}'")).as_i64().unwrap_or_default();
+    let balance = || {
+        billing
+            .value("SELECT cents FROM balances WHERE customer = 1")
+            .as_i64()
+            .unwrap_or_default()
+    };
+    let available = |sku| {
+        stock
+            .value(&format!("SELECT available FROM items WHERE sku = '{sku}'"))
+            .as_i64()
+            .unwrap_or_default()
+    };
     let (money, tea, pianos) = (balance(), available("tea"), available("piano"));
 
     println!("\n1. An order completes.");
@@ -44,7 +62,10 @@ pub fn run(stay: bool) -> bool {
     let refused = shop.wait_for(2, "compensated");
     println!("   {}", story(&orders, 2));
     assert_eq!((balance(), available("piano")), (money - 500, pianos));
-    println!("   Why: {}. The money and the piano are back.", refused["why"].as_str().unwrap_or_default());
+    println!(
+        "   Why: {}. The money and the piano are back.",
+        refused["why"].as_str().unwrap_or_default()
+    );
 
     println!("\n3. Two writers read the same balance, and each adds 100 cents.");
     race(&billing);
@@ -56,18 +77,37 @@ pub fn run(stay: bool) -> bool {
     assert_eq!(shop.post(3, 1, "tea", 500), 202);
     shop.wait_for(3, "stuck");
     println!("   {}", story(&orders, 3));
-    assert_eq!(orders.count("outbox.saga_history WHERE event = 'sent again'"), 3);
+    assert_eq!(
+        orders.count("outbox.saga_history WHERE event = 'sent again'"),
+        3
+    );
     let letter = orders.client().get("outbox.dead");
     assert_eq!(letter.header_text("outbox-reason"), "saga_stuck");
     println!("   In outbox.dead: {}", letter.header_text("outbox-error"));
-    println!("   Alert: {}", webhook.wait_for("saga_stuck").lines().last().unwrap_or_default());
+    println!(
+        "   Alert: {}",
+        webhook
+            .wait_for("saga_stuck")
+            .lines()
+            .last()
+            .unwrap_or_default()
+    );
     billing.run("UPDATE printers SET jammed = false");
-    let id = orders.cli_json(&["saga", "list"])[0]["id"].as_str().unwrap_or_default().to_owned();
+    let id = orders.cli_json(&["saga", "list"])[0]["id"]
+        .as_str()
+        .unwrap_or_default()
+        .to_owned();
     println!("   Someone mends the printer, and runs: outbox-relay saga retry {id}");
     orders.cli(&["saga", "retry", &id]);
     shop.wait_for(3, "completed");
-    assert_eq!(billing.column("SELECT invoices FROM charges ORDER BY order_id"), json!([1, 1]));
-    assert_eq!((balance(), &orders.cli_json(&["status"])["dead"]), (money - 800, &json!(0)));
+    assert_eq!(
+        billing.column("SELECT invoices FROM charges ORDER BY order_id"),
+        json!([1, 1])
+    );
+    assert_eq!(
+        (balance(), &orders.cli_json(&["status"])["dead"]),
+        (money - 800, &json!(0))
+    );
     println!("   The order completes, charged once and invoiced once. Its dead letter is gone.");
 
     if stay {
@@ -86,16 +126,28 @@ fn keep_trading(orders: &Sandbox, billing: &Sandbox, shop: &Orders) -> ! {
     let address = format!("127.0.0.1:{}", free_port());
     let console = Process::spawn(&mut orders.command(&["console", "--listen", &address]));
     console.wait_for_log("the console is at");
-    println!("\nAll as expected. The shop stays open until Ctrl-C. Now and then, its printer jams.");
+    println!(
+        "\nAll as expected. The shop stays open until Ctrl-C. Now and then, its printer jams."
+    );
     println!("  The console: http://{address}/?span=10+min");
-    println!("  The CLI:     DATABASE_URL={} target/debug/outbox-relay status", orders.database_url);
+    println!(
+        "  The CLI:     DATABASE_URL={} target/debug/outbox-relay status",
+        orders.database_url
+    );
     let mut id = 100;
     loop {
         id += 1;
         billing.run(&format!("UPDATE printers SET jammed = {}", id % 120 < 5));
-        shop.post(id, fastrand::i64(1..=100), if id % 9 == 0 { "piano" } else { "tea" }, fastrand::i64(100..900));
+        shop.post(
+            id,
+            fastrand::i64(1..=100),
+            if id % 9 == 0 { "piano" } else { "tea" },
+            fastrand::i64(100..900),
+        );
         if id % 50 == 5 {
-            orders.run(&format!("SELECT outbox.enqueue('order.exported', jsonb_build_object('order', {id}))"));
+            orders.run(&format!(
+                "SELECT outbox.enqueue('order.exported', jsonb_build_object('order', {id}))"
+            ));
         }
         thread::sleep(std::time::Duration::from_millis(fastrand::u64(200..1500)));
     }

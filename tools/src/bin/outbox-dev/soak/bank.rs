@@ -27,8 +27,10 @@ const MOST_RUNNING: i64 = 4;
 /// Notes every negative balance, however brief.
 const WITNESS: &str = "
     CREATE TABLE negatives (cents bigint);
-    CREATE FUNCTION witness() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO negatives VALUES (NEW.cents); RETURN NULL; END';
-    CREATE TRIGGER witness AFTER UPDATE ON accounts FOR EACH ROW WHEN (NEW.cents < 0) EXECUTE FUNCTION witness()";
+    CREATE FUNCTION witness() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN INSERT INTO negatives VALUES (NEW.cents); RETURN NULL; END';
+    CREATE TRIGGER witness AFTER UPDATE ON accounts FOR EACH ROW WHEN (NEW.cents < 0) EXECUTE
+        FUNCTION witness()";
 
 pub fn run(args: &Args) -> bool {
     let mut rig = Rig::start(args, 1);
@@ -43,13 +45,18 @@ pub fn run(args: &Args) -> bool {
         }
         service.run(WITNESS);
     }
-    let (made, turned_away, stop, seen) =
-        (&AtomicI64::new(0), &AtomicI64::new(0), &AtomicBool::new(false), &Mutex::new(HashSet::new()));
+    let (made, turned_away, stop, seen) = (
+        &AtomicI64::new(0),
+        &AtomicI64::new(0),
+        &AtomicBool::new(false),
+        &Mutex::new(HashSet::new()),
+    );
     thread::scope(|scope| {
         let _stop = StopOnDrop(stop);
-        for (seed, (service, saga)) in
-            (args.seed..).zip([(&east, transfer::<true, false>()), (&west, transfer::<false, true>())])
-        {
+        for (seed, (service, saga)) in (args.seed..).zip([
+            (&east, transfer::<true, false>()),
+            (&west, transfer::<false, true>()),
+        ]) {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut readers_random = random.fork();
             scope.spawn(move || {
@@ -58,15 +65,25 @@ pub fn run(args: &Args) -> bool {
                     || stop.load(SeqCst),
                     |conn| {
                         let running = sql::<BigInt>(
-                            "(SELECT count(*) FROM outbox.saga WHERE state IN ('running', 'compensating'))",
+                            "(SELECT count(*) FROM outbox.saga
+                             WHERE state IN ('running', 'compensating'))",
                         );
                         for _ in diesel::select(running).get_result(conn)?..MOST_RUNNING {
-                            let (id, from, to) =
-                                (made.fetch_add(1, SeqCst) + 1, random.i64(1..=ACCOUNTS), random.i64(1..=ACCOUNTS));
+                            let (id, from, to) = (
+                                made.fetch_add(1, SeqCst) + 1,
+                                random.i64(1..=ACCOUNTS),
+                                random.i64(1..=ACCOUNTS),
+                            );
                             saga.start(
                                 conn,
                                 id,
-                                &Transfer { id, from, to, cents: random.i64(1..700), suspicious: random.u8(..4) == 0 },
+                                &Transfer {
+                                    id,
+                                    from,
+                                    to,
+                                    cents: random.i64(1..700),
+                                    suspicious: random.u8(..4) == 0,
+                                },
                             )?;
                         }
                         thread::sleep(Duration::from_millis(5));
@@ -79,7 +96,10 @@ pub fn run(args: &Args) -> bool {
                     &service.database_url,
                     || stop.load(SeqCst),
                     |conn| {
-                        match accounts::table.find(readers_random.i64(1..=ACCOUNTS)).read_checked::<Account>(conn) {
+                        match accounts::table
+                            .find(readers_random.i64(1..=ACCOUNTS))
+                            .read_checked::<Account>(conn)
+                        {
                             Err(Error::Locked { .. }) => _ = turned_away.fetch_add(1, SeqCst),
                             read => _ = seen.lock().expect("the reads").insert(read?.last_transfer),
                         }
@@ -94,11 +114,18 @@ pub fn run(args: &Args) -> bool {
     let unfinished = finish_sagas(&mut rig, &[&east, &west]);
 
     let total = |query: &str| {
-        [&east, &west].iter().map(|service| service.value(query).as_i64().unwrap_or_default()).sum::<i64>()
+        [&east, &west]
+            .iter()
+            .map(|service| service.value(query).as_i64().unwrap_or_default())
+            .sum::<i64>()
     };
     let count = |from: &str| total(&format!("SELECT count(*) FROM {from}"));
     let seen = Vec::from_iter(seen.lock().expect("the reads").iter().copied());
-    println!("{:>9} transfers: {} completed", count("outbox.saga"), count("outbox.saga WHERE state = 'completed'"));
+    println!(
+        "{:>9} transfers: {} completed",
+        count("outbox.saga"),
+        count("outbox.saga WHERE state = 'completed'")
+    );
     println!(
         "{:>9} gave up waiting for a lock, which is how deadlocks end",
         count("outbox.saga WHERE progress::text LIKE '%for a lock%'")
@@ -110,11 +137,17 @@ pub fn run(args: &Args) -> bool {
     );
     verdict(&[
         ("sagas have not ended", unfinished),
-        ("cents are missing or extra", 2 * ACCOUNTS * 1000 - total("SELECT sum(cents) FROM accounts")),
+        (
+            "cents are missing or extra",
+            2 * ACCOUNTS * 1000 - total("SELECT sum(cents) FROM accounts"),
+        ),
         ("balances were negative", count("negatives")),
         (
             "checked reads saw what was later undone",
-            count(&format!("outbox.saga WHERE state <> 'completed' AND key::bigint = ANY (ARRAY{seen:?}::bigint[])")),
+            count(&format!(
+                "outbox.saga WHERE state <> 'completed'
+                 AND key::bigint = ANY (ARRAY{seen:?}::bigint[])"
+            )),
         ),
         ("locks are left", count("outbox.lock")),
         ("dead letters", count("outbox.dead_letter")),

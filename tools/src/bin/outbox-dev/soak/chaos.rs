@@ -71,11 +71,25 @@ pub const CRASHES: [Fault; 6] = [
 
 pub const INFRASTRUCTURE: [Fault; 7] = [
     ("cut the database links", &|rig| {
-        rig.disturb(|rig| rig.relay_database.iter().chain(&rig.service_database).for_each(Proxy::cut), 2)
+        rig.disturb(
+            |rig| {
+                rig.relay_database
+                    .iter()
+                    .chain(&rig.service_database)
+                    .for_each(Proxy::cut)
+            },
+            2,
+        )
     }),
-    ("cut the broker links", &|rig| rig.disturb(|rig| rig.broker.iter().for_each(Proxy::cut), 2)),
-    ("freeze the database links", &|rig| rig.disturb(|rig| rig.relay_database.iter().for_each(Proxy::freeze), 12)),
-    ("freeze the broker links", &|rig| rig.disturb(|rig| rig.broker.iter().for_each(Proxy::freeze), 16)),
+    ("cut the broker links", &|rig| {
+        rig.disturb(|rig| rig.broker.iter().for_each(Proxy::cut), 2)
+    }),
+    ("freeze the database links", &|rig| {
+        rig.disturb(|rig| rig.relay_database.iter().for_each(Proxy::freeze), 12)
+    }),
+    ("freeze the broker links", &|rig| {
+        rig.disturb(|rig| rig.broker.iter().for_each(Proxy::freeze), 16)
+    }),
     ("raise a memory alarm", &|rig| {
         rig.nodes[0].set_memory_alarm(true);
         rig.linger(3);
@@ -95,8 +109,10 @@ pub const INFRASTRUCTURE: [Fault; 7] = [
 
 impl Rig {
     pub fn start(args: &Args, default_nodes: u8) -> Self {
-        let (postgres, nodes) =
-            (Postgres::start(), RabbitMq::start_cluster(args.nodes.unwrap_or(default_nodes).into()));
+        let (postgres, nodes) = (
+            Postgres::start(),
+            RabbitMq::start_cluster(args.nodes.unwrap_or(default_nodes).into()),
+        );
         let ports = [postgres.port, free_port()];
         let links = || ports.map(|port| Proxy::to(&format!("postgres://127.0.0.1:{port}")));
         Self {
@@ -114,8 +130,10 @@ impl Rig {
 
     /// A service whose `database_url` follows the primary.
     pub fn sandbox(&self, service: &str, beside: Option<&Sandbox>) -> Sandbox {
-        let mut sandbox =
-            beside.map_or_else(|| Sandbox::on(self.first.clone(), service), |other| other.neighbour(service));
+        let mut sandbox = beside.map_or_else(
+            || Sandbox::on(self.first.clone(), service),
+            |other| other.neighbour(service),
+        );
         sandbox.database_url = self.database_url(&sandbox, self.ports);
         sandbox
     }
@@ -130,23 +148,47 @@ impl Rig {
 
     /// Starts two relays for the service.
     pub fn add_relays(&mut self, sandbox: &Sandbox, settings: &[(&str, &str)]) {
-        let database = self.database_url(sandbox, self.relay_database.each_ref().map(|link| link.port));
-        let mut brokers = Vec::from_iter(self.broker.iter().map(|link| format!("{}/{}", link.url, sandbox.host.name)));
+        let database = self.database_url(
+            sandbox,
+            self.relay_database.each_ref().map(|link| link.port),
+        );
+        let mut brokers = Vec::from_iter(
+            self.broker
+                .iter()
+                .map(|link| format!("{}/{}", link.url, sandbox.host.name)),
+        );
         for relay in 0..2 {
             brokers.rotate_left(1);
             let mut command = sandbox.command(&["run"]);
-            command.env("DATABASE_URL", &database).env("AMQP_URL", brokers.join(",")).envs(settings.iter().copied());
-            self.add("relay", command).wait_for_log(if relay == 0 { "publishing" } else { "started" });
+            command
+                .env("DATABASE_URL", &database)
+                .env("AMQP_URL", brokers.join(","))
+                .envs(settings.iter().copied());
+            self.add("relay", command).wait_for_log(if relay == 0 {
+                "publishing"
+            } else {
+                "started"
+            });
         }
     }
 
     pub fn add_service(&mut self, sandbox: &Sandbox, mut command: Command) -> &Process {
-        command.env("DATABASE_URL", self.database_url(sandbox, self.service_database.each_ref().map(|link| link.port)));
+        command.env(
+            "DATABASE_URL",
+            self.database_url(
+                sandbox,
+                self.service_database.each_ref().map(|link| link.port),
+            ),
+        );
         self.add("service", command)
     }
 
     pub fn add(&mut self, role: &'static str, mut command: Command) -> &Process {
-        self.members.push(Member { role, process: Process::spawn(&mut command), command });
+        self.members.push(Member {
+            role,
+            process: Process::spawn(&mut command),
+            command,
+        });
         &self.members[self.members.len() - 1].process
     }
 
@@ -169,14 +211,22 @@ impl Rig {
             }
             self.revive();
         }
-        println!("{} faults in {} s: {tally:?}", tally.values().sum::<u64>(), start.elapsed().as_secs());
+        println!(
+            "{} faults in {} s: {tally:?}",
+            tally.values().sum::<u64>(),
+            start.elapsed().as_secs()
+        );
     }
 
     /// Does what a supervisor would: a service that starts during an outage may give up.
     pub fn revive(&mut self) {
         for member in &mut self.members {
             if let Some(status) = member.process.exit_status() {
-                assert!(member.role != "relay", "a relay exited by itself, {status}:\n{}", member.process.log());
+                assert!(
+                    member.role != "relay",
+                    "a relay exited by itself, {status}:\n{}",
+                    member.process.log()
+                );
                 member.process = Process::spawn(&mut member.command);
             }
         }
@@ -188,8 +238,12 @@ impl Rig {
     }
 
     fn pick(&mut self, role: &str) -> usize {
-        let candidates = Vec::from_iter((0..self.members.len()).filter(|index| self.members[*index].role == role));
-        self.random.choice(candidates).expect("a process of that role")
+        let candidates = Vec::from_iter(
+            (0..self.members.len()).filter(|index| self.members[*index].role == role),
+        );
+        self.random
+            .choice(candidates)
+            .expect("a process of that role")
     }
 
     pub fn kill(&mut self, role: &str) {
@@ -210,26 +264,44 @@ impl Rig {
     fn disturb(&mut self, harm: impl Fn(&Self), seconds: u64) {
         harm(self);
         self.linger(seconds);
-        self.relay_database.iter().chain(&self.service_database).chain(&self.broker).for_each(Proxy::mend);
+        self.relay_database
+            .iter()
+            .chain(&self.service_database)
+            .chain(&self.broker)
+            .for_each(Proxy::mend);
     }
 
     /// The promises cover the commits that the database has kept, so the standby is synchronous.
     fn fail_over(&mut self) {
-        let standby =
-            self.postgres.standby(if self.postgres.port == self.ports[0] { self.ports[1] } else { self.ports[0] });
+        let standby = self
+            .postgres
+            .standby(if self.postgres.port == self.ports[0] {
+                self.ports[1]
+            } else {
+                self.ports[0]
+            });
         let conn = &mut PgConnection::establish(&self.postgres.url()).expect("the primary");
-        for statement in ["ALTER SYSTEM SET synchronous_standby_names = '*'", "SELECT pg_reload_conf()"] {
-            conn.batch_execute(statement).expect("to set up replication");
+        for statement in [
+            "ALTER SYSTEM SET synchronous_standby_names = '*'",
+            "SELECT pg_reload_conf()",
+        ] {
+            conn.batch_execute(statement)
+                .expect("to set up replication");
         }
         let in_sync = "SELECT 1 / count(*) FROM pg_stat_replication WHERE sync_state = 'sync'";
-        wait_until("the standby to be synchronous", || conn.batch_execute(in_sync).is_ok());
+        wait_until("the standby to be synchronous", || {
+            conn.batch_execute(in_sync).is_ok()
+        });
         self.linger(1);
         // This commit returns once the standby has all that came before it.
-        conn.batch_execute("CREATE TABLE caught_up (); DROP TABLE caught_up").expect("a replicated commit");
+        conn.batch_execute("CREATE TABLE caught_up (); DROP TABLE caught_up")
+            .expect("a replicated commit");
         self.postgres.crash();
         standby.promote();
         // The services reach the primary as through a load balancer. The relays must find it.
-        self.service_database.iter().for_each(|link| link.redirect(standby.port));
+        self.service_database
+            .iter()
+            .for_each(|link| link.redirect(standby.port));
         self.postgres = standby;
     }
 }

@@ -58,17 +58,29 @@ impl Message for Numbered {
 pub fn worker(driver: Driver) -> ! {
     const INSERT: &str = "INSERT INTO handled (key, n) VALUES ($1, $2)";
     fn insert(Numbered(key, n): Numbered) -> BoxedSqlQuery<'static, Pg, SqlQuery> {
-        diesel::sql_query(INSERT).into_boxed().bind::<BigInt, _>(key).bind::<BigInt, _>(n)
+        diesel::sql_query(INSERT)
+            .into_boxed()
+            .bind::<BigInt, _>(key)
+            .bind::<BigInt, _>(n)
     }
     async fn on_diesel_async(tx: &mut AsyncPgConnection, message: Numbered) -> QueryResult<()> {
-        diesel_async::RunQueryDsl::execute(insert(message), tx).await.map(drop)
+        diesel_async::RunQueryDsl::execute(insert(message), tx)
+            .await
+            .map(drop)
     }
     async fn on_sqlx(tx: &mut sqlx::PgConnection, Numbered(key, n): Numbered) -> sqlx::Result<()> {
-        sqlx::query(INSERT).bind(key).bind(n).execute(tx).await.map(drop)
+        sqlx::query(INSERT)
+            .bind(key)
+            .bind(n)
+            .execute(tx)
+            .await
+            .map(drop)
     }
     let url = std::env::var("DATABASE_URL").expect("DATABASE_URL");
     let worker = match AnyWorker::new(AnyPool::new(driver, &url, 5)).slots(4) {
-        AnyWorker::Diesel(w) => w.event(|conn, message, _| Ok(insert(message).execute(conn).map(drop)?)).into(),
+        AnyWorker::Diesel(w) => w
+            .event(|conn, message, _| Ok(insert(message).execute(conn).map(drop)?))
+            .into(),
         AnyWorker::DieselAsync(w) => AnyWorker::DieselAsync(w.event(on_diesel_async)),
         AnyWorker::Sqlx(w) => AnyWorker::Sqlx(w.event(on_sqlx)),
     };
@@ -115,9 +127,13 @@ pub fn run(args: &Args) -> bool {
     let mut rig = Rig::start(args, 3);
     let sender = rig.sandbox("sender", None);
     let receiver = rig.sandbox("receiver", Some(&sender));
-    sender.run(&format!("CREATE TABLE counters (key bigint PRIMARY KEY, n bigint); INSERT INTO counters SELECT generate_series(0, {KEYS}), 0"));
+    sender.run(&format!(
+        "CREATE TABLE counters (key bigint PRIMARY KEY, n bigint);
+         INSERT INTO counters SELECT generate_series(0, {KEYS}), 0"
+    ));
     receiver.run(
-        "CREATE TABLE handled (seq bigserial, key bigint, n bigint); SELECT outbox.subscribe(pattern => 'numbered')",
+        "CREATE TABLE handled (seq bigserial, key bigint, n bigint);
+         SELECT outbox.subscribe(pattern => 'numbered')",
     );
     rig.add_relays(&receiver, &[]);
     rig.add_relays(&sender, &[]);
@@ -131,11 +147,23 @@ pub fn run(args: &Args) -> bool {
         ("x-delivery-limit", AMQPValue::LongInt(1_000_000)),
         ("x-single-active-consumer", AMQPValue::Boolean(true)),
     ]);
-    sender.client().queue_with("tap", tap).bind("tap", "outbox.events", "numbered");
+    sender
+        .client()
+        .queue_with("tap", tap)
+        .bind("tap", "outbox.events", "numbered");
 
     let shared = &Shared::default();
-    let nodes = Vec::from_iter(rig.nodes.iter().map(|node| format!("{}/{}", node.url(), sender.host.name)));
-    let committed = || sender.value("SELECT sum(n) FROM counters").as_i64().unwrap_or_default();
+    let nodes = Vec::from_iter(
+        rig.nodes
+            .iter()
+            .map(|node| format!("{}/{}", node.url(), sender.host.name)),
+    );
+    let committed = || {
+        sender
+            .value("SELECT sum(n) FROM counters")
+            .as_i64()
+            .unwrap_or_default()
+    };
     let drained = || {
         let waiting = sender.count("outbox.message")
             + sender.count("outbox.parked WHERE state = 'pending'")
@@ -147,7 +175,10 @@ pub fn run(args: &Args) -> bool {
         sender.host.manage(
             "PUT",
             &policy,
-            json!({"pattern": "^tap$", "definition": {"max-length": 10, "overflow": "reject-publish"}}),
+            json!({
+                "pattern": "^tap$",
+                "definition": {"max-length": 10, "overflow": "reject-publish"}
+            }),
         );
         shared.hold_tap.store(true, SeqCst);
         rig.linger(3);
@@ -155,7 +186,10 @@ pub fn run(args: &Args) -> bool {
         sender.host.manage(
             "PUT",
             &policy,
-            json!({"pattern": "^tap$", "definition": {"max-length": 100_000_000, "overflow": "reject-publish"}}),
+            json!({
+                "pattern": "^tap$",
+                "definition": {"max-length": 100_000_000, "overflow": "reject-publish"}
+            }),
         );
     };
     // Whatever a deleted queue holds is gone, by no fault of ours. So it is deleted while empty.
@@ -163,19 +197,37 @@ pub fn run(args: &Args) -> bool {
         shared.hold_writers.store(true, SeqCst);
         wait_up_to(Duration::from_secs(600), "a quiet moment", || {
             rig.revive();
-            (sender.count("pg_stat_activity WHERE datname = current_database() AND query LIKE 'BEGIN; UPDATE counters%' AND state <> 'idle'") == 0 && drained()).then_some(())
+            (sender.count(
+                "pg_stat_activity WHERE datname = current_database()
+                 AND query LIKE 'BEGIN; UPDATE counters%' AND state <> 'idle'",
+            ) == 0
+                && drained())
+            .then_some(())
         });
         sender.client().delete_queue("outbox.receiver");
-        let bindings = format!("exchanges/{}/outbox.events/bindings/source", sender.host.name);
+        let bindings = format!(
+            "exchanges/{}/outbox.events/bindings/source",
+            sender.host.name
+        );
         wait_until("the queue to be bound again", || {
-            sender.host.manage("GET", &bindings, json!({})).to_string().contains("outbox.receiver")
+            sender
+                .host
+                .manage("GET", &bindings, json!({}))
+                .to_string()
+                .contains("outbox.receiver")
         });
         shared.hold_writers.store(false, SeqCst);
     };
-    let own: [Fault; 2] = [("fill a queue", &fill_queue), ("delete a queue", &delete_queue)];
+    let own: [Fault; 2] = [
+        ("fill a queue", &fill_queue),
+        ("delete a queue", &delete_queue),
+    ];
 
     thread::scope(|scope| {
-        let _stop = (StopOnDrop(&shared.stop_writers), StopOnDrop(&shared.stop_all));
+        let _stop = (
+            StopOnDrop(&shared.stop_writers),
+            StopOnDrop(&shared.stop_all),
+        );
         let writers = Vec::from_iter((0..WRITERS).map(|writer| {
             let sender = &sender;
             scope.spawn(move || write(sender, shared, args.seed + writer))
@@ -188,9 +240,15 @@ pub fn run(args: &Args) -> bool {
                 .take_while(|_| !shared.stop_all.load(SeqCst))
                 .for_each(|url| drop(read_tap(url, shared)))
         });
-        rig.strike(args, &[&CRASHES[..], &INFRASTRUCTURE, &own].concat(), || shared.written.load(SeqCst));
+        rig.strike(
+            args,
+            &[&CRASHES[..], &INFRASTRUCTURE, &own].concat(),
+            || shared.written.load(SeqCst),
+        );
         shared.stop_writers.store(true, SeqCst);
-        writers.into_iter().for_each(|writer| writer.join().expect("a writer"));
+        writers
+            .into_iter()
+            .for_each(|writer| writer.join().expect("a writer"));
         // If something is lost, the checks below say what.
         for _ in 0..600 {
             rig.revive();
@@ -200,7 +258,11 @@ pub fn run(args: &Args) -> bool {
             thread::sleep(Duration::from_millis(500));
         }
     });
-    check(&sender, &receiver, &shared.arrivals.lock().expect("the arrivals"))
+    check(
+        &sender,
+        &receiver,
+        &shared.arrivals.lock().expect("the arrivals"),
+    )
 }
 
 fn write(sender: &Sandbox, shared: &Shared, seed: u64) {
@@ -216,10 +278,22 @@ fn write(sender: &Sandbox, shared: &Shared, seed: u64) {
                 return Ok(());
             }
             let key = random.i64(0..=KEYS);
-            let count = if random.u16(..1000) == 0 { 500 } else { random.u64(1..20) };
+            let count = if random.u16(..1000) == 0 {
+                500
+            } else {
+                random.u64(1..20)
+            };
             let commits = random.u8(..10) > 0;
-            let (number, end) = if commits { ("i", "COMMIT") } else { ("0", "ROLLBACK") };
-            let dawdle = if random.u8(..100) == 0 { random.f64() } else { 0.0 };
+            let (number, end) = if commits {
+                ("i", "COMMIT")
+            } else {
+                ("0", "ROLLBACK")
+            };
+            let dawdle = if random.u8(..100) == 0 {
+                random.f64()
+            } else {
+                0.0
+            };
             let options = match key {
                 0..10 => "deliver_at => now() + '1 second'",
                 10..UNORDERED => "ordering_key => NULL",
@@ -231,7 +305,9 @@ fn write(sender: &Sandbox, shared: &Shared, seed: u64) {
              FROM counters, generate_series(n - {count} + 1, n) i WHERE key = {key};
              SELECT pg_sleep({dawdle}); {end}"
             ))?;
-            shared.written.fetch_add(if commits { count } else { 0 }, SeqCst);
+            shared
+                .written
+                .fetch_add(if commits { count } else { 0 }, SeqCst);
             Ok(())
         },
     );
@@ -242,8 +318,10 @@ fn watch_progress(receiver: &Sandbox, shared: &Shared) {
         &receiver.database_url,
         || shared.stop_all.load(SeqCst),
         |conn| {
-            let handled: i64 = diesel::select(diesel::dsl::sql::<BigInt>("(SELECT last_value FROM handled_seq_seq)"))
-                .get_result(conn)?;
+            let handled: i64 = diesel::select(diesel::dsl::sql::<BigInt>(
+                "(SELECT last_value FROM handled_seq_seq)",
+            ))
+            .get_result(conn)?;
             shared.handled.store(handled.unsigned_abs(), SeqCst);
             thread::sleep(Duration::from_millis(100));
             Ok(())
@@ -257,23 +335,42 @@ fn read_tap(url: &str, shared: &Shared) -> Result<(), outbox_lib::BoxError> {
     let client = Client::try_connect(url)?;
     block_on(async {
         let patience = Duration::from_secs(5);
-        tokio::time::timeout(patience, client.channel.basic_qos(1000, BasicQosOptions::default())).await??;
-        let consume =
-            client.channel.basic_consume("tap".into(), "".into(), BasicConsumeOptions::default(), Default::default());
-        let mut batches = tokio::time::timeout(patience, consume).await??.ready_chunks(500);
+        tokio::time::timeout(
+            patience,
+            client.channel.basic_qos(1000, BasicQosOptions::default()),
+        )
+        .await??;
+        let consume = client.channel.basic_consume(
+            "tap".into(),
+            "".into(),
+            BasicConsumeOptions::default(),
+            Default::default(),
+        );
+        let mut batches = tokio::time::timeout(patience, consume)
+            .await??
+            .ready_chunks(500);
         while let Some(batch) = tokio::time::timeout(patience, batches.next()).await? {
             let mut last = 0;
             for delivery in batch {
                 let delivery = delivery?;
                 let (key, n) = serde_json::from_slice(&delivery.data)?;
-                shared.arrivals.lock().expect("the arrivals").note(key, n, delivery.redelivered);
+                shared
+                    .arrivals
+                    .lock()
+                    .expect("the arrivals")
+                    .note(key, n, delivery.redelivered);
                 last = delivery.delivery_tag;
             }
             while shared.hold_tap.load(SeqCst) {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
-            tokio::time::timeout(patience, client.channel.basic_ack(last, BasicAckOptions { multiple: true }))
-                .await??;
+            tokio::time::timeout(
+                patience,
+                client
+                    .channel
+                    .basic_ack(last, BasicAckOptions { multiple: true }),
+            )
+            .await??;
         }
         Ok(())
     })
@@ -281,20 +378,33 @@ fn read_tap(url: &str, shared: &Shared) -> Result<(), outbox_lib::BoxError> {
 
 fn check(sender: &Sandbox, receiver: &Sandbox, arrivals: &Arrivals) -> bool {
     let counters: Vec<usize> =
-        serde_json::from_value(sender.column("SELECT n FROM counters ORDER BY key")).expect("the counters");
+        serde_json::from_value(sender.column("SELECT n FROM counters ORDER BY key"))
+            .expect("the counters");
     let committed = counters.iter().sum::<usize>() as i64;
     let arrived = arrivals
         .seen
         .iter()
-        .map(|(key, seen)| seen.iter().skip(1).take(counters[*key as usize]).filter(|seen| **seen).count() as i64)
+        .map(|(key, seen)| {
+            seen.iter()
+                .skip(1)
+                .take(counters[*key as usize])
+                .filter(|seen| **seen)
+                .count() as i64
+        })
         .sum::<i64>();
     let was_committed = format!("n BETWEEN 1 AND (ARRAY{counters:?})[key + 1]");
     let distinct = receiver.count("(SELECT DISTINCT key, n FROM handled) t");
-    let handled = receiver.count(&format!("(SELECT DISTINCT key, n FROM handled WHERE {was_committed}) t"));
+    let handled = receiver.count(&format!(
+        "(SELECT DISTINCT key, n FROM handled WHERE {was_committed}) t"
+    ));
     let misplaced = format!(
-        "(SELECT n - lag(n, 1, 0::bigint) OVER (PARTITION BY key ORDER BY seq) AS step FROM handled WHERE key >= {UNORDERED}) t WHERE step <> 1"
+        "(SELECT n - lag(n, 1, 0::bigint) OVER (PARTITION BY key ORDER BY seq) AS step
+         FROM handled WHERE key >= {UNORDERED}) t WHERE step <> 1"
     );
-    println!("{committed:>9} messages committed\n{:>9} duplicates seen at the broker", arrivals.duplicates);
+    println!(
+        "{committed:>9} messages committed\n{:>9} duplicates seen at the broker",
+        arrivals.duplicates
+    );
     verdict(&[
         ("never reached the queue", committed - arrived),
         ("reached it out of order", arrivals.early),
@@ -303,6 +413,9 @@ fn check(sender: &Sandbox, receiver: &Sandbox, arrivals: &Arrivals) -> bool {
         ("were handled out of order", receiver.count(&misplaced)),
         ("were handled twice", receiver.count("handled") - distinct),
         ("were handled without a commit", distinct - handled),
-        ("dead letters", sender.count("outbox.dead_letter") + receiver.count("outbox.dead_letter")),
+        (
+            "dead letters",
+            sender.count("outbox.dead_letter") + receiver.count("outbox.dead_letter"),
+        ),
     ])
 }

@@ -59,7 +59,9 @@ pub struct Args {
 pub fn run(args: &Args) -> bool {
     println!("seed {}", args.seed);
     match args.name {
-        Name::Sagas if args.driver == Driver::DieselAsync => refuse("the shop has no diesel-async workers"),
+        Name::Sagas if args.driver == Driver::DieselAsync => {
+            refuse("the shop has no diesel-async workers")
+        }
         Name::Marketplace | Name::Bank | Name::Upgrade if args.driver != Driver::Diesel => {
             refuse("this soak runs its example as it is")
         }
@@ -78,7 +80,9 @@ fn refuse(reason: &str) -> bool {
 
 /// Prints each count of things that went wrong, and returns whether all are zero.
 fn verdict(wrongs: &[(&str, i64)]) -> bool {
-    wrongs.iter().for_each(|(what, count)| println!("{count:>9} {what}"));
+    wrongs
+        .iter()
+        .for_each(|(what, count)| println!("{count:>9} {what}"));
     let passed = wrongs.iter().all(|(_, count)| *count == 0);
     println!("{}", if passed { "PASSED" } else { "FAILED" });
     passed
@@ -95,20 +99,35 @@ impl Drop for StopOnDrop<'_> {
 
 /// Waits until all is quiet, and retries stuck sagas as a person would. Returns how many are left.
 fn finish_sagas(rig: &mut Rig, services: &[&Sandbox]) -> i64 {
-    let total = |from| services.iter().map(|service| service.count(from)).sum::<i64>();
+    let total = |from| {
+        services
+            .iter()
+            .map(|service| service.count(from))
+            .sum::<i64>()
+    };
     let unfinished = "outbox.saga WHERE state NOT IN ('completed', 'compensated')";
     let mut retried = 0;
     for _ in 0..360 {
         rig.revive();
-        if total(unfinished) + total("outbox.message") + total("outbox.parked") + total("outbox.inbox") == 0 {
+        if total(unfinished)
+            + total("outbox.message")
+            + total("outbox.parked")
+            + total("outbox.inbox")
+            == 0
+        {
             break;
         }
         for service in services {
-            for id in
-                service.column("SELECT id FROM outbox.saga WHERE state = 'stuck'").as_array().into_iter().flatten()
+            for id in service
+                .column("SELECT id FROM outbox.saga WHERE state = 'stuck'")
+                .as_array()
+                .into_iter()
+                .flatten()
             {
                 // A late reply may free it first.
-                let retry = service.command(&["saga", "retry", id.as_str().unwrap_or_default()]).output();
+                let retry = service
+                    .command(&["saga", "retry", id.as_str().unwrap_or_default()])
+                    .output();
                 retried += i32::from(retry.is_ok_and(|output| output.status.success()));
             }
         }

@@ -23,17 +23,24 @@ pub struct Throttle<'a> {
 
 impl<'a> Throttle<'a> {
     pub fn new(stop: &'a AtomicBool) -> Self {
-        Self { running: AtomicI64::new(0), stop }
+        Self {
+            running: AtomicI64::new(0),
+            stop,
+        }
     }
 
     /// Counts the unfinished sagas until the stop.
     pub fn watch(&self, orders: &Sandbox) {
-        let running = "(SELECT count(*) FROM outbox.saga WHERE state IN ('running', 'compensating'))";
+        let running =
+            "(SELECT count(*) FROM outbox.saga WHERE state IN ('running', 'compensating'))";
         keep_at(
             &orders.database_url,
             || self.stop.load(SeqCst),
             |conn| {
-                self.running.store(diesel::select(sql::<BigInt>(running)).get_result(conn)?, SeqCst);
+                self.running.store(
+                    diesel::select(sql::<BigInt>(running)).get_result(conn)?,
+                    SeqCst,
+                );
                 thread::sleep(POLL);
                 Ok(())
             },
@@ -64,7 +71,12 @@ pub fn number(sandbox: &Sandbox, query: &str) -> i64 {
 
 pub fn print_endings(orders: &Sandbox) {
     let endings = "SELECT jsonb_object_agg(why, n) FROM (
-        SELECT coalesce(substring(progress ->> 'undoing' FROM '[a-z_]+'), state) AS why, count(*) AS n
+        SELECT coalesce(substring(progress ->> 'undoing'
+            FROM '[a-z_]+'), state) AS why, count(*) AS n
         FROM outbox.saga GROUP BY 1) t";
-    println!("{:>9} orders: {}", orders.count("outbox.saga"), orders.value(endings));
+    println!(
+        "{:>9} orders: {}",
+        orders.count("outbox.saga"),
+        orders.value(endings)
+    );
 }

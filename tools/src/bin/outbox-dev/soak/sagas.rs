@@ -29,7 +29,9 @@ pub fn run(args: &Args) -> bool {
             command = program("outbox-dev");
             command.args(["shop-on-sqlx", &service.service]);
         }
-        command.env("SHOP_HTTP", &shop.address).env("SHOP_STEP_TIMEOUT", &shop.timeout);
+        command
+            .env("SHOP_HTTP", &shop.address)
+            .env("SHOP_STEP_TIMEOUT", &shop.timeout);
         rig.add_service(service, command).wait_for_log("ready");
     }
 
@@ -43,7 +45,11 @@ pub fn run(args: &Args) -> bool {
                 while throttle.wait_for_room() {
                     let (id, customer) = (placed.fetch_add(1, SeqCst), random.i64(1..=100));
                     let sku = ["tea", "coffee", "tea", "coffee", "piano"][random.usize(..5)];
-                    let cents = if random.u8(..20) == 0 { 2 * START } else { random.i64(1..200) };
+                    let cents = if random.u8(..20) == 0 {
+                        2 * START
+                    } else {
+                        random.i64(1..200)
+                    };
                     throttle.insist(|| shop.post(id, customer, sku, cents) == 202);
                 }
             });
@@ -56,29 +62,45 @@ pub fn run(args: &Args) -> bool {
 }
 
 fn check(unfinished: i64, [orders, stock, billing]: [&Sandbox; 3]) -> bool {
-    let approved = ids(orders, "SELECT key::bigint FROM outbox.saga WHERE state = 'completed'");
-    let differing = |sandbox, query| ids(sandbox, query).symmetric_difference(&approved).count() as i64;
+    let approved = ids(
+        orders,
+        "SELECT key::bigint FROM outbox.saga WHERE state = 'completed'",
+    );
+    let differing =
+        |sandbox, query| ids(sandbox, query).symmetric_difference(&approved).count() as i64;
     print_endings(orders);
-    let spent = number(orders, "SELECT sum(cents) FROM orders WHERE status = 'approved'");
+    let spent = number(
+        orders,
+        "SELECT sum(cents) FROM orders WHERE status = 'approved'",
+    );
     verdict(&[
         ("sagas have not ended", unfinished),
         ("runs approved no order", i64::from(approved.is_empty())),
-        ("orders disagree with their sagas", differing(orders, "SELECT id FROM orders WHERE status <> 'rejected'")),
+        (
+            "orders disagree with their sagas",
+            differing(orders, "SELECT id FROM orders WHERE status <> 'rejected'"),
+        ),
         (
             "orders were approved that must be refused",
-            orders.count(&format!("orders WHERE status = 'approved' AND (sku = 'piano' OR cents > {START})")),
+            orders.count(&format!(
+                "orders WHERE status = 'approved' AND (sku = 'piano' OR cents > {START})"
+            )),
         ),
         (
             "orders were refused that must not be",
-            orders.count(&format!("orders WHERE note LIKE '%refused%' AND sku <> 'piano' AND cents < {START}")),
+            orders.count(&format!(
+                "orders WHERE note LIKE '%refused%' AND sku <> 'piano' AND cents < {START}"
+            )),
         ),
         (
             "reservations are wrong",
-            differing(stock, "SELECT order_id FROM reservations") + stock.count("reservations WHERE NOT shipped"),
+            differing(stock, "SELECT order_id FROM reservations")
+                + stock.count("reservations WHERE NOT shipped"),
         ),
         (
             "charges are wrong",
-            differing(billing, "SELECT order_id FROM charges") + billing.count("charges WHERE invoices <> 1"),
+            differing(billing, "SELECT order_id FROM charges")
+                + billing.count("charges WHERE invoices <> 1"),
         ),
         (
             "items are missing or extra",
@@ -88,6 +110,12 @@ fn check(unfinished: i64, [orders, stock, billing]: [&Sandbox; 3]) -> bool {
             "cents are missing or extra in billing",
             100 * START - number(billing, "SELECT sum(cents) FROM balances") - spent,
         ),
-        ("dead letters", [orders, stock, billing].iter().map(|service| service.count("outbox.dead_letter")).sum()),
+        (
+            "dead letters",
+            [orders, stock, billing]
+                .iter()
+                .map(|service| service.count("outbox.dead_letter"))
+                .sum(),
+        ),
     ])
 }

@@ -20,8 +20,14 @@ pub async fn run(service: &str) -> Result<()> {
     let pool = PgPool::connect(&env::var("DATABASE_URL")?).await?;
     let worker = Worker::sqlx(pool.clone()).wait_for_schema();
     let (tables, worker) = match service {
-        "stock" => (stock::TABLES, worker.command(reserve).command(release).command(ship)),
-        "billing" => (billing::TABLES, worker.command(charge).command(refund).command(invoice)),
+        "stock" => (
+            stock::TABLES,
+            worker.command(reserve).command(release).command(ship),
+        ),
+        "billing" => (
+            billing::TABLES,
+            worker.command(charge).command(refund).command(invoice),
+        ),
         _ => (orders::TABLES, serve_orders(&pool, worker).await?),
     };
     sqlx::raw_sql(tables).execute(&pool).await?;
@@ -31,38 +37,61 @@ pub async fn run(service: &str) -> Result<()> {
 
 async fn serve_orders(pool: &PgPool, worker: Worker<Sqlx>) -> Result<Worker<Sqlx>> {
     let timeout = humantime::parse_duration(&env::var("SHOP_STEP_TIMEOUT")?)?;
-    let saga = orders::steps(timeout).on_completed_async(approve).on_compensated_async(reject);
-    let routes = Router::new().route("/orders", post(place)).with_state((pool.clone(), saga.clone()));
+    let saga = orders::steps(timeout)
+        .on_completed_async(approve)
+        .on_compensated_async(reject);
+    let routes = Router::new()
+        .route("/orders", post(place))
+        .with_state((pool.clone(), saga.clone()));
     let listener = tokio::net::TcpListener::bind(env::var("SHOP_HTTP")?).await?;
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(worker.saga(&saga))
 }
 
-async fn place(State((pool, saga)): State<(PgPool, Saga<Order>)>, Json(order): Json<Order>) -> StatusCode {
+async fn place(
+    State((pool, saga)): State<(PgPool, Saga<Order>)>,
+    Json(order): Json<Order>,
+) -> StatusCode {
     let insert = query("INSERT INTO orders (id, customer, sku, cents) VALUES ($1, $2, $3, $4)");
-    let insert = insert.bind(order.id).bind(order.customer).bind(&order.sku).bind(order.cents);
+    let insert = insert
+        .bind(order.id)
+        .bind(order.customer)
+        .bind(&order.sku)
+        .bind(order.cents);
     let started: Result<String> = async {
         let writes = async |tx: &mut PgConnection| Ok(insert.execute(tx).await?);
-        saga.start_with_async(&mut pool.acquire().await?, order.id, &order, writes).await
+        saga.start_with_async(&mut pool.acquire().await?, order.id, &order, writes)
+            .await
     }
     .await;
     started.map_or(StatusCode::SERVICE_UNAVAILABLE, |_| StatusCode::ACCEPTED)
 }
 
 async fn approve(tx: &mut PgConnection, order: &Order) -> Result<()> {
-    query("UPDATE orders SET status = 'approved' WHERE id = $1").bind(order.id).execute(tx).await?;
+    query("UPDATE orders SET status = 'approved' WHERE id = $1")
+        .bind(order.id)
+        .execute(tx)
+        .await?;
     Ok(())
 }
 
 async fn reject(tx: &mut PgConnection, order: &Order, why: &Why) -> Result<()> {
     let reject = query("UPDATE orders SET status = 'rejected', note = $2 WHERE id = $1");
-    reject.bind(order.id).bind(why.to_string()).execute(tx).await?;
+    reject
+        .bind(order.id)
+        .bind(why.to_string())
+        .execute(tx)
+        .await?;
     Ok(())
 }
 
 async fn reserve(tx: &mut PgConnection, Reserve { order, sku }: Reserve) -> Result<()> {
     restock(tx, &sku, -1).await?;
-    query("INSERT INTO reservations VALUES ($1, $2)").bind(order).bind(sku).execute(tx).await?;
+    query("INSERT INTO reservations VALUES ($1, $2)")
+        .bind(order)
+        .bind(sku)
+        .execute(tx)
+        .await?;
     Ok(())
 }
 
@@ -84,16 +113,41 @@ async fn ship(tx: &mut PgConnection, Ship { order }: Ship) -> Result<()> {
 async fn restock(tx: &mut PgConnection, sku: &str, change: i64) -> Result<()> {
     let read = query_as("SELECT available, version FROM items WHERE sku = $1").bind(sku);
     let (available, version): (i64, i64) = read.fetch_one(&mut *tx).await?;
-    let update = query("UPDATE items SET available = $3, version = version + 1 WHERE sku = $1 AND version = $2");
-    let written = update.bind(sku).bind(version).bind(available + change).execute(&mut *tx).await?;
-    Ok(TableRow::new("items", "sku = $1").bind(sku).at_version(version).confirm(tx, written).await?)
+    let update = query(
+        "UPDATE items SET available = $3, version = version + 1 WHERE sku = $1 AND version = $2",
+    );
+    let written = update
+        .bind(sku)
+        .bind(version)
+        .bind(available + change)
+        .execute(&mut *tx)
+        .await?;
+    Ok(TableRow::new("items", "sku = $1")
+        .bind(sku)
+        .at_version(version)
+        .confirm(tx, written)
+        .await?)
 }
 
-async fn charge(tx: &mut PgConnection, Charge { order, customer, cents }: Charge) -> Result<Receipt> {
+async fn charge(
+    tx: &mut PgConnection,
+    Charge {
+        order,
+        customer,
+        cents,
+    }: Charge,
+) -> Result<Receipt> {
     credit(tx, customer, -cents).await?;
     let insert = query("INSERT INTO charges VALUES ($1, $2, $3)");
-    insert.bind(order).bind(customer).bind(cents).execute(tx).await?;
-    Ok(Receipt { receipt: format!("r-{order}") })
+    insert
+        .bind(order)
+        .bind(customer)
+        .bind(cents)
+        .execute(tx)
+        .await?;
+    Ok(Receipt {
+        receipt: format!("r-{order}"),
+    })
 }
 
 async fn refund(tx: &mut PgConnection, Refund { order }: Refund) -> Result<()> {
@@ -109,8 +163,12 @@ async fn invoice(tx: &mut PgConnection, Invoice { order, .. }: Invoice) -> Resul
 }
 
 async fn credit(tx: &mut PgConnection, customer: i64, cents: i64) -> Result<()> {
-    let update = query("UPDATE balances SET cents = cents + $2 WHERE customer = $1 AND cents + $2 >= 0");
+    let update =
+        query("UPDATE balances SET cents = cents + $2 WHERE customer = $1 AND cents + $2 >= 0");
     let written = update.bind(customer).bind(cents).execute(tx).await?;
-    ensure!(written.rows_affected() == 1, Refused::new("not enough money"));
+    ensure!(
+        written.rows_affected() == 1,
+        Refused::new("not enough money")
+    );
     Ok(())
 }
