@@ -56,7 +56,8 @@ UPDATE @schema@.inbox SET claim = gen_random_uuid(), suspect = false WHERE claim
 ALTER TABLE @schema@.lease
     -- The last fence that was taken through take_lease, which checks the relay's version.
     ADD COLUMN checked_fence bigint NOT NULL DEFAULT 0,
-    -- Which database last had the service's name on the broker, and when. See relay/src/ownership.rs.
+    -- Which database last had the service's name on the broker, and when.
+    -- See relay/src/duties/ownership.rs.
     ADD COLUMN owner text,
     ADD COLUMN owned_at timestamptz,
     -- When another consumer was first and last seen on the service's queue.

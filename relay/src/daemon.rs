@@ -199,7 +199,7 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
     let Some(fence) = lease.acquire(has_broker).await? else {
         return Ok(None);
     };
-    let chores = Database::new(&relay.address);
+    let database = Database::new(&relay.address);
     let settings::Run {
         max_attempts,
         retry_base,
@@ -211,7 +211,7 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
     let record = "UPDATE outbox.service SET queue = $1, max_attempts = $2,
          retry_base = make_interval(secs => $3), max_payload = $4,
         alert_age = make_interval(secs => $5)";
-    chores
+    database
         .call(move |conn| {
             sql::run(
                 conn,
@@ -230,7 +230,7 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
         relay: relay.clone(),
         fence,
         publisher: Publisher::new(relay.broker.clone()),
-        chores,
+        database,
         // A relay that only publishes has no queue to share.
         ownership: watch::Sender::new(if relay.settings.layout.publish_only {
             Ownership::Ours

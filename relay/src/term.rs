@@ -29,8 +29,8 @@ pub struct Term {
     pub relay: Rc<Shared>,
     pub fence: i64,
     pub publisher: Publisher,
-    /// The connection of the duties that have little to do.
-    pub chores: Database,
+    /// One connection, shared by the duties that have little to do.
+    pub database: Database,
     pub ownership: watch::Sender<Ownership>,
     pub intake: Cell<Intake>,
     /// Whatever had reached this service's queue by this time has been stored.

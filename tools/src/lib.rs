@@ -54,10 +54,21 @@ pub fn wait_up_to<T>(limit: Duration, what: &str, mut check: impl FnMut() -> Opt
 #[cfg(doctest)]
 mod manual {
     macro_rules! pages {
-        ($($page:ident: $path:literal),*) => { $(#[doc = include_str!(concat!("../../", $path))] mod $page {})* };
+        ($($page:ident: $path:literal),*) => { $(
+            #[doc = include_str!(concat!("../../", $path))]
+            mod $page {}
+        )* };
     }
-    pages!(adopting: "docs/adopting.md", async_drivers: "docs/async.md",
-        sending: "docs/sending.md", receiving: "docs/receiving.md", sagas: "docs/sagas.md", testing: "docs/testing.md", isolation: "docs/isolation.md");
+    pages!(
+        adopting: "docs/adopting.md",
+        async_drivers: "docs/async.md",
+        deployment: "docs/deployment.md",
+        isolation: "docs/isolation.md",
+        receiving: "docs/receiving.md",
+        sagas: "docs/sagas.md",
+        sending: "docs/sending.md",
+        testing: "docs/testing.md"
+    );
     // A program that follows a released manual keeps compiling.
     pages!(first_release: "tools/tests/released/0.1.0.md");
 }

@@ -57,10 +57,7 @@ fn boxed<'a, T, E: Into<Failure>>(
 /// The last argument, or the last two, may be left out. `E` is any error, or a [`Failure`].
 #[diagnostic::on_unimplemented(
     message = "this is not a handler for a worker whose connection is `{Connection}` \
-               and whose state is \
-         \
-         \
-         `{State}`",
+               and whose state is `{State}`",
     note = "expected `async fn(tx: &mut {Connection}, message: M, cx: &Context, state: \
          &{State}) -> Result<_, E>`",
     note = "`state`, or `cx` and `state`, may be left out. \

@@ -79,7 +79,7 @@ pub(crate) type Layer =
     Arc<dyn for<'a> Fn(Rest<'a>, &'a Context, &'a AppState) -> Running<'a> + Send + Sync>;
 
 /// One try of a handler, at the centre of the layers.
-pub(crate) trait Attempt: Send {
+pub(crate) trait Innermost: Send {
     fn connection(&mut self) -> Option<&mut dyn Driver>;
 
     fn run(&mut self) -> Running<'_>;
@@ -88,7 +88,7 @@ pub(crate) trait Attempt: Send {
 /// The layers that have yet to run, outermost first.
 pub(crate) struct Rest<'a> {
     pub layers: &'a [Layer],
-    pub attempt: &'a mut dyn Attempt,
+    pub attempt: &'a mut dyn Innermost,
     pub cx: &'a Context,
     pub state: &'a AppState,
 }

@@ -23,7 +23,7 @@ use crate::{
         cause,
         erased::{Body, Handler, Reply},
         failure::Kind,
-        middleware::{Attempt, Rest, Running},
+        middleware::{Innermost, Rest, Running},
     },
     noted::Notes,
     trace,
@@ -141,7 +141,7 @@ impl Handling<'_> {
     }
 
     pub async fn call(self) -> CallResult {
-        let mut attempt = Call {
+        let mut attempt = ExternalCall {
             handling: self,
             reply: None,
         };
@@ -200,7 +200,7 @@ impl Handling<'_> {
         }
     }
 
-    async fn through_middleware(self, attempt: &mut dyn Attempt) -> Result<Done, Failed> {
+    async fn through_middleware(self, attempt: &mut dyn Innermost) -> Result<Done, Failed> {
         let Self {
             registry,
             handler,
@@ -240,7 +240,7 @@ impl Handling<'_> {
         }
     }
 
-    /// Call it after the handler's own transaction has ended.
+    /// ExternalCall it after the handler's own transaction has ended.
     pub async fn record(
         self,
         session: &mut Session<'_>,
@@ -339,7 +339,7 @@ impl InTransaction<'_, '_> {
     }
 }
 
-impl Attempt for InTransaction<'_, '_> {
+impl Innermost for InTransaction<'_, '_> {
     fn connection(&mut self) -> Option<&mut dyn Driver> {
         self.session.connection()
     }
@@ -356,12 +356,12 @@ impl Attempt for InTransaction<'_, '_> {
     }
 }
 
-struct Call<'a> {
+struct ExternalCall<'a> {
     handling: Handling<'a>,
     reply: Option<Reply>,
 }
 
-impl Attempt for Call<'_> {
+impl Innermost for ExternalCall<'_> {
     fn connection(&mut self) -> Option<&mut dyn Driver> {
         None
     }

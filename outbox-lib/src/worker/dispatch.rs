@@ -78,12 +78,12 @@ async fn too_new(pool: &dyn ConnectionPool) -> Result<Option<Error>, Error> {
 }
 
 /// The dispatcher's connection.
-struct Database {
+struct OwnConnection {
     conn: Box<dyn Driver>,
     isolation: ReadCommitted,
 }
 
-impl Database {
+impl OwnConnection {
     async fn claim(&mut self, names: &Names, wanted: Wanted) -> Result<Vec<Claimed>, Error> {
         let conn = &mut *self.conn;
         let transaction = self.isolation.begin(conn).await?;
@@ -133,7 +133,7 @@ impl Group {
     /// that slow, and then most claims go on from the bookmark instead.
     async fn claim(
         &mut self,
-        database: &mut Database,
+        database: &mut OwnConnection,
         most: usize,
         with_calls: bool,
     ) -> Result<Vec<Claimed>, Error> {
@@ -210,7 +210,7 @@ impl<'a> Dispatcher<'a> {
     /// Returns `Ok` once the worker has stopped.
     async fn serve(&mut self, pool: &dyn ConnectionPool) -> Result<(), Error> {
         let mut conn = session::connect(pool).await?;
-        let database = &mut Database {
+        let database = &mut OwnConnection {
             isolation: ReadCommitted::new(&mut *conn).await?,
             conn,
         };
@@ -237,7 +237,7 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Returns whether the worker is stopping, and holds nothing more.
-    async fn hand_back(&self, database: &mut Database) -> Result<bool, Error> {
+    async fn hand_back(&self, database: &mut OwnConnection) -> Result<bool, Error> {
         loop {
             let job = {
                 let mut state = self.queue.lock();
@@ -322,7 +322,7 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Returns whether there is any work about.
-    async fn claim(&mut self, database: &mut Database) -> Result<bool, Error> {
+    async fn claim(&mut self, database: &mut OwnConnection) -> Result<bool, Error> {
         let Snapshot {
             load,
             busy,
@@ -367,7 +367,7 @@ impl<'a> Dispatcher<'a> {
     /// Returns whether there was one. If not, the pause for suspects is over.
     async fn claim_suspect(
         &mut self,
-        database: &mut Database,
+        database: &mut OwnConnection,
         busy: &[usize],
     ) -> Result<bool, Error> {
         for (index, group) in self.groups.iter().enumerate() {

@@ -30,12 +30,12 @@ pub struct Leg {
     pub sends: usize,
 }
 
-/// `parked` is whether the saga is stuck, which a failed closure makes it without any step knowing.
+/// `is_stuck` is the saga's own state. After a failed closure it is stuck, although no step is.
 pub(super) fn steps(
     plan: &Plan,
     progress: &Progress,
     history: &[HistoryLine],
-    parked: bool,
+    is_stuck: bool,
 ) -> Vec<StepView> {
     let views = plan.steps.iter().zip(&progress.steps).map(|(step, phase)| {
         let lines = Vec::from_iter(
@@ -56,7 +56,7 @@ pub(super) fn steps(
         };
         let (state, undo_state) = match phase {
             Phase::Open(attempt) => {
-                let open = if attempt.stuck.is_some() || parked && progress.stuck().is_none() {
+                let open = if attempt.stuck.is_some() || is_stuck && progress.stuck().is_none() {
                     "stuck"
                 } else {
                     "waiting"

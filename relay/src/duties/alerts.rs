@@ -79,7 +79,7 @@ pub async fn run(term: &Term) -> Result<()> {
                 posted.is_err(),
             );
             term.relay.metrics.webhook_failing.set(is_failing.into());
-            term.chores
+            term.database
                 .call(move |conn| sql::run(conn, note, &[&is_failing]))
                 .await?;
             match posted {
@@ -101,7 +101,7 @@ async fn log(term: &Term) -> Result<bool> {
             WHERE id = ANY (ARRAY(SELECT id FROM outbox.alert WHERE NOT logged ORDER BY id
                 LIMIT 20000)) RETURNING *)
         SELECT reason, name, count(*), min(saga_id::text) FROM new GROUP BY 1, 2 ORDER BY 3 DESC";
-    let groups: Vec<Group> = term.chores.call(|conn| sql::all(conn, take, &[])).await?;
+    let groups: Vec<Group> = term.database.call(|conn| sql::all(conn, take, &[])).await?;
     for group in &groups {
         term.relay
             .metrics
@@ -118,7 +118,7 @@ async fn log(term: &Term) -> Result<bool> {
 /// Returns whether there was anything to post.
 async fn post(term: &Term) -> Result<bool> {
     let (ids, mut groups): (Vec<i64>, Vec<Group>) = term
-        .chores
+        .database
         .call(|conn| {
             let ids = sql::all(
                 conn,
@@ -149,7 +149,7 @@ async fn post(term: &Term) -> Result<bool> {
             }))
             .await?;
     }
-    term.chores
+    term.database
         .call(move |conn| {
             sql::run(
                 conn,

@@ -49,7 +49,7 @@ pub async fn run(term: &Term) -> Result<()> {
         FROM outbox.dead_letter WHERE announce_at <= now() ORDER BY announce_at LIMIT $1";
     while term.wait_for_ownership(&[]).await {
         let letters: Vec<Letter> = term
-            .chores
+            .database
             .call(|conn| sql::all(conn, read, &[&BATCH]))
             .await?;
         if !letters.is_empty() {
@@ -101,7 +101,7 @@ async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {
             THEN now() + least(greatest(now() - created_at, '1 second'), '5 minutes') END
         WHERE id = ANY (ARRAY(SELECT id FROM outbox.dead_letter
             WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED))";
-    term.chores
+    term.database
         .call(move |conn| sql::run(conn, mark, &[&ids, &sent]))
         .await
         .map(drop)

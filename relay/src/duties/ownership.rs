@@ -53,7 +53,7 @@ pub async fn run(term: &Term) -> Result<()> {
          AND owned_at > now() - make_interval(secs => $1)) IS TRUE
         FROM outbox.lease";
     if term
-        .chores
+        .database
         .call(|conn| sql::one(conn, inherited, &[&STILL_OURS.as_secs_f64()]))
         .await?
     {
@@ -119,7 +119,7 @@ async fn acquire(term: &Term) -> Result<()> {
             None => {
                 let has_rival = "SELECT rival_since IS NOT NULL FROM outbox.lease";
                 if !term
-                    .chores
+                    .database
                     .call(|conn| sql::one::<bool>(conn, has_rival, &[]))
                     .await?
                 {
@@ -129,7 +129,7 @@ async fn acquire(term: &Term) -> Result<()> {
                 // back.
                 let keep_waiting =
                     "UPDATE outbox.lease SET rival_seen_at = now() WHERE rival_since IS NOT NULL";
-                term.chores
+                term.database
                     .call(|conn| sql::run(conn, keep_waiting, &[]))
                     .await?;
                 term.rest(LOOK_WHILE_WAITING).await;
@@ -147,7 +147,7 @@ async fn acquire(term: &Term) -> Result<()> {
                 } else {
                     let wait_on = "UPDATE outbox.lease SET rival_seen_at = now()
                         WHERE rival_seen_at - rival_since > make_interval(secs => $1)";
-                    term.chores
+                    term.database
                         .call(|conn| sql::run(conn, wait_on, &[&LONG_WAIT.as_secs_f64()]))
                         .await?;
                 }
@@ -168,7 +168,7 @@ async fn take(term: &Term) -> Result<bool> {
                 '1 minute'))";
     let fence = term.fence;
     let is_ours = term
-        .chores
+        .database
         .call(move |conn| sql::run(conn, take, &[&fence]))
         .await?
         == 1;
@@ -185,7 +185,7 @@ async fn record_rival(term: &Term) -> Result<()> {
          rival_seen_at = now()
         WHERE fence = $1";
     let fence = term.fence;
-    term.chores
+    term.database
         .call(move |conn| sql::run(conn, record, &[&fence]))
         .await
         .map(drop)
@@ -233,7 +233,7 @@ async fn keep(term: &Term) -> Result<bool> {
 pub async fn release(term: &Term) -> Result<()> {
     let fence = term.fence;
     let release = "UPDATE outbox.lease SET owner = NULL WHERE fence = $1";
-    term.chores
+    term.database
         .call(move |conn| sql::run(conn, release, &[&fence]))
         .await
         .map(drop)

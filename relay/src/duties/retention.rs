@@ -24,7 +24,7 @@ pub async fn run(term: &Term) -> Result<()> {
              make_interval(secs => $3), $4),
             outbox.give_up_unhandled($4) = $4";
         let (old, unhandled): (bool, bool) = term
-            .chores
+            .database
             .call(move |conn| {
                 sql::one(
                     conn,

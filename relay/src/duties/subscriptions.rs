@@ -42,7 +42,7 @@ pub fn wanted(conn: &mut PgConnection) -> Result<Vec<(String, String)>, outbox_c
 pub async fn keep_bound(term: &Term, consumer: &Consumer) -> Result<()> {
     let mut next_try = HashMap::new();
     loop {
-        let subscriptions = term.chores.call(list).await?;
+        let subscriptions = term.database.call(list).await?;
         next_try.retain(|subscription, at| {
             *at > Instant::now() && subscriptions.contains(subscription)
         });
@@ -80,7 +80,7 @@ async fn apply(
     if !wanted {
         let forget =
             "DELETE FROM outbox.subscription WHERE exchange = $1 AND pattern = $2 AND NOT wanted";
-        term.chores
+        term.database
             .call(move |conn| sql::run(conn, forget, &[&exchange, &pattern]))
             .await?;
     }

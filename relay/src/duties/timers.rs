@@ -38,7 +38,7 @@ pub async fn run(term: &Term) -> Result<()> {
         let due_calls =
             "SELECT the_saga::text, step_name, due, through_broker FROM outbox.due_calls($1)";
         let due: Vec<Due> = term
-            .chores
+            .database
             .call(|conn| sql::all(conn, due_calls, &[&BATCH]))
             .await?;
         let heard_until = *heard.borrow_and_update();
@@ -47,7 +47,7 @@ pub async fn run(term: &Term) -> Result<()> {
             .partition(|(.., deadline, remote)| !remote || *deadline <= heard_until);
         let more = ripe.len() > BATCH as usize / 2;
         for (saga, step, deadline, _) in ripe {
-            term.chores
+            term.database
                 .call(move |conn| {
                     sql::on(conn, async |conn| {
                         operate::fire(conn, &saga, &step, deadline).await
@@ -69,7 +69,7 @@ pub async fn run(term: &Term) -> Result<()> {
 
 async fn send_marker(term: &Term) -> Result<DateTime<Utc>> {
     let now: DateTime<Utc> = term
-        .chores
+        .database
         .call(|conn| sql::one(conn, "SELECT now()", &[]))
         .await?;
     let marker = Envelope {

@@ -10,7 +10,7 @@ use crate::{database::sql, term::Term, transport::amqp::DEAD};
 const POLL: Duration = Duration::from_secs(3);
 
 pub async fn run(term: &Term) -> Result<()> {
-    // Dead letters and stuck sagas have raised their own alerts, so only their end is news.
+    // Dead letters and stuck sagas have raised their own alerts, so only their end is posted.
     let compare = "WITH present AS (SELECT * FROM outbox.troubles()),
         begun AS (INSERT INTO outbox.trouble SELECT * FROM present ON CONFLICT DO NOTHING
             RETURNING *),
@@ -20,7 +20,7 @@ pub async fn run(term: &Term) -> Result<()> {
         SELECT * FROM begun WHERE reason NOT IN ('dead_letters', 'stuck_sagas', 'webhook_failing')
         UNION ALL SELECT 'recovered', trim(reason || ' ' || name) FROM ended";
     for round in 0_u64.. {
-        term.chores
+        term.database
             .call(|conn| sql::run(conn, compare, &[]))
             .await?;
         count_dropped(term).await?;
@@ -49,7 +49,7 @@ async fn count_dropped(term: &Term) -> Result<()> {
                 ORDER BY id LIMIT 100000))
             RETURNING reason, count)
         SELECT reason, sum(count)::bigint FROM taken GROUP BY reason";
-    let counts: Vec<(String, i64)> = term.chores.call(|conn| sql::all(conn, take, &[])).await?;
+    let counts: Vec<(String, i64)> = term.database.call(|conn| sql::all(conn, take, &[])).await?;
     for (reason, count) in counts {
         tracing::info!(reason, count, "dropped messages");
         term.relay

@@ -1,7 +1,26 @@
-//! From the outbox to the broker. Reading, publishing and deleting overlap.
+//! Publishes the outbox to the broker.
 //!
-//! Database calls are made one at a time, each writing the ledger and then reading. So a read
-//! never shows a row in a state that this relay knows to be over.
+//! A message must reach the broker at least once, and in its key's order. Sending one at a time
+//! would do that, but would wait for a round trip to each server for every message. So reading,
+//! publishing and deleting overlap:
+//!
+//! ```text
+//!  outbox --> reader --> window --> batches in flight --> ledger --> outbox
+//!             what to    what may   each waits for its    what to delete,
+//!             read next  go now     confirms              or to park
+//! ```
+//!
+//! Three rules keep that safe:
+//!
+//! 1. A row is deleted only after the broker has confirmed it. A crash can only send it again.
+//! 2. At most one message of a key is in flight. If the broker nacked one and acked the next, they
+//!    would change places.
+//! 3. Database calls are made one at a time, and each writes the ledger before it reads. So a read
+//!    never shows a row in a state that this relay knows to be over.
+//!
+//! For example, the keys `a` and `b` have the rows `a1`, `a2` and `b1`. `a1` and `b1` go out
+//! together. The broker confirms `b1` and returns `a1`. The next database call deletes `b1`, and
+//! moves `a1` and `a2` to the table `parked`. `a2` waits there until a retry of `a1` succeeds.
 
 mod ledger;
 mod reader;
@@ -28,8 +47,8 @@ use window::Window;
 
 use crate::{database::Database, lease, term::Term, transport::amqp::Outcome};
 
-/// Batches in flight, each on a channel of its own.
-const FLIGHTS: usize = 8;
+/// Each batch in flight has a channel of its own.
+const MOST_IN_FLIGHT: usize = 8;
 const IDLE_POLL: Duration = Duration::from_millis(20);
 
 pub async fn run(term: &Term) -> Result<()> {
@@ -38,7 +57,7 @@ pub async fn run(term: &Term) -> Result<()> {
         () = term.stopped() => return Ok(()),
     };
     lease::report_broker(
-        &term.chores,
+        &term.database,
         term.fence,
         connected.as_ref().err().map(|error| format!("{error:#}")),
     )
@@ -60,7 +79,7 @@ pub async fn run(term: &Term) -> Result<()> {
     database.call(|_| Ok(())).await?;
     tracing::info!("publishing");
     let (mut window, mut reader) = (Window::default(), Reader::new());
-    let mut flights = FuturesUnordered::new();
+    let mut in_flight = FuturesUnordered::new();
     let mut call = std::pin::pin!(Fuse::terminated());
     let (mut pace, mut next_read) = (Pace::new(IDLE_POLL), Instant::now());
     // After the link fails, what was confirmed is still recorded, so that it is not sent again.
@@ -68,33 +87,31 @@ pub async fn run(term: &Term) -> Result<()> {
     loop {
         let winding_down = term.is_stopping() || outage.is_err();
         while !winding_down
-            && flights.len() < FLIGHTS
+            && in_flight.len() < MOST_IN_FLIGHT
             && let Some(batch) = window.next_batch()
         {
-            flights.push(fly(term, batch));
+            in_flight.push(send(term, batch));
         }
         let may_read = !winding_down && window.room().is_some();
-        // Deletes go with the next read, unless something waits for them.
-        let is_time = Instant::now() >= next_read;
-        if call.is_terminated()
-            && (may_read && is_time
-                || window.has_results() && (!may_read || window.results_are_urgent()))
-        {
+        let should_read = may_read && Instant::now() >= next_read;
+        // Deletes go with the next read, unless none will come or something waits for them.
+        let should_write = window.has_results() && (!may_read || window.results_are_urgent());
+        if call.is_terminated() && (should_read || should_write) {
             let (fence, ledger) = (term.fence, window.take_ledger());
-            let plan = (!winding_down)
-                .then(|| reader.plan(&window, ledger.moves_parked()))
-                .filter(|plan| !plan.is_empty());
-            let doze = window.is_empty().then_some(pace);
+            let reads = (!winding_down)
+                .then(|| reader.next_reads(&window, ledger.moves_parked()))
+                .filter(|reads| !reads.is_empty());
+            let idle_pace = window.is_empty().then_some(pace);
             call.set(
                 database
                     .call(move |conn| {
                         ledger.write(conn, fence)?;
-                        plan.map_or(Ok(Vec::new()), |plan| plan.fetch(conn, fence, doze))
+                        reads.map_or(Ok(Vec::new()), |reads| reads.fetch(conn, fence, idle_pace))
                     })
                     .fuse(),
             );
         }
-        if winding_down && flights.is_empty() && call.is_terminated() {
+        if winding_down && in_flight.is_empty() && call.is_terminated() {
             return outage;
         }
         select! {
@@ -104,14 +121,14 @@ pub async fn run(term: &Term) -> Result<()> {
                 let more = reader.absorb(&mut window, fetched?);
                 let found = window.admitted - before;
                 let pause = pace.after(found.max(usize::from(!window.is_empty())));
-                // A doze waits on its own thread, which is cheaper and more exact than a timer.
+                // An idle read pauses on the database's thread, which is cheaper than a timer here.
                 let at_once = more || window.is_empty() && reader.is_quiet();
                 next_read = Instant::now() + if at_once { Duration::ZERO } else { pause };
             }
-            Some(landed) = flights.next() => match landed {
+            Some(sent) = in_flight.next() => match sent {
                 Ok((batch, outcomes)) => {
                     for (row, outcome) in batch.into_iter().zip(outcomes) {
-                        window.land(row, outcome);
+                        window.settle(row, outcome);
                     }
                 }
                 Err(error) => outage = Err(error),
@@ -122,7 +139,7 @@ pub async fn run(term: &Term) -> Result<()> {
     }
 }
 
-async fn fly(term: &Term, mut batch: Vec<Row>) -> Result<(Vec<Row>, Vec<Outcome>)> {
+async fn send(term: &Term, mut batch: Vec<Row>) -> Result<(Vec<Row>, Vec<Outcome>)> {
     batch.iter_mut().for_each(Row::put_off_expiry);
     let outcomes = term
         .publisher

@@ -11,7 +11,7 @@ use outbox_core::{Error, policy::pace::Pace};
 use tokio::time::Instant;
 
 use super::{
-    row::{Outgoing, Row},
+    row::{Row, StoredMessage},
     stream::{Keys, Page, Room, Stream},
     window::Window,
 };
@@ -24,7 +24,7 @@ const LANE: Room = Room {
 /// With more busy keys than this, enough are in flight at once that the rest is just a backlog.
 const MAX_HOT_KEYS: usize = 32;
 /// A clean stop may have to wait this long.
-const DOZE: Duration = Duration::from_millis(150);
+const MOST_IDLE_POLLING: Duration = Duration::from_millis(150);
 const PARKED_POLL: Duration = Duration::from_millis(100);
 /// Reading from the start is a safety net, and slow while an old snapshot is open.
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
@@ -47,7 +47,7 @@ enum Source {
 }
 
 /// Reads to make, in this order, out of one allowance of memory.
-pub struct Plan {
+pub struct Reads {
     sources: Vec<(Source, usize)>,
     room: Room,
     /// Set if all has been read. Then the reads are made only if a cheap look finds that worth it.
@@ -74,10 +74,10 @@ impl Reader {
         }
     }
 
-    pub fn plan(&mut self, window: &Window, parked_moved: bool) -> Plan {
+    pub fn next_reads(&mut self, window: &Window, parked_moved: bool) -> Reads {
         let mut sources = Vec::new();
         let Some(room) = window.room() else {
-            return Plan {
+            return Reads {
                 sources,
                 room: Room { rows: 0, bytes: 0 },
                 caught_up: None,
@@ -121,7 +121,7 @@ impl Reader {
                 ));
             }
         }
-        Plan {
+        Reads {
             sources,
             room,
             caught_up: self.is_quiet().then(|| self.main.clone()),
@@ -181,7 +181,7 @@ impl Reader {
     }
 }
 
-impl Plan {
+impl Reads {
     pub fn is_empty(&self) -> bool {
         self.sources.is_empty()
     }
@@ -199,7 +199,7 @@ impl Plan {
                 .for_each(|pace| std::thread::sleep(pace.after(0)));
             if stream.may_have_more(conn)? {
                 break;
-            } else if pace.is_none() || began.elapsed() > DOZE {
+            } else if pace.is_none() || began.elapsed() > MOST_IDLE_POLLING {
                 return Ok(fetched);
             }
         }
@@ -241,7 +241,7 @@ impl Plan {
 }
 
 fn read_parked(conn: &mut PgConnection, in_hand: &[i64], room: Room) -> Result<Vec<Row>, Error> {
-    let rows: Vec<(Timestamp, Outgoing)> = sql::all(
+    let rows: Vec<(Timestamp, StoredMessage)> = sql::all(
         conn,
         "SELECT statement_timestamp(), * FROM outbox.read_parked($1, $2::integer, $3)",
         &[&in_hand, &(room.rows as i64), &(room.bytes as i64)],

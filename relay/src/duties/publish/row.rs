@@ -15,7 +15,7 @@ const LATE: TimeDelta = TimeDelta::milliseconds(250);
 
 row! {
     /// The SQL type `outbox.outgoing`.
-    pub struct Outgoing {
+    pub struct StoredMessage {
         route: String,
         due: Timestamp,
         position: i64,
@@ -68,7 +68,7 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(row: Outgoing, parked: bool, now: Timestamp, read_at: Instant) -> Self {
+    pub fn new(row: StoredMessage, parked: bool, now: Timestamp, read_at: Instant) -> Self {
         Self {
             place: Place {
                 due: row.due,

@@ -4,7 +4,7 @@ use diesel::PgConnection;
 use outbox_core::Error;
 use tokio::time::Instant;
 
-use super::row::{Outgoing, Route, Row};
+use super::row::{Route, Row, StoredMessage};
 use crate::database::sql::{self, Timestamp};
 
 /// The `due` of a message that is not delayed.
@@ -21,7 +21,7 @@ pub struct Room {
 struct Cursor {
     after: (Timestamp, i64),
     /// A list that the merge left mostly unused is read sparingly next time.
-    appetite: usize,
+    next_limit: usize,
 }
 
 /// How far some keys have been read: all rows up to the cursors that the snapshot shows.
@@ -52,7 +52,7 @@ impl Stream {
     pub fn from_start() -> Self {
         let cursor = |position| Cursor {
             after: (AT_ONCE, position),
-            appetite: usize::MAX,
+            next_limit: usize::MAX,
         };
         Self {
             immediate: cursor(0),
@@ -89,9 +89,9 @@ impl Stream {
             Keys::Only(key) => (Some(key.as_str()), &Vec::new()),
             Keys::AllBut(keys) => (None, keys),
         };
-        let limits = [self.immediate, self.delayed].map(|cursor| cursor.appetite.min(room.rows));
+        let limits = [self.immediate, self.delayed].map(|cursor| cursor.next_limit.min(room.rows));
         // One statement, so that both lists and the snapshot agree.
-        let fetched: Vec<(Option<Header>, Option<Outgoing>)> = sql::all(
+        let fetched: Vec<(Option<Header>, Option<StoredMessage>)> = sql::all(
             conn,
             "SELECT outbox.snapshot_for($11), statement_timestamp(), pg_postmaster_start_time(),
              (NULL::outbox.outgoing).*
@@ -191,17 +191,17 @@ impl List {
         match (self.rows.peek(), self.last_taken) {
             (Some(left), _) => Cursor {
                 after: (left.place.due, left.place.position - 1),
-                appetite: 1 + 2 * self.taken,
+                next_limit: 1 + 2 * self.taken,
             },
             (None, Some(last)) if self.cut => Cursor {
                 after: last,
-                appetite: usize::MAX,
+                next_limit: usize::MAX,
             },
             (None, last) => Cursor {
                 after: last
                     .max(self.end.filter(|_| !self.cut))
                     .map_or(self.before.after, |last| last.max(self.before.after)),
-                appetite: usize::MAX,
+                next_limit: usize::MAX,
             },
         }
     }

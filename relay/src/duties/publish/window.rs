@@ -40,7 +40,7 @@ pub struct Window {
     lanes: HashMap<String, Lane>,
     /// Rows that can go now, by exchange. Exchanges take turns.
     ready: VecDeque<VecDeque<Row>>,
-    /// Keys whose failure the database has yet to hear of.
+    /// Keys whose failure has not been recorded in the database yet.
     failing: HashSet<String>,
     ledger: Ledger,
     /// How many rows have come in, in all.
@@ -143,7 +143,7 @@ impl Window {
         Some(batch)
     }
 
-    pub fn land(&mut self, row: Row, outcome: Outcome) {
+    pub fn settle(&mut self, row: Row, outcome: Outcome) {
         self.bytes -= row.size;
         match outcome {
             Outcome::Sent => {

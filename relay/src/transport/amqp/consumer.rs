@@ -14,7 +14,7 @@ use lapin::{
     types::FieldTable,
 };
 
-use super::{Broker, NOT_FOUND, code_of, convert, filter::Filter, request};
+use super::{Broker, NOT_FOUND, code_of, convert, filter::FrameFilter, request};
 use crate::transport::envelope::Envelope;
 
 const BATCH: usize = 500;
@@ -27,7 +27,7 @@ pub struct Consumer {
     connection: Connection,
     channel: Channel,
     queue: String,
-    filter: Filter,
+    filter: FrameFilter,
 }
 
 /// Deliveries in the order they came.
@@ -51,7 +51,7 @@ impl Consumer {
         let (connection, filter) = broker
             .connect("consumer", async |node, properties| {
                 let runtime = async_rs::Runtime::tokio_current();
-                let (filter, socket) = Filter::new(
+                let (filter, socket) = FrameFilter::new(
                     node.uri
                         .connect_with_config_async(node.tls()?.as_ref(), &runtime)
                         .await?,

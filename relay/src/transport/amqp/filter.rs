@@ -35,12 +35,12 @@ const UNREADABLE: &str = "outbox-unreadable-headers";
 type Unsettled = Rc<RefCell<VecDeque<OwnedSemaphorePermit>>>;
 
 /// Dropping it cuts the connection.
-pub struct Filter {
+pub struct FrameFilter {
     unsettled: Unsettled,
     _pump: JoinSet<io::Result<()>>,
 }
 
-impl Filter {
+impl FrameFilter {
     /// Returns the filter, and the socket for lapin.
     pub fn new(
         broker: impl AsyncRead + AsyncWrite + 'static,

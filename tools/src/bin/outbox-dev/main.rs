@@ -48,7 +48,7 @@ enum Task {
     /// One of the shop's services, with a sqlx worker
     #[command(hide = true)]
     ShopOnSqlx { service: String },
-    /// Package both crates, and use them from outside the checkout
+    /// Package the crates, and use them from outside the checkout
     Packages,
     /// Keep the servers up, with an empty database to try things on
     Servers,

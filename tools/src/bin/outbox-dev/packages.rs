@@ -8,6 +8,7 @@ use outbox_dev::{
     servers::Servers,
 };
 
+const PACKAGES: [&str; 3] = ["outbox-core", "outbox-lib", "outbox-relay"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn check() -> bool {
@@ -26,19 +27,10 @@ pub fn check() -> bool {
                 .env("CARGO_TARGET_DIR", &target),
         )
     };
-    cargo(
-        &root,
-        &[
-            "package",
-            "--no-verify",
-            "--allow-dirty",
-            "--package",
-            "outbox-lib",
-            "--package",
-            "outbox-relay",
-        ],
-    );
-    let [library, relay] = ["outbox-lib", "outbox-relay"].map(|name| {
+    let mut package = vec!["package", "--no-verify", "--allow-dirty"];
+    package.extend(PACKAGES.iter().flat_map(|name| ["--package", name]));
+    cargo(&root, &package);
+    let [core, library, relay] = PACKAGES.map(|name| {
         output(
             Command::new("tar")
                 .arg("-xf")
@@ -47,17 +39,27 @@ pub fn check() -> bool {
         );
         format!("{}/{name}-{VERSION}", outside.display())
     });
-    // The packaged relay asks the registry for the library.
-    let patch = format!("patch.crates-io.outbox-lib.path = {library:?}");
+    // Each package asks the registry for those that it depends on.
+    let patches = [("outbox-core", &core), ("outbox-lib", &library)]
+        .map(|(name, path)| format!("patch.crates-io.{name}.path = {path:?}"));
     let url = format!("file://{}", root.display());
-    for (dependency, source) in [
+    for (dependency, source, patch) in [
         (
             format!("path = {library:?}"),
-            vec!["--path", &relay, "--config", &patch],
+            vec![
+                "--path",
+                &relay,
+                "--config",
+                &patches[0],
+                "--config",
+                &patches[1],
+            ],
+            vec!["--config", &patches[0]],
         ),
         (
             format!("git = {url:?}"),
             vec!["outbox-relay", "--locked", "--git", &url],
+            vec![],
         ),
     ] {
         cargo(
@@ -82,7 +84,7 @@ pub fn check() -> bool {
             "main.rs",
             include_str!("../../../../examples/balance/src/main.rs"),
         );
-        cargo(project.path(), &["build"]);
+        cargo(project.path(), &[&["build"], patch.as_slice()].concat());
         delivers(
             &servers,
             &outside.join("bin/outbox-relay"),
@@ -111,9 +113,6 @@ fn delivers(servers: &Servers, relay: &Path, program: &Path) {
     client.listen("ledger", "balance.changed");
     sandbox.run(include_str!("../../../../examples/balance/setup.sql"));
     output(Command::new(program).envs(settings));
-    assert_eq!(
-        client.get("ledger").text(),
-        r#"{"user_id":1,"balance":100}"#
-    );
+    assert_eq!(client.get("ledger").text(), r#"{"id":1,"balance":100}"#);
     println!("It delivered the README's message.");
 }

@@ -31,10 +31,11 @@ struct Member {
 
 pub struct Rig {
     members: Vec<Member>,
-    /// The relays' links. Services have their own, which are cut but not frozen: how long a pool
-    /// waits on a silent link is the service's setting.
+    /// The relays' links, one to each server. They must find the primary themselves.
     relay_database: [Proxy; 2],
-    service_database: [Proxy; 2],
+    /// Services reach the primary as through a load balancer, since sqlx takes only one host. This
+    /// link is cut but not frozen: how long a pool waits on a silent link is the service's setting.
+    service_database: Proxy,
     broker: Vec<Proxy>,
     /// The primary is on one of these, and its next standby on the other.
     ports: [u16; 2],
@@ -75,7 +76,7 @@ pub const INFRASTRUCTURE: [Fault; 7] = [
             |rig| {
                 rig.relay_database
                     .iter()
-                    .chain(&rig.service_database)
+                    .chain([&rig.service_database])
                     .for_each(Proxy::cut)
             },
             2,
@@ -114,11 +115,11 @@ impl Rig {
             RabbitMq::start_cluster(args.nodes.unwrap_or(default_nodes).into()),
         );
         let ports = [postgres.port, free_port()];
-        let links = || ports.map(|port| Proxy::to(&format!("postgres://127.0.0.1:{port}")));
+        let link = |port| Proxy::to(&format!("postgres://127.0.0.1:{port}"));
         Self {
             members: Vec::new(),
-            relay_database: links(),
-            service_database: links(),
+            relay_database: ports.map(link),
+            service_database: link(postgres.port),
             broker: nodes.iter().map(|node| Proxy::to(&node.url())).collect(),
             ports,
             first: Addresses::of(&postgres, &nodes[0]),
@@ -138,12 +139,24 @@ impl Rig {
         sandbox
     }
 
+    fn login(&self) -> &str {
+        self.first.database.split('@').next().unwrap_or_default()
+    }
+
     fn database_url(&self, sandbox: &Sandbox, ports: [u16; 2]) -> String {
-        let login = self.first.database.split('@').next().unwrap_or_default();
         format!(
-            "{login}@127.0.0.1:{},127.0.0.1:{}/{}?target_session_attrs=read-write",
-            ports[0], ports[1], sandbox.database
+            "{}@127.0.0.1:{},127.0.0.1:{}/{}?target_session_attrs=read-write",
+            self.login(),
+            ports[0],
+            ports[1],
+            sandbox.database
         )
+    }
+
+    /// A URL that every driver can read.
+    pub fn service_url(&self, sandbox: &Sandbox) -> String {
+        let port = self.service_database.port;
+        format!("{}@127.0.0.1:{port}/{}", self.login(), sandbox.database)
     }
 
     /// Starts two relays for the service.
@@ -173,13 +186,7 @@ impl Rig {
     }
 
     pub fn add_service(&mut self, sandbox: &Sandbox, mut command: Command) -> &Process {
-        command.env(
-            "DATABASE_URL",
-            self.database_url(
-                sandbox,
-                self.service_database.each_ref().map(|link| link.port),
-            ),
-        );
+        command.env("DATABASE_URL", self.service_url(sandbox));
         self.add("service", command)
     }
 
@@ -266,7 +273,7 @@ impl Rig {
         self.linger(seconds);
         self.relay_database
             .iter()
-            .chain(&self.service_database)
+            .chain([&self.service_database])
             .chain(&self.broker)
             .for_each(Proxy::mend);
     }
@@ -298,10 +305,7 @@ impl Rig {
             .expect("a replicated commit");
         self.postgres.crash();
         standby.promote();
-        // The services reach the primary as through a load balancer. The relays must find it.
-        self.service_database
-            .iter()
-            .for_each(|link| link.redirect(standby.port));
+        self.service_database.redirect(standby.port);
         self.postgres = standby;
     }
 }

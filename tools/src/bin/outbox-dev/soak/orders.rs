@@ -12,6 +12,8 @@ use outbox_dev::Sandbox;
 
 use super::chaos::keep_at;
 
+/// What each customer has, in cents, and how many there are of each item.
+pub const START: i64 = 1_000_000;
 const MOST_RUNNING: i64 = 300;
 const POLL: Duration = Duration::from_millis(50);
 
@@ -59,6 +61,19 @@ impl<'a> Throttle<'a> {
             thread::sleep(POLL);
         }
     }
+}
+
+/// A customer, an item and a price. Some ask for a piano, which is sold out, or cost too much.
+pub fn random_order(random: &mut fastrand::Rng) -> (i64, &'static str, i64) {
+    let customer = random.i64(1..=100);
+    let sku = ["tea", "coffee", "tea", "coffee", "piano"][random.usize(..5)];
+    let is_too_dear = random.u8(..20) == 0;
+    let cents = if is_too_dear {
+        2 * START
+    } else {
+        random.i64(1..200)
+    };
+    (customer, sku, cents)
 }
 
 pub fn ids(sandbox: &Sandbox, query: &str) -> BTreeSet<i64> {

@@ -11,11 +11,9 @@ use super::{
     Args, StopOnDrop,
     chaos::{CRASHES, Rig},
     finish_sagas,
-    orders::{Throttle, ids, number, print_endings},
+    orders::{START, Throttle, ids, number, print_endings, random_order},
     verdict,
 };
-
-const START: i64 = 1_000_000;
 
 pub fn run(args: &Args) -> bool {
     let mut rig = Rig::start(args, 1);
@@ -43,13 +41,8 @@ pub fn run(args: &Args) -> bool {
             let mut random = fastrand::Rng::with_seed(args.seed + client);
             scope.spawn(move || {
                 while throttle.wait_for_room() {
-                    let (id, customer) = (placed.fetch_add(1, SeqCst), random.i64(1..=100));
-                    let sku = ["tea", "coffee", "tea", "coffee", "piano"][random.usize(..5)];
-                    let cents = if random.u8(..20) == 0 {
-                        2 * START
-                    } else {
-                        random.i64(1..200)
-                    };
+                    let id = placed.fetch_add(1, SeqCst);
+                    let (customer, sku, cents) = random_order(&mut random);
                     throttle.insist(|| shop.post(id, customer, sku, cents) == 202);
                 }
             });

@@ -26,7 +26,7 @@ fn complaint(body: &str) -> String {
     let prelude = "use shop::{messages::*, orders::Order, outbox_lib::*};";
     let source = folder.write(
         "mistake.rs",
-        format!("{prelude} pub fn f(worker: Worker) {{ let _ = {body}; }}"),
+        format!("{prelude} pub fn f(worker: Worker, on_sqlx: Worker<Sqlx>) {{ {body}; }}"),
     );
     let mut rustc = Command::new("rustc");
     rustc.args([
@@ -45,17 +45,18 @@ fn complaint(body: &str) -> String {
         .arg(source)
         .output()
         .unwrap();
-    String::from_utf8_lossy(&output.stderr)
-        .lines()
-        .next()
-        .unwrap_or_default()
-        .into()
+    String::from_utf8_lossy(&output.stderr).into()
 }
 
 #[test]
 fn the_compiler_names_the_mistake() {
     let saga = r#"Saga::<Order>::named("s")"#;
     let (ship, refund) = ("|o| Ship { order: o.id }", "|o| Refund { order: o.id }");
+    let on_sqlx = |method: &str, arguments: &str, body: &str| {
+        format!(
+            "async fn h({arguments}) -> Result<(), Failure> {{ {body} Ok(()) }} on_sqlx.{method}(h)"
+        )
+    };
     for (body, words) in [
         (format!(r#"{saga}.step("a", {ship}).undo({refund})"#), ""),
         (
@@ -77,6 +78,27 @@ fn the_compiler_names_the_mistake() {
         (
             "worker.command(|_, _: Charge, _| Ok(7_u8))".into(),
             "this handler answers `u8`, but its command's `Reply` is `Receipt`",
+        ),
+        (on_sqlx("external_command", "_: Ship", ""), ""),
+        (
+            on_sqlx("external_command", "_: Charge", ""),
+            "this handler answers `()`, but its command's `Reply` is `Receipt`",
+        ),
+        (
+            on_sqlx("command", "_: Ship", ""),
+            "this is not a handler for a worker whose connection is",
+        ),
+        (
+            on_sqlx("external_command", "_: Ship, _: &Context, _: &String", ""),
+            "this is not an external handler for a worker whose state is `()`",
+        ),
+        (
+            on_sqlx(
+                "external_command",
+                "_: Ship",
+                "let _rc = std::rc::Rc::new(1); async {}.await;",
+            ),
+            "its future must be `Send`",
         ),
     ] {
         let said = complaint(&body);
