@@ -10,7 +10,7 @@
 --   refused   it was refused, and `reply` has the reason
 --   open      an external attempt began, so it may have had its effect
 --   deferred  its handler committed, and the answer comes later
---   unknown   its record may have been pruned
+--   unknown   its record may have been pruned, or its handler ended its own transaction
 
 -- Locks the record of a call's step, and returns the step's row and the call's own. Both are made
 -- if they are missing.
@@ -131,11 +131,25 @@ BEGIN
         PERFORM @schema@.send_reply(m, 'failed', 'text/plain', convert_to(CASE verdict
             WHEN 'undone' THEN 'the step came after its undo'
             WHEN 'released' THEN 'the step came after its saga had ended'
-            WHEN 'pruned' THEN 'the step is older than this service''s records, so its outcome is unknown'
+            WHEN 'pruned' THEN 'the step is older than this service''s records, or its handler '
+                'ended its own transaction, so its outcome is unknown'
             ELSE 'the command expired before it could start' END, 'UTF8'));
     END CASE;
     PERFORM @schema@.remove_from_inbox(id, claim);
     RETURN false;
+END $$;
+
+-- For a handler that has ended its own transaction, and so may have committed. Running the step or its
+-- undo again could repeat that work, so the saga is left to a person.
+CREATE OR REPLACE FUNCTION @schema@.mark_unknown(id bigint, claim uuid) RETURNS void
+LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    m @schema@.inbox := @schema@.own(id, claim);
+BEGIN
+    IF @schema@.saga_awaits(m.call) THEN
+        PERFORM @schema@.lock_barrier(m);
+        UPDATE @schema@.barrier SET state = 'unknown' WHERE step = @schema@.barrier_key(m.call) AND direction = 'do';
+    END IF;
 END $$;
 
 -- For an undo's handler, which holds its step's row. Returns whether that step may still be answered.

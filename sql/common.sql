@@ -15,6 +15,16 @@ BEGIN
     END IF;
 END $$;
 
+-- The library sends this in one query with its BEGIN. If the transaction is older than that query, the
+-- caller began it without the driver's knowledge.
+CREATE OR REPLACE FUNCTION @schema@.require_new_transaction() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF now() <> statement_timestamp() THEN
+        PERFORM @schema@.reject('this transaction',
+            'was begun with plain SQL, so the driver cannot nest in it: begin it with the driver''s own call');
+    END IF;
+END $$;
+
 -- Fails unless the schema still serves a program that was built for this version of it.
 CREATE OR REPLACE FUNCTION @schema@.check_served(built_for integer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

@@ -176,24 +176,28 @@ pub async fn give_way_to_answer(conn: &mut dyn Driver, job: &Claimed) -> Result<
     database::one(conn, give_way, &[&job.idempotency_key]).await
 }
 
-/// Marks a row as done. With no reply, its answer is deferred.
+/// Marks a row as done. With no reply, its answer is deferred. It fails in a transaction that
+/// lacks the [mark](MARK_TRANSACTION).
 pub async fn complete(
     conn: &mut dyn Driver,
     job: &Claimed,
     reply: Option<&[u8]>,
 ) -> Result<(), Error> {
-    let Some(reply) = reply else {
-        return database::run(
-            conn,
-            "SELECT outbox.defer($1, $2::uuid)",
-            &[&job.id, &job.claim],
-        )
-        .await;
+    let marked = match reply {
+        // From here to the commit, the relay may have to wait for this row. A pause must not last.
+        Some(reply) => {
+            let complete = "SELECT outbox.complete($1, $2::uuid, $3),
+                    set_config('idle_in_transaction_session_timeout', '3s', true)
+                WHERE current_setting('outbox.worker', true) = 'on'";
+            database::optional::<()>(conn, complete, &[&job.id, &job.claim, &reply]).await?
+        }
+        None => {
+            let defer = "SELECT outbox.defer($1, $2::uuid)
+                WHERE current_setting('outbox.worker', true) = 'on'";
+            database::optional(conn, defer, &[&job.id, &job.claim]).await?
+        }
     };
-    // From here to the commit, the relay may have to wait for this row. A pause must not last.
-    let complete = "SELECT outbox.complete($1, $2::uuid, $3),
-        set_config('idle_in_transaction_session_timeout', '3s', true)";
-    database::run(conn, complete, &[&job.id, &job.claim, &reply]).await
+    marked.ok_or(Error::NoRow)
 }
 
 /// Marks sagas' events as done, which needs no reply.
@@ -271,6 +275,35 @@ pub async fn refuse_later(conn: &mut dyn Driver, token: &str, reason: &str) -> R
     database::one(conn, refuse, &[&storable(token), &reason.as_bytes()]).await
 }
 
+/// Marks a worker's transaction. The mark goes if a handler runs `COMMIT` or `ROLLBACK` itself.
+pub const MARK_TRANSACTION: &str = "SET LOCAL outbox.worker = on";
+
+/// What has become of a transaction whose handler has failed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TransactionState {
+    Open,
+    /// One of its statements has failed.
+    Aborted,
+    /// The handler has ended it, so its writes may have committed.
+    Ended,
+}
+
+pub async fn transaction_state(conn: &mut dyn Driver) -> TransactionState {
+    let is_marked = "SELECT (current_setting('outbox.worker', true) = 'on') IS TRUE";
+    match database::one(conn, is_marked, &[]).await {
+        Ok(true) => TransactionState::Open,
+        Ok(false) => TransactionState::Ended,
+        Err(_) => TransactionState::Aborted,
+    }
+}
+
+/// Records that nobody knows whether a command has had its effect. It then never runs again, and
+/// neither does its undo.
+pub async fn mark_unknown(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Error> {
+    let mark = "SELECT outbox.mark_unknown($1, $2::uuid)";
+    database::run(conn, mark, &[&job.id, &job.claim]).await
+}
+
 /// Lets another connection find a handler's transaction, and end it.
 ///
 /// Closing a connection does not stop its statement, which keeps its locks until it next writes to
@@ -289,11 +322,12 @@ impl TransactionTag {
         format!("SELECT pg_advisory_xact_lock_shared({})", self.0)
     }
 
-    /// Ends the session of the tagged transaction, if that is still open.
-    pub async fn terminate(self, conn: &mut dyn Driver) -> Result<(), Error> {
+    /// Ends the sessions of the tagged transactions that are still open.
+    pub async fn terminate(conn: &mut dyn Driver, tags: &[Self]) -> Result<(), Error> {
         let terminate = "SELECT pg_terminate_backend(pid) FROM pg_locks
             WHERE locktype = 'advisory' AND objsubid = 1
-              AND (classid::bigint << 32 | objid::bigint) = $1";
-        database::run(conn, terminate, &[&self.0]).await
+              AND (classid::bigint << 32 | objid::bigint) = ANY ($1)";
+        let keys = Vec::from_iter(tags.iter().map(|tag| tag.0));
+        database::run(conn, terminate, &[&keys]).await
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     Error,
-    database::{self, Driver},
+    database::{self, Driver, storable},
 };
 
 /// Locks a named resource for the saga that this transaction acts for.
@@ -10,14 +10,34 @@ pub async fn take(conn: &mut dyn Driver, resource: &str) -> Result<(), Error> {
     database::run(conn, "SELECT outbox.take_lock($1)", &[&resource]).await
 }
 
-/// The SQL before and after a whole row, in an expression of type `text`.
-pub type RowExpression = (&'static str, &'static str);
+/// Whether this saga has this resource locked.
+pub async fn is_held(conn: &mut dyn Driver, resource: &str, saga: &str) -> Result<bool, Error> {
+    let held = "SELECT EXISTS (SELECT FROM outbox.lock WHERE resource = $1 AND saga_id::text = $2)";
+    database::one(conn, held, &[&storable(resource), &storable(saga)]).await
+}
 
-/// Locks a row of a protected table.
-pub const LOCK_ROW: RowExpression = ("outbox.lock_row(", ")::text");
+/// An SQL expression of type `text` about a whole row.
+#[derive(Clone, Copy, Debug)]
+pub enum RowExpression {
+    /// Locks a row of a protected table, and gives its `Resource`.
+    Lock,
+    /// The name of the row's lock.
+    Resource,
+    /// The [`Holder`] of the row's lock as JSON, or NULL if no other saga has it.
+    Holder,
+}
 
-/// Gives the [`Holder`] of a row's lock as JSON, or NULL if no other saga has it.
-pub const HOLDER_OF_ROW: RowExpression = ("nullif(to_jsonb(outbox.lock_on(", ")), 'null')::text");
+impl RowExpression {
+    /// `table` is the name that the statement knows the row's table by.
+    pub fn on(self, table: &str) -> String {
+        let resource = format!("outbox.resource_of({table}.*)");
+        match self {
+            Self::Lock => format!("CASE WHEN outbox.lock_row({table}.*) THEN {resource} END"),
+            Self::Resource => resource,
+            Self::Holder => format!("nullif(to_jsonb(outbox.lock_on({table}.*)), 'null')::text"),
+        }
+    }
+}
 
 #[derive(serde::Deserialize)]
 pub struct Holder {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{
     Error,
-    database::{self, Driver},
+    database::{self, Driver, Transaction},
     inbox::Claimed,
     row,
     saga::{operate, progress::State, store::from_stored},
@@ -39,11 +39,39 @@ pub fn call_of(message: &Sent) -> Option<&str> {
     message.call.as_deref()
 }
 
-/// Undoes what a handler has set for its transaction, since the test's transaction goes on.
-pub async fn reset_settings(conn: &mut dyn Driver) -> Result<(), Error> {
-    let reset = "SELECT set_config('idle_in_transaction_session_timeout', '0', true),
-        set_config('outbox.acting', '', true)";
-    database::run(conn, reset, &[]).await
+/// The built-in settings that a test has changed on its connection, and its role.
+///
+/// A handler's `SET LOCAL` ends with its transaction. But here that is a savepoint, and the setting
+/// would pass to the next handler. PostgreSQL cannot list custom settings, so all are reset.
+pub struct Settings {
+    names: Vec<String>,
+    values: Vec<String>,
+}
+
+impl Settings {
+    pub async fn save(conn: &mut dyn Driver) -> Result<Self, Error> {
+        let changed = "SELECT name, setting FROM pg_settings
+            WHERE source = 'session' AND NOT starts_with(name, 'transaction_')
+            UNION ALL SELECT 'role', current_setting('role')";
+        let changed = database::all::<(String, String)>(conn, changed, &[]).await?;
+        let (names, values) = changed.into_iter().unzip();
+        Ok(Self { names, values })
+    }
+
+    /// Leaves only these, as on a new connection of the service's pool.
+    pub async fn restore(&self, conn: &mut dyn Driver) -> Result<(), Error> {
+        conn.batch("RESET ROLE; RESET ALL").await?;
+        let restore = "SELECT set_config(name, value, false) FROM unnest($1, $2) t (name, value)";
+        database::run(conn, restore, &[&self.names, &self.values]).await
+    }
+}
+
+/// A test's transaction never commits. The rollback puts the constraints' modes back.
+pub async fn check_deferred_constraints(conn: &mut dyn Driver) -> Result<(), Error> {
+    let transaction = Transaction::begin_as_user(conn).await?;
+    let checked = conn.batch("SET CONSTRAINTS ALL IMMEDIATE").await;
+    transaction.roll_back(conn).await;
+    checked
 }
 
 /// Takes the messages that are due, and adds them to `sent`. Those with one of the `handled` names

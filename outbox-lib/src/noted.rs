@@ -3,7 +3,15 @@
 //! `handler/cause.rs` explains why. The notes belong to one future. They are put in a thread-local
 //! for the length of each poll, since many handlers may share a thread.
 
-use std::{cell::RefCell, collections::VecDeque, fmt::Display, future::poll_fn, mem, pin::pin};
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    fmt::Display,
+    future::poll_fn,
+    mem,
+    panic::{self, AssertUnwindSafe},
+    pin::pin,
+};
 
 use outbox_core::ErrorClass;
 
@@ -31,16 +39,32 @@ pub fn note(class: Option<ErrorClass>, error: &dyn Display) {
 }
 
 impl Notes {
-    /// Takes the notes that arise in `work`, which must not panic.
+    /// Takes the notes that arise in `work`.
     pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         poll_fn(|cx| {
             let outer = CURRENT.replace(Some(mem::take(self)));
-            let poll = work.as_mut().poll(cx);
+            let poll = panic::catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx)));
             *self = CURRENT.replace(outer).unwrap_or_default();
-            poll
+            poll.unwrap_or_else(|panic| panic::resume_unwind(panic))
         })
         .await
+    }
+
+    /// Gives them to the handler that is running, if one is.
+    pub fn pass_on(self) {
+        for (class, text) in self.0.into_iter().rev() {
+            note(Some(class), &text);
+        }
+    }
+
+    /// The texts of those that are conflicts.
+    pub fn conflicts(&self) -> impl Iterator<Item = &str> {
+        let conflicts = self
+            .0
+            .iter()
+            .filter(|(class, _)| *class == ErrorClass::Contention);
+        conflicts.map(|(_, text)| text.as_str())
     }
 
     /// The class of the newest error that `text` quotes.

@@ -34,16 +34,20 @@ pub trait Driver: Send {
     /// Begins a transaction with this SQL. With none, it begins a plain one, or else a savepoint.
     ///
     /// It goes through the driver's own bookkeeping, so that the user's transactions nest in it.
+    /// If the driver is dropped before the end, this work rolls back, and no earlier work does.
     fn begin<'a>(&'a mut self, sql: Option<&'a str>) -> BoxFuture<'a, Result<(), Error>>;
 
     /// Commits the innermost transaction or savepoint.
     fn commit(&mut self) -> BoxFuture<'_, Result<(), Error>>;
 
-    /// Rolls the innermost transaction or savepoint back.
-    fn rollback(&mut self) -> BoxFuture<'_, Result<(), Error>>;
+    /// Rolls back the transaction or savepoint that began at this depth, and any inside it.
+    fn roll_back_to(&mut self, depth: usize) -> BoxFuture<'_, Result<(), Error>>;
 
     /// 0 outside a transaction, 1 inside one, and one more for each savepoint.
     fn depth(&mut self) -> usize;
+
+    /// Keeps a pool's connection from being used again, as when a statement may still be running.
+    fn discard(&mut self);
 
     /// Waits in the way that suits this driver's threads.
     fn sleep(&self, time: Duration) -> BoxFuture<'static, ()>;

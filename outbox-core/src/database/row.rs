@@ -126,6 +126,15 @@ columns! {
     Vec<String> => Texts,
 }
 
+/// For a row that matters only by being there.
+impl FromRow for () {
+    const COLUMNS: usize = 0;
+
+    fn from_row(_: &mut [Value]) -> Result<Self, Mismatch> {
+        Ok(())
+    }
+}
+
 impl FromRow for DateTime<Utc> {
     const COLUMNS: usize = 1;
 

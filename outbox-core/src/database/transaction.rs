@@ -8,7 +8,12 @@ use std::time::Duration;
 use super::{Driver, one};
 use crate::Error;
 
+/// Drivers count only their own transactions. In one that the caller began with plain SQL, our
+/// `BEGIN` would be ignored, and our `COMMIT` would commit the caller's work.
+const REQUIRE_NEW: &str = "SELECT outbox.require_new_transaction()";
+
 /// An open transaction or savepoint.
+#[derive(Clone, Copy)]
 #[must_use = "a transaction stays open until it is ended"]
 pub struct Transaction {
     /// The depth to return to. `None` if the work has no transaction of its own to end.
@@ -45,12 +50,25 @@ impl Transaction {
         Ok(Self { outer_depth })
     }
 
+    /// Like [`begin_as_user`](Self::begin_as_user), and fails in a transaction that the driver
+    /// does not know of.
+    pub async fn begin_checked(conn: &mut dyn Driver) -> Result<Self, Error> {
+        if conn.depth() > 0 {
+            return Self::begin_as_user(conn).await;
+        }
+        conn.begin(Some(&format!("BEGIN; {REQUIRE_NEW}"))).await?;
+        Ok(Self {
+            outer_depth: Some(0),
+        })
+    }
+
     /// Works in the caller's transaction, with no savepoint, or else in a new one.
     pub async fn join_or_begin(conn: &mut dyn Driver) -> Result<Self, Error> {
         if conn.depth() > 0 {
             return Ok(Self { outer_depth: None });
         }
-        Self::begin(conn, Duration::from_secs(5)).await
+        let limit = Self::limit_idling(Duration::from_secs(5));
+        Self::begin_with(conn, &format!("{limit}; {REQUIRE_NEW}")).await
     }
 
     /// The statement that sets an idle limit.
@@ -113,13 +131,15 @@ impl Transaction {
         }
     }
 
-    /// It also ends savepoints that a panic has left open. If it fails, the connection is broken,
-    /// and its next statement says so.
+    /// It also ends savepoints that a panic has left open. If it fails, the connection is
+    /// discarded. A later transaction on it could be a mere savepoint, and would never commit.
     pub async fn roll_back(self, conn: &mut dyn Driver) {
-        let Some(outer_depth) = self.outer_depth else {
-            return;
-        };
-        while conn.depth() > outer_depth && conn.rollback().await.is_ok() {}
+        if let Some(outer) = self.outer_depth
+            && conn.depth() > outer
+            && conn.roll_back_to(outer).await.is_err()
+        {
+            conn.discard();
+        }
     }
 }
 

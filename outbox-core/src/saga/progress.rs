@@ -23,6 +23,12 @@ pub enum State {
     Compensated,
 }
 
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
 impl State {
     /// Whether the saga has ended.
     pub fn is_finished(self) -> bool {

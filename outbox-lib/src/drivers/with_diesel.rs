@@ -90,9 +90,12 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for DieselDriver<Held>
     }
 
     fn begin<'a>(&'a mut self, sql: Option<&'a str>) -> BoxFuture<'a, Result<(), Error>> {
+        let conn = &mut *self.0;
         done(match sql {
-            Some(sql) => AnsiTransactionManager::begin_transaction_sql(&mut *self.0, sql),
-            None => AnsiTransactionManager::begin_transaction(&mut *self.0),
+            // A statement after the BEGIN may have failed, and diesel then counts no transaction.
+            Some(sql) => AnsiTransactionManager::begin_transaction_sql(conn, sql)
+                .inspect_err(|_| drop(conn.batch_execute("ROLLBACK"))),
+            None => AnsiTransactionManager::begin_transaction(conn),
         })
     }
 
@@ -100,14 +103,19 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for DieselDriver<Held>
         done(AnsiTransactionManager::commit_transaction(&mut *self.0))
     }
 
-    fn rollback(&mut self) -> BoxFuture<'_, Result<(), Error>> {
-        done(AnsiTransactionManager::rollback_transaction(&mut *self.0))
+    fn roll_back_to(&mut self, depth: usize) -> BoxFuture<'_, Result<(), Error>> {
+        let mut levels = depth..self.depth();
+        done(levels.try_for_each(|_| AnsiTransactionManager::rollback_transaction(&mut *self.0)))
     }
 
     fn depth(&mut self) -> usize {
         diesel_common::depth(AnsiTransactionManager::transaction_manager_status_mut(
             &mut *self.0,
         ))
+    }
+
+    fn discard(&mut self) {
+        AnsiTransactionManager::transaction_manager_status_mut(&mut *self.0).set_in_error();
     }
 
     fn sleep(&self, time: Duration) -> BoxFuture<'static, ()> {

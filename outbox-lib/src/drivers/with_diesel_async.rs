@@ -1,12 +1,21 @@
 //! The driver for diesel-async.
+//!
+//! diesel-async leaves a transaction open when its future is dropped, and changes its depth only
+//! after the server has answered. So this sends `BEGIN`, `COMMIT` and `ROLLBACK` itself, and
+//! changes the depth first. The depth is then right at every await, and a drop can roll back.
 
 use std::{any::Any, time::Duration};
 
+use diesel::{
+    QueryResult,
+    connection::{TransactionDepthChange, TransactionManagerStatus},
+};
 use diesel_async::{
     AnsiTransactionManager, AsyncConnection, AsyncPgConnection, RunQueryDsl, SimpleAsyncConnection,
     TransactionManager,
     pooled_connection::{PoolableConnection, bb8, deadpool},
 };
+use futures_lite::future::{block_on, poll_once};
 use outbox_core::{
     Error,
     database::{Backend, BoxFuture, Driver, Param, Value},
@@ -31,6 +40,8 @@ impl Backend for DieselAsync {
     type Connection = AsyncPgConnection;
 
     fn driver(conn: &mut AsyncPgConnection) -> Box<dyn Driver + '_> {
+        let outer_depth = depth(conn);
+        let conn = scopeguard::guard(conn, move |conn| abandon(conn, outer_depth));
         Box::new(AsyncDriver {
             held: conn,
             get: |held| held,
@@ -100,6 +111,77 @@ impl ConnectionPool for bb8::Pool<AsyncPgConnection> {
 
 impl AsyncPool<DieselAsync> for bb8::Pool<AsyncPgConnection> {}
 
+fn status(conn: &mut AsyncPgConnection) -> &mut TransactionManagerStatus {
+    AnsiTransactionManager::transaction_manager_status_mut(conn)
+}
+
+fn depth(conn: &mut AsyncPgConnection) -> usize {
+    diesel_common::depth(status(conn))
+}
+
+fn set_depth(conn: &mut AsyncPgConnection, wanted: usize) -> QueryResult<()> {
+    use TransactionDepthChange::{DecreaseDepth, IncreaseDepth};
+    while depth(conn) != wanted {
+        let change = if depth(conn) < wanted {
+            IncreaseDepth
+        } else {
+            DecreaseDepth
+        };
+        status(conn)
+            .transaction_state()?
+            .change_transaction_depth(change)?;
+    }
+    Ok(())
+}
+
+async fn begin(conn: &mut AsyncPgConnection, sql: Option<&str>) -> QueryResult<()> {
+    let outer = depth(conn);
+    set_depth(conn, outer + 1)?;
+    let began = match outer {
+        0 => conn.batch_execute(sql.unwrap_or("BEGIN")).await,
+        _ => {
+            conn.batch_execute(&format!("SAVEPOINT outbox_{outer}"))
+                .await
+        }
+    };
+    if began.is_err() {
+        abandon(conn, outer);
+    }
+    began
+}
+
+async fn commit(conn: &mut AsyncPgConnection) -> QueryResult<()> {
+    let outer = depth(conn).saturating_sub(1);
+    set_depth(conn, outer)?;
+    if outer == 0 {
+        return conn.batch_execute("COMMIT").await;
+    }
+    let released = conn.batch_execute(&format!("RELEASE outbox_{outer}")).await;
+    if released.is_err() {
+        // A failed COMMIT ends its transaction, but this savepoint is still there.
+        set_depth(conn, outer + 1)?;
+    }
+    released
+}
+
+/// It also ends any savepoints of the user's inside ours.
+async fn roll_back_to(conn: &mut AsyncPgConnection, outer: usize) -> QueryResult<()> {
+    set_depth(conn, outer)?;
+    let sql = match outer {
+        0 => "ROLLBACK".into(),
+        _ => format!("ROLLBACK TO outbox_{outer}; RELEASE outbox_{outer}"),
+    };
+    conn.batch_execute(&sql).await
+}
+
+/// Rolls back without waiting. The first poll of a statement hands it to the connection's own
+/// task, which sends it after any statement in flight.
+fn abandon(conn: &mut AsyncPgConnection, outer: usize) {
+    if depth(conn) > outer {
+        drop(block_on(poll_once(roll_back_to(conn, outer))));
+    }
+}
+
 struct AsyncDriver<Held> {
     held: Held,
     get: fn(&mut Held) -> &mut AsyncPgConnection,
@@ -135,27 +217,23 @@ impl<Held: Send> Driver for AsyncDriver<Held> {
     }
 
     fn begin<'a>(&'a mut self, sql: Option<&'a str>) -> BoxFuture<'a, Result<(), Error>> {
-        match sql {
-            Some(sql) => converted(AnsiTransactionManager::begin_transaction_sql(
-                self.conn(),
-                sql,
-            )),
-            None => converted(AnsiTransactionManager::begin_transaction(self.conn())),
-        }
+        converted(begin(self.conn(), sql))
     }
 
     fn commit(&mut self) -> BoxFuture<'_, Result<(), Error>> {
-        converted(AnsiTransactionManager::commit_transaction(self.conn()))
+        converted(commit(self.conn()))
     }
 
-    fn rollback(&mut self) -> BoxFuture<'_, Result<(), Error>> {
-        converted(AnsiTransactionManager::rollback_transaction(self.conn()))
+    fn roll_back_to(&mut self, depth: usize) -> BoxFuture<'_, Result<(), Error>> {
+        converted(roll_back_to(self.conn(), depth))
     }
 
     fn depth(&mut self) -> usize {
-        diesel_common::depth(AnsiTransactionManager::transaction_manager_status_mut(
-            self.conn(),
-        ))
+        depth(self.conn())
+    }
+
+    fn discard(&mut self) {
+        status(self.conn()).set_in_error();
     }
 
     fn sleep(&self, time: Duration) -> BoxFuture<'static, ()> {
@@ -168,7 +246,7 @@ impl<Held: Send> Driver for AsyncDriver<Held> {
 }
 
 fn converted<'a>(
-    call: impl Future<Output = diesel::QueryResult<()>> + Send + 'a,
+    call: impl Future<Output = QueryResult<()>> + Send + 'a,
 ) -> BoxFuture<'a, Result<(), Error>> {
     Box::pin(async { call.await.map_err(convert_error) })
 }

@@ -1,4 +1,11 @@
 //! The driver for sqlx.
+//!
+//! sqlx names a savepoint after its depth, and keeps it after rolling back to it. It also rolls
+//! back to that name when a `SAVEPOINT` fails, or when a `RELEASE` is cancelled. The name may then
+//! be an older savepoint's, and the rollback silently erases all work since.
+//!
+//! So each of our savepoints is three: our own, then one with sqlx's name, then the one that sqlx
+//! makes. A rollback too many stops at the second. Releasing the first removes every stale name.
 
 use std::{any::Any, ops::DerefMut, time::Duration};
 
@@ -7,8 +14,8 @@ use outbox_core::{
     database::{Backend, BoxFuture, ColumnType, Driver, Param, Shape, Timestamp, Value},
 };
 use sqlx::{
-    AssertSqlSafe, Column, Encode, Executor, PgConnection, PgPool, Postgres, Row, SqlSafeStr, Type,
-    ValueRef,
+    AssertSqlSafe, Column, Connection, Encode, Executor, PgConnection, PgPool, Postgres, Row,
+    SqlSafeStr, Type, ValueRef,
     encode::IsNull,
     error::BoxDynError,
     pool::PoolConnection,
@@ -18,7 +25,7 @@ use sqlx::{
     },
     query::Query,
 };
-use sqlx_core::transaction::TransactionManager;
+use sqlx_core::transaction::{TransactionManager, begin_ansi_transaction_sql};
 
 use super::{
     runtime::Runtime,
@@ -29,9 +36,7 @@ impl Backend for Sqlx {
     type Connection = PgConnection;
 
     fn driver(conn: &mut PgConnection) -> Box<dyn Driver + '_> {
-        Box::new(SqlxDriver::new(conn, |conn| {
-            PgTransactionManager::start_rollback(conn)
-        }))
+        Box::new(SqlxDriver::new(conn))
     }
 }
 
@@ -56,8 +61,7 @@ impl ConnectionPool for PgPool {
                 .acquire()
                 .await
                 .map_err(|error| Error::NoConnection(error.into()))?;
-            // A rollback would first wait for the statement in flight, which may never end.
-            Ok(Box::new(SqlxDriver::new(conn, PoolConnection::close_on_drop)) as _)
+            Ok(Box::new(SqlxDriver::new(conn)) as _)
         })
     }
 
@@ -68,34 +72,82 @@ impl ConnectionPool for PgPool {
 
 impl AsyncPool<Sqlx> for PgPool {}
 
-struct SqlxDriver<Held: DerefMut<Target = PgConnection>> {
-    conn: Held,
-    /// The depth at which the connection came.
-    outer_depth: usize,
-    /// What to do about each transaction of ours that is open at the drop. That happens when a
-    /// future is cancelled.
-    abandon: fn(&mut Held),
+/// A connection that is the caller's, or the worker's own.
+trait Held: DerefMut<Target = PgConnection> + Send {
+    /// Deals with one transaction or savepoint of ours that will never be ended.
+    fn abandon(&mut self);
+
+    fn discard(&mut self);
 }
 
-impl<Held: DerefMut<Target = PgConnection>> SqlxDriver<Held> {
-    fn new(conn: Held, abandon: fn(&mut Held)) -> Self {
+impl Held for &mut PgConnection {
+    fn abandon(&mut self) {
+        PgTransactionManager::start_rollback(self);
+    }
+
+    /// Only its owner can close it.
+    fn discard(&mut self) {}
+}
+
+impl Held for PoolConnection<Postgres> {
+    /// A rollback would first wait for the statement in flight, which may never end.
+    fn abandon(&mut self) {
+        self.close_on_drop();
+    }
+
+    fn discard(&mut self) {
+        self.close_on_drop();
+    }
+}
+
+struct SqlxDriver<Conn: Held> {
+    conn: Conn,
+    /// The depth at which the connection came.
+    outer_depth: usize,
+    /// The depths at which our savepoints began.
+    savepoints: Vec<usize>,
+}
+
+impl<Conn: Held> SqlxDriver<Conn> {
+    fn new(conn: Conn) -> Self {
         Self {
             outer_depth: PgTransactionManager::get_transaction_depth(&conn),
             conn,
-            abandon,
+            savepoints: Vec::new(),
         }
+    }
+
+    async fn begin_savepoint(&mut self) -> sqlx::Result<()> {
+        let depth = self.depth();
+        let backstop = begin_ansi_transaction_sql(depth);
+        let sql = format!("SAVEPOINT outbox_{depth}; {}", backstop.as_str());
+        self.conn.execute(AssertSqlSafe(sql)).await?;
+        PgTransactionManager::begin(&mut self.conn, None).await?;
+        self.savepoints.push(depth);
+        Ok(())
+    }
+
+    /// Call it after sqlx has ended a level, which may be the user's.
+    async fn release_savepoint(&mut self) -> sqlx::Result<()> {
+        let depth = self.depth();
+        if self.savepoints.pop_if(|began| *began == depth).is_some() {
+            let release = format!("RELEASE outbox_{depth}");
+            self.conn.execute(AssertSqlSafe(release)).await?;
+        }
+        Ok(())
     }
 }
 
-impl<Held: DerefMut<Target = PgConnection>> Drop for SqlxDriver<Held> {
+/// A transaction of ours is open at the drop if its future was cancelled.
+impl<Conn: Held> Drop for SqlxDriver<Conn> {
     fn drop(&mut self) {
-        for _ in self.outer_depth..PgTransactionManager::get_transaction_depth(&self.conn) {
-            (self.abandon)(&mut self.conn);
+        for _ in self.outer_depth..self.depth() {
+            self.conn.abandon();
         }
     }
 }
 
-impl<Held: DerefMut<Target = PgConnection> + Send> Driver for SqlxDriver<Held> {
+impl<Conn: Held> Driver for SqlxDriver<Conn> {
     fn query<'a>(
         &'a mut self,
         sql: &'static str,
@@ -120,6 +172,9 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for SqlxDriver<Held> {
     }
 
     fn begin<'a>(&'a mut self, sql: Option<&'a str>) -> BoxFuture<'a, Result<(), Error>> {
+        if self.depth() > 0 {
+            return converted(self.begin_savepoint());
+        }
         converted(PgTransactionManager::begin(
             &mut self.conn,
             sql.map(|sql| AssertSqlSafe(sql).into_sql_str()),
@@ -127,15 +182,30 @@ impl<Held: DerefMut<Target = PgConnection> + Send> Driver for SqlxDriver<Held> {
     }
 
     fn commit(&mut self) -> BoxFuture<'_, Result<(), Error>> {
-        converted(PgTransactionManager::commit(&mut self.conn))
+        converted(async {
+            PgTransactionManager::commit(&mut self.conn).await?;
+            self.release_savepoint().await
+        })
     }
 
-    fn rollback(&mut self) -> BoxFuture<'_, Result<(), Error>> {
-        converted(PgTransactionManager::rollback(&mut self.conn))
+    fn roll_back_to(&mut self, depth: usize) -> BoxFuture<'_, Result<(), Error>> {
+        converted(async move {
+            while self.depth() > depth {
+                // sqlx would report the late error of a cancelled statement, and send no rollback.
+                while let Err(sqlx::Error::Database(_)) = self.conn.flush().await {}
+                PgTransactionManager::rollback(&mut self.conn).await?;
+                self.release_savepoint().await?;
+            }
+            Ok(())
+        })
     }
 
     fn depth(&mut self) -> usize {
         PgTransactionManager::get_transaction_depth(&self.conn)
+    }
+
+    fn discard(&mut self) {
+        self.conn.discard();
     }
 
     fn sleep(&self, time: Duration) -> BoxFuture<'static, ()> {

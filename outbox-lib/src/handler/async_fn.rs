@@ -62,6 +62,7 @@ fn boxed<'a, T, E: Into<Failure>>(
          &{State}) -> Result<_, E>`",
     note = "`state`, or `cx` and `state`, may be left out. \
          Call `.state(…)` before adding a handler that takes it",
+    note = "a handler with no `tx` is added with `external_event` or `external_command`",
     note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an \
          `.await`"
 )]

@@ -16,7 +16,7 @@ use diesel::{
 use diesel::{PgConnection, query_dsl::LoadQuery};
 #[cfg(feature = "diesel-async")]
 use diesel_async::{AsyncPgConnection, methods::LoadQuery as AsyncLoadQuery};
-use outbox_core::locks::{HOLDER_OF_ROW, LOCK_ROW, RowExpression};
+use outbox_core::locks::RowExpression;
 
 use super::results::unless_locked;
 use crate::Error;
@@ -49,7 +49,8 @@ pub trait Lockable: HasTable + SelectDsl<Checked<Self>> + Clone {
         dsl::Select<Self, Checked<Self>>:
             diesel::RunQueryDsl<PgConnection> + LoadQuery<'q, PgConnection, (Row, Option<String>)>,
     {
-        let (row, holder) = diesel::RunQueryDsl::get_result(select(self, HOLDER_OF_ROW), conn)?;
+        let (row, holder) =
+            diesel::RunQueryDsl::get_result(select(self, RowExpression::Holder), conn)?;
         unless_locked(row, holder)
     }
 
@@ -61,9 +62,17 @@ pub trait Lockable: HasTable + SelectDsl<Checked<Self>> + Clone {
         dsl::Select<Self, Checked<Self>>:
             diesel::RunQueryDsl<PgConnection> + LoadQuery<'q, PgConnection, (Row, Option<String>)>,
     {
-        // This row was read before the lock was taken, so it may be stale.
-        let _: (Row, _) = diesel::RunQueryDsl::get_result(select(self.clone(), LOCK_ROW), conn)?;
-        self.read_checked(conn)
+        let mut get = |expression| -> QueryResult<(Row, Option<String>)> {
+            diesel::RunQueryDsl::get_result(select(self.clone(), expression), conn)
+        };
+        // The first read came before the lock. By the second, another row may meet the condition.
+        loop {
+            let (_, locked) = get(RowExpression::Lock)?;
+            let (row, read) = get(RowExpression::Resource)?;
+            if read == locked {
+                return Ok(row);
+            }
+        }
     }
 
     /// `read_checked`, on a connection of diesel-async.
@@ -78,7 +87,7 @@ pub trait Lockable: HasTable + SelectDsl<Checked<Self>> + Clone {
             + Send
             + 'q,
     {
-        let read = select(self, HOLDER_OF_ROW);
+        let read = select(self, RowExpression::Holder);
         async {
             let (row, holder) = diesel_async::RunQueryDsl::get_result(read, conn).await?;
             unless_locked(row, holder)
@@ -96,12 +105,20 @@ pub trait Lockable: HasTable + SelectDsl<Checked<Self>> + Clone {
             + AsyncLoadQuery<'q, AsyncPgConnection, (Row, Option<String>)>
             + Send
             + 'q,
+        Self: Send,
     {
-        let (lock, read) = (select(self.clone(), LOCK_ROW), select(self, HOLDER_OF_ROW));
-        async {
-            let _: (Row, _) = diesel_async::RunQueryDsl::get_result(lock, conn).await?;
-            let (row, holder) = diesel_async::RunQueryDsl::get_result(read, conn).await?;
-            unless_locked(row, holder)
+        async move {
+            // As in `lock`.
+            loop {
+                let lock = select(self.clone(), RowExpression::Lock);
+                let (_, locked): (Row, _) =
+                    diesel_async::RunQueryDsl::get_result(lock, conn).await?;
+                let read = select(self.clone(), RowExpression::Resource);
+                let (row, read) = diesel_async::RunQueryDsl::get_result(read, conn).await?;
+                if read == locked {
+                    return Ok(row);
+                }
+            }
         }
     }
 }
@@ -131,10 +148,8 @@ impl<T: HasTable<Table = T> + QuerySource<FromClause: QueryFragment<Pg>>> QueryF
     fn walk_ast<'b>(&'b self, mut out: AstPass<'_, 'b, Pg>) -> QueryResult<()> {
         let mut name = diesel::pg::PgQueryBuilder::default();
         T::table().from_clause().to_sql(&mut name, &Pg)?;
-        out.push_sql(self.expression.0);
-        out.push_sql(&diesel::query_builder::QueryBuilder::finish(name));
-        out.push_sql(".*");
-        out.push_sql(self.expression.1);
+        let name = diesel::query_builder::QueryBuilder::finish(name);
+        out.push_sql(&self.expression.on(&name));
         Ok(())
     }
 }

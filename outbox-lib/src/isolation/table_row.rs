@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use outbox_core::locks::{HOLDER_OF_ROW, LOCK_ROW, RowExpression};
+use outbox_core::locks::RowExpression;
 use sqlx::{
     Arguments, AssertSqlSafe, Encode, FromRow, PgConnection, Postgres, Row, Type,
     postgres::{PgArguments, PgQueryResult, PgRow},
@@ -66,13 +66,8 @@ impl TableRow {
         &self,
         conn: &mut PgConnection,
     ) -> Result<T, Error> {
-        let row = self
-            .select(
-                conn,
-                &format!("t.*, {} AS outbox_lock", around_row(HOLDER_OF_ROW)),
-            )
-            .await?;
-        unless_locked(T::from_row(&row)?, row.try_get(row.len() - 1)?)
+        let (row, holder) = self.select_with(conn, RowExpression::Holder).await?;
+        unless_locked(T::from_row(&row)?, holder)
     }
 
     /// Locks the row until the saga ends, raises its version, and reads it. Otherwise like
@@ -83,8 +78,25 @@ impl TableRow {
         &self,
         conn: &mut PgConnection,
     ) -> Result<T, Error> {
-        self.select(conn, &around_row(LOCK_ROW)).await?;
-        self.read_checked(conn).await
+        // The first read came before the lock. By the second, another row may meet the condition.
+        loop {
+            let (_, locked) = self.select_with(conn, RowExpression::Lock).await?;
+            let (row, read) = self.select_with(conn, RowExpression::Resource).await?;
+            if read == locked {
+                return Ok(T::from_row(&row)?);
+            }
+        }
+    }
+
+    async fn select_with(
+        &self,
+        conn: &mut PgConnection,
+        expression: RowExpression,
+    ) -> Result<(PgRow, Option<String>), Error> {
+        let columns = format!("t.*, {} AS outbox_lock", expression.on("t"));
+        let row = self.select(conn, &columns).await?;
+        let value = row.try_get(row.len() - 1)?;
+        Ok((row, value))
     }
 
     async fn select(&self, conn: &mut PgConnection, columns: &str) -> Result<PgRow, Error> {
@@ -102,10 +114,6 @@ impl TableRow {
         ));
         only(sqlx::query_with(sql, arguments).fetch_all(conn).await?)?.ok_or(Error::NotFound)
     }
-}
-
-fn around_row((before, after): RowExpression) -> String {
-    format!("{before}t.*{after}")
 }
 
 impl fmt::Debug for TableRow {

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// One saga, as it stood when it was read.
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Instance<Data> {
     /// The id that the CLI takes.

@@ -157,7 +157,7 @@ async fn start_with<Data: SagaData, Connection: Any, T, E: From<Error>>(
     data: &Data,
     writes: impl AsyncFnOnce(&mut Connection) -> Result<T, E>,
 ) -> Result<String, E> {
-    let transaction = Transaction::begin_as_user(conn)
+    let transaction = Transaction::begin_checked(conn)
         .await
         .map_err(Error::from)?;
     let work = async {

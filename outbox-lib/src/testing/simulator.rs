@@ -6,7 +6,7 @@ use outbox_core::{
     database::{self, Driver},
     inbox::{self, Claimed, Names, Wanted},
     schema,
-    simulation::{self, Sent},
+    simulation::{self, Sent, Settings},
 };
 
 use crate::{
@@ -133,7 +133,6 @@ impl<'a> Simulator<'a> {
     ) -> Result<(), Error> {
         let mut outside_has_acted = false;
         for _ in 0..MOST_ROUNDS {
-            simulation::reset_settings(conn).await?;
             self.publish(conn).await?;
             if let Some(job) = inbox::claim(
                 conn,
@@ -182,7 +181,10 @@ impl<'a> Simulator<'a> {
             handler,
             cx,
         };
+        let settings = Settings::save(conn).await?;
+        settings.restore(conn).await?;
         let failure = handling.run(&mut Session::on(conn)).await?;
+        settings.restore(conn).await?;
         match failure.filter(|failure| failure.kind() == FailureKind::Panic) {
             Some(panic) => Err(Error::Invalid(format!(
                 "the handler of {} {panic}",

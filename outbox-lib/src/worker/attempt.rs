@@ -12,13 +12,14 @@ use futures_lite::FutureExt;
 use outbox_core::{
     Error, ErrorClass,
     database::Driver,
-    inbox::{self, RetryPolicy},
+    inbox::{self, RetryPolicy, TransactionState},
+    locks,
 };
 use tracing::Instrument;
 
 use super::{registry::Registry, session::Session};
 use crate::{
-    Context, Done, Failure,
+    Context, Done, Failure, FailureKind,
     handler::{
         cause,
         erased::{Body, Handler, Reply},
@@ -91,17 +92,20 @@ impl Handling<'_> {
                     continue;
                 }
             };
+            session.set_deadline(false);
             let mut attempt = InTransaction {
                 handling: self,
                 session,
-                has_committed: false,
+                stage: Stage::NotRun,
             };
             let result = self.through_middleware(&mut attempt).await;
-            let (Err(failed), false) = (result, attempt.has_committed) else {
+            attempt.session.set_deadline(true);
+            let Err(failed) = result else {
                 return Ok(Ok(()));
             };
-            // A middleware may have failed without running the handler.
-            end_failed(session, &failed.failure).await;
+            let Some(failed) = attempt.end(failed).await? else {
+                return Ok(Ok(()));
+            };
             match failed.cause {
                 // It did not wait for its lock as long as it might have, so this is not its fault.
                 Some(ErrorClass::Contention) if gives_way => {
@@ -269,6 +273,11 @@ impl Handling<'_> {
             }
             _ => {}
         }
+        if let Some((resource, saga)) = cause::quoted_lock(failure)
+            && locks::is_held(conn, &resource, &saga).await?
+        {
+            return inbox::wait_for_lock(conn, job, &resource).await;
+        }
         let (reason, retries) = match &failure.0 {
             Kind::Refused(reason) => return inbox::refuse(conn, job, reason).await,
             Kind::Later(delay) => return inbox::postpone(conn, job, *delay).await,
@@ -311,31 +320,84 @@ impl Handling<'_> {
     }
 }
 
-async fn end_failed(session: &mut Session<'_>, failure: &Failure) {
-    match failure.0 {
-        Kind::Timeout(_) => session.abort().await,
-        _ => session.roll_back().await,
-    }
+const ENDED: &str = "the handler ended its own transaction, so its writes may have committed: \
+    check them before it runs again, and replace its COMMIT or ROLLBACK with the driver's own \
+    nested transaction";
+
+/// How far a transactional handler has got.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    NotRun,
+    /// If it stays here, it was cancelled, perhaps in the middle of a statement.
+    Running,
+    /// It has been rolled back from this state.
+    Failed(TransactionState),
+    /// No middleware can turn this into a failure.
+    Committed,
 }
 
 struct InTransaction<'a, 's> {
     handling: Handling<'a>,
     session: &'a mut Session<'s>,
-    /// Once it has, no middleware can turn that into a failure.
-    has_committed: bool,
+    stage: Stage,
 }
 
 impl InTransaction<'_, '_> {
     async fn handle_and_commit(&mut self) -> Result<Done, Failure> {
         let reply = self.handling.run_handler(self.session.connection()).await?;
-        let conn = self.session.begin().await.map_err(Failure::of_ours)?;
-        // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
-        inbox::complete(conn, &self.handling.cx.0, reply.as_deref())
-            .await
-            .map_err(Failure::of_ours)?;
-        self.session.commit(true).await.map_err(Failure::of_ours)?;
-        self.has_committed = true;
+        self.commit(reply).await.map_err(Failure::of_ours)?;
         Ok(Done(()))
+    }
+
+    async fn commit(&mut self, reply: Reply) -> Result<(), Error> {
+        let conn = self.session.begin().await?;
+        // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
+        inbox::complete(conn, &self.handling.cx.0, reply.as_deref()).await?;
+        self.session.check_as_at_commit().await?;
+        self.session.commit(true).await
+    }
+
+    async fn roll_back(&mut self, failure: &Failure) -> TransactionState {
+        if failure.kind() == FailureKind::Timeout {
+            self.session.abort().await;
+            return TransactionState::Open;
+        }
+        let state = match self.session.open_transaction() {
+            Some(conn) => inbox::transaction_state(conn).await,
+            // The commit has failed.
+            None => TransactionState::Aborted,
+        };
+        self.session.roll_back().await;
+        state
+    }
+
+    /// Ends the transaction after the outermost middleware has failed. Returns the failure to
+    /// record, if the handler has not committed.
+    async fn end(self, mut failed: Failed) -> Result<Option<Failed>, Error> {
+        match self.stage {
+            Stage::Committed => return Ok(None),
+            Stage::Running => self.session.abort().await,
+            Stage::NotRun if failed.failure.kind() == FailureKind::Timeout => {
+                self.session.abort().await;
+            }
+            Stage::NotRun => self.session.roll_back().await,
+            Stage::Failed(TransactionState::Open) => {}
+            Stage::Failed(TransactionState::Aborted) => {
+                failed.cause = failed
+                    .cause
+                    .or_else(|| cause::after_sql_error(&failed.failure));
+            }
+            Stage::Failed(TransactionState::Ended) => {
+                let conn = self.session.begin().await?;
+                let marked = inbox::mark_unknown(conn, &self.handling.cx.0).await;
+                self.session.end(marked).await?;
+                failed = Failed {
+                    failure: Failure::never(ENDED),
+                    cause: None,
+                };
+            }
+        }
+        Ok(Some(failed))
     }
 }
 
@@ -346,12 +408,17 @@ impl Innermost for InTransaction<'_, '_> {
 
     fn run(&mut self) -> Running<'_> {
         Box::pin(async {
+            self.stage = Stage::Running;
             let result = self.handle_and_commit().await;
-            // Middleware that reports the failure must not hold the handler's locks meanwhile.
-            if let Err(failure) = &result {
-                end_failed(self.session, failure).await;
+            // Middleware that reports a failure must not hold the handler's locks meanwhile.
+            self.stage = match &result {
+                Ok(_) => Stage::Committed,
+                Err(failure) => Stage::Failed(self.roll_back(failure).await),
+            };
+            match self.stage {
+                Stage::Failed(TransactionState::Ended) => Err(Failure::never(ENDED)),
+                _ => result,
             }
-            result
         })
     }
 }

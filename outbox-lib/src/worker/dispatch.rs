@@ -25,9 +25,9 @@ use outbox_core::{
     schema,
 };
 
-use super::{queue::Queue, registry::Registry, session};
+use super::{deadline::WithDeadline, queue::Queue, registry::Registry, session};
 use crate::{
-    drivers::ConnectionPool,
+    drivers::{ConnectionPool, runtime::Runtime},
     handler::erased::{self, Handler},
 };
 
@@ -53,7 +53,7 @@ pub async fn run(
     let mut dispatcher = Dispatcher::new(&registry, &queue, slots);
     while let Err(error) = dispatcher.serve(&*pool).await {
         let is_stopping = queue.lock().is_stopping;
-        if !is_stopping && let Ok(Some(too_new)) = too_new(&*pool).await {
+        if !is_stopping && let Ok(Some(too_new)) = too_new(&*pool, registry.runtime).await {
             tracing::error!(error = %too_new, "the worker stops");
             queue.lock().is_outdated = true;
             queue.fail(too_new.into());
@@ -73,26 +73,26 @@ pub async fn run(
     queue.end();
 }
 
-async fn too_new(pool: &dyn ConnectionPool) -> Result<Option<Error>, Error> {
-    schema::too_new(&mut *session::connect(pool).await?).await
+async fn too_new(pool: &dyn ConnectionPool, runtime: Runtime) -> Result<Option<Error>, Error> {
+    schema::too_new(&mut session::connect(pool, runtime).await?).await
 }
 
 /// The dispatcher's connection.
 struct OwnConnection {
-    conn: Box<dyn Driver>,
+    conn: WithDeadline,
     isolation: ReadCommitted,
 }
 
 impl OwnConnection {
     async fn claim(&mut self, names: &Names, wanted: Wanted) -> Result<Vec<Claimed>, Error> {
-        let conn = &mut *self.conn;
+        let conn = &mut self.conn;
         let transaction = self.isolation.begin(conn).await?;
         let claimed = inbox::claim(conn, names, wanted).await;
         transaction.end(conn, claimed).await
     }
 
     async fn hand_back(&mut self, job: &Claimed) -> Result<(), Error> {
-        let conn = &mut *self.conn;
+        let conn = &mut self.conn;
         let transaction = self.isolation.begin(conn).await?;
         let postponed = inbox::postpone(conn, job, HAND_BACK_DELAY).await;
         transaction.end(conn, postponed).await
@@ -209,16 +209,16 @@ impl<'a> Dispatcher<'a> {
 
     /// Returns `Ok` once the worker has stopped.
     async fn serve(&mut self, pool: &dyn ConnectionPool) -> Result<(), Error> {
-        let mut conn = session::connect(pool).await?;
+        let mut conn = session::connect(pool, self.registry.runtime).await?;
         let database = &mut OwnConnection {
-            isolation: ReadCommitted::new(&mut *conn).await?,
+            isolation: ReadCommitted::new(&mut conn).await?,
             conn,
         };
         let mut next_heartbeat = Instant::now();
         let mut pace = Pace::new(IDLE_POLL);
         while !self.hand_back(database).await? {
             if Instant::now() >= next_heartbeat {
-                let conn = &mut *database.conn;
+                let conn = &mut database.conn;
                 let transaction = database.isolation.begin(conn).await?;
                 let result = self.heartbeat(conn).await;
                 transaction.end(conn, result).await?;

@@ -1,6 +1,11 @@
 //! Whether a worker is working, for the service's own probe.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::queue::Queue;
 
@@ -31,6 +36,9 @@ pub enum Unhealthy {
     /// It has not reached the database for 10 s. It keeps trying.
     #[error("the worker has not reached the database for 10 s")]
     Stalled,
+    /// For 10 s, its handlers have got no connection from the pool.
+    #[error("the worker's handlers have got no connection for 10 s: enlarge the pool")]
+    NoConnection,
     /// A newer release has migrated the schema, and that no longer serves this program.
     #[error(
         "the worker has stopped, since a newer release has migrated the schema: \
@@ -50,11 +58,13 @@ impl Health {
     /// It answers at once, and does not use the database.
     pub fn check(&self) -> Result<(), Unhealthy> {
         let state = self.0.lock();
+        let is_long = |times: &Range<Instant>| times.start.elapsed() > STALLED_AFTER;
         match state.last_heartbeat {
             _ if state.is_outdated => Err(Unhealthy::Outdated),
             _ if state.is_stopping => Err(Unhealthy::Stopped),
             None => Err(Unhealthy::Starting),
             Some(time) if time.elapsed() > STALLED_AFTER => Err(Unhealthy::Stalled),
+            _ if state.starved.as_ref().is_some_and(is_long) => Err(Unhealthy::NoConnection),
             Some(_) => Ok(()),
         }
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_lite::future::or;
-use outbox_core::{ErrorClass, schema};
+use outbox_core::{ErrorClass, inbox::TransactionTag, schema};
 
 use super::{dispatch, queue::Queue, registry::Registry, slot};
 use crate::{Error, drivers::ConnectionPool};
@@ -14,6 +14,7 @@ use crate::{Error, drivers::ConnectionPool};
 const DEFAULT_THREADS: usize = 4;
 const MOST_DEFAULT_TASKS: usize = 32;
 const SCHEMA_POLL: Duration = Duration::from_millis(250);
+const END_SESSIONS_WITHIN: Duration = Duration::from_secs(2);
 const LOG_WAITING_EVERY: Duration = Duration::from_secs(30);
 
 /// A worker that has not started.
@@ -30,6 +31,7 @@ impl Setup {
     pub async fn run_until(self, shutdown: impl Future) -> Result<(), Error> {
         let stop = StopOnDrop {
             queue: self.queue.clone(),
+            pool: self.pool.clone(),
             limit: self.shutdown_timeout,
         };
         let queue = self.queue.clone();
@@ -93,12 +95,21 @@ impl Setup {
             DEFAULT_THREADS.min(connections.saturating_sub(1))
         };
         match self.slots.unwrap_or(default) {
-            slots if slots > 0 && connections >= 2 => Ok(slots),
-            _ => Err(Error::Invalid(
-                "a worker needs at least 1 thread or transaction, and a pool of at least 2 \
-                 connections"
-                    .into(),
+            _ if connections < 2 => Err(Error::Invalid(format!(
+                "a worker needs a pool of at least 2 connections, and this one has {connections}"
+            ))),
+            0 => Err(Error::Invalid(
+                "a worker needs at least 1 thread or transaction".into(),
             )),
+            // A blocking external handler takes a thread and no connection, so threads may be more.
+            slots if slots >= connections && self.registry.runtime.is_async() => {
+                Err(Error::Invalid(format!(
+                    "{slots} transactions need a pool of at least {} connections, and this one has \
+                     {connections}: enlarge it, or lower `transactions`",
+                    slots.saturating_add(1)
+                )))
+            }
+            slots => Ok(slots),
         }
     }
 
@@ -145,19 +156,28 @@ impl Setup {
 /// Stops the worker, and ends it after `limit` even if handlers still run.
 struct StopOnDrop {
     queue: Arc<Queue>,
+    pool: Arc<dyn ConnectionPool>,
     limit: Duration,
 }
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        let (queue, limit) = (self.queue.clone(), self.limit);
+        let (queue, pool, limit) = (self.queue.clone(), self.pool.clone(), self.limit);
         queue.stop();
-        let timer = self.queue.spawn(async move {
+        let timer = self.queue.spawn_to_the_end(async move {
             if !queue.ends_within(limit).await {
                 tracing::warn!(
                     ?limit,
                     "the worker stops before all of its handlers have ended"
                 );
+                queue.cancel();
+                let ending = end_sessions(&*pool, &queue);
+                if !matches!(
+                    queue.runtime.timeout(END_SESSIONS_WITHIN, ending).await,
+                    Some(Ok(()))
+                ) {
+                    tracing::warn!("cannot end the sessions of the cancelled handlers");
+                }
                 queue.end();
             }
         });
@@ -166,4 +186,13 @@ impl Drop for StopOnDrop {
             self.queue.end();
         }
     }
+}
+
+/// A cancelled handler's statement would run on, and keep its locks.
+async fn end_sessions(pool: &dyn ConnectionPool, queue: &Queue) -> Result<(), outbox_core::Error> {
+    let tags = queue.lock().tags.clone();
+    if tags.is_empty() {
+        return Ok(());
+    }
+    TransactionTag::terminate(&mut *pool.connect(None).await?, &tags).await
 }

@@ -14,6 +14,7 @@ pub(crate) mod attempt;
 #[cfg(feature = "diesel")]
 mod blocking;
 mod builder;
+mod deadline;
 mod dispatch;
 mod health;
 mod lifecycle;

@@ -2,13 +2,18 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    ops::Range,
+    panic::AssertUnwindSafe,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
 use event_listener::Event;
-use futures_lite::future::or;
-use outbox_core::{inbox::Claimed, policy::claim::Load};
+use futures_lite::{FutureExt, future::or};
+use outbox_core::{
+    inbox::{Claimed, TransactionTag},
+    policy::claim::Load,
+};
 
 use super::attempt::CallResult;
 use crate::{Context, Error, drivers::runtime::Runtime};
@@ -55,8 +60,13 @@ pub struct State {
     /// Rises whenever the dispatcher finds the database out of reach.
     pub outages: u64,
     pub last_heartbeat: Option<Instant>,
+    /// From the first to the last of the tries in a row that got no connection.
+    pub starved: Option<Range<Instant>>,
     pub is_stopping: bool,
     pub is_outdated: bool,
+    /// One for each async slot.
+    pub tags: Vec<TransactionTag>,
+    is_cancelled: bool,
     has_ended: bool,
     /// Why the worker has stopped, if nobody asked it to.
     error: Option<Error>,
@@ -111,7 +121,7 @@ impl State {
 }
 
 pub struct Queue {
-    runtime: Runtime,
+    pub runtime: Runtime,
     state: Mutex<State>,
     for_slots: Event,
     for_dispatcher: Event,
@@ -242,6 +252,12 @@ impl Queue {
     pub fn relieve(&self) {
         let mut state = self.lock();
         state.hand_back(|held| !held.runs_alone && held.since.elapsed() > PATIENCE);
+        if state.held.is_empty() {
+            // Another process has taken the messages that got no connection here.
+            state
+                .starved
+                .take_if(|times| times.end.elapsed() > PATIENCE);
+        }
         let shared = state.shared.clone();
         drop(state);
         for (jobs, _) in shared
@@ -303,18 +319,39 @@ impl Queue {
             .await;
     }
 
-    /// Runs one of the worker's loops or calls. An async one is cancelled when the worker ends.
+    /// Runs one of the worker's loops or calls. An async one ends at [`cancel`](Self::cancel).
     pub fn spawn(
         self: &Arc<Self>,
         work: impl Future<Output = ()> + Send + 'static,
     ) -> Result<(), Error> {
         let queue = self.clone();
-        let spawned = if self.runtime.is_async() {
-            self.runtime
-                .spawn(Box::pin(async move { or(work, queue.ended()).await }))
-        } else {
-            self.runtime.spawn(Box::pin(work))
-        };
+        self.spawn_to_the_end(async move {
+            let work = AssertUnwindSafe(work).catch_unwind();
+            let cancelled = async {
+                queue.cancelled().await;
+                Ok(())
+            };
+            let ended = if queue.runtime.is_async() {
+                or(work, cancelled).await
+            } else {
+                work.await
+            };
+            // Its claims would be renewed for ever, and the worker would look healthy.
+            if ended.is_err() {
+                queue.fail(Error::Invalid(
+                    "a thread or task of the worker has panicked".into(),
+                ));
+                queue.end();
+            }
+        })
+    }
+
+    /// Runs work that is not cancelled.
+    pub fn spawn_to_the_end(
+        &self,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<(), Error> {
+        let spawned = self.runtime.spawn(Box::pin(work));
         spawned.map_err(|error| {
             Error::Invalid(format!(
                 "cannot start a thread or task of the worker: {error}"
@@ -335,9 +372,20 @@ impl Queue {
         self.stop();
     }
 
+    /// Drops the async loops and calls wherever they are.
+    pub fn cancel(&self) {
+        self.lock().is_cancelled = true;
+        self.stop();
+    }
+
     pub fn end(&self) {
         self.lock().has_ended = true;
-        self.stop();
+        self.cancel();
+    }
+
+    async fn cancelled(&self) {
+        let is_cancelled = |state: &mut State| state.is_cancelled.then_some(());
+        self.wait(&self.on_stop_or_end, None, is_cancelled).await;
     }
 
     pub async fn stopping(&self) {

@@ -8,18 +8,21 @@ use std::time::{Duration, Instant};
 use outbox_core::{
     Error,
     database::{Driver, Transaction},
-    inbox::TransactionTag,
+    inbox::{self, TransactionTag},
+    simulation,
 };
 
-use crate::drivers::{self, ConnectionPool};
+use super::deadline::WithDeadline;
+use crate::drivers::{self, ConnectionPool, runtime::Runtime};
 
 /// A paused process keeps a handler's locks no longer than this.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
 /// A busy slot keeps its connection this long, then lets the rest of the service have a turn.
 const TURN: Duration = Duration::from_millis(50);
 
-pub async fn connect(pool: &dyn ConnectionPool) -> Result<Box<dyn Driver>, Error> {
-    pool.connect(Some(Duration::from_secs(2))).await
+pub async fn connect(pool: &dyn ConnectionPool, runtime: Runtime) -> Result<WithDeadline, Error> {
+    let conn = pool.connect(Some(Duration::from_secs(2))).await?;
+    Ok(WithDeadline::new(conn, runtime))
 }
 
 pub struct Session<'a> {
@@ -35,10 +38,11 @@ pub struct Session<'a> {
 enum Source<'a> {
     Pool {
         pool: &'a dyn ConnectionPool,
+        runtime: Runtime,
         /// Whether another message waits for this slot.
         has_more: &'a (dyn Fn() -> bool + Sync),
         /// The connection, and when its turn began.
-        held: Option<(Box<dyn Driver>, Instant)>,
+        held: Option<(WithDeadline, Instant)>,
     },
     /// The test kit's connection, on which each transaction is a savepoint.
     Lent(&'a mut dyn Driver),
@@ -47,16 +51,17 @@ enum Source<'a> {
 impl<'a> Session<'a> {
     pub fn on_pool(
         pool: &'a dyn ConnectionPool,
-        can_cancel: bool,
+        runtime: Runtime,
         has_more: &'a (dyn Fn() -> bool + Sync),
     ) -> Self {
         Self::new(
             Source::Pool {
                 pool,
+                runtime,
                 has_more,
                 held: None,
             },
-            can_cancel.then(TransactionTag::random),
+            runtime.is_async().then(TransactionTag::random),
         )
     }
 
@@ -66,8 +71,12 @@ impl<'a> Session<'a> {
     }
 
     fn new(source: Source<'a>, tag: Option<TransactionTag>) -> Self {
-        let statements = std::iter::once(Transaction::limit_idling(IDLE_LIMIT))
-            .chain(tag.map(|tag| tag.statement()));
+        let statements = [
+            Transaction::limit_idling(IDLE_LIMIT),
+            inbox::MARK_TRANSACTION.into(),
+        ]
+        .into_iter()
+        .chain(tag.map(|tag| tag.statement()));
         Self {
             source,
             transaction: None,
@@ -78,16 +87,48 @@ impl<'a> Session<'a> {
 
     /// Begins a transaction, unless the last commit has done so.
     pub async fn begin(&mut self) -> Result<&mut dyn Driver, Error> {
+        let is_pooled = matches!(self.source, Source::Pool { .. });
         let conn = self.source.connect().await?;
         if self.transaction.is_none() {
+            if is_pooled && conn.depth() > 0 {
+                // Ours would be a savepoint in that transaction, and would never commit.
+                conn.discard();
+                return Err(Error::Invalid(
+                    "the pool's connection is inside a transaction that was never ended".into(),
+                ));
+            }
             self.transaction = Some(Transaction::begin_with(conn, &self.setup).await?);
+            if !is_pooled {
+                // A savepoint runs no setup.
+                conn.batch(inbox::MARK_TRANSACTION).await?;
+            }
         }
         Ok(conn)
+    }
+
+    /// See [`WithDeadline::is_on`].
+    pub fn set_deadline(&mut self, is_on: bool) {
+        if let Source::Pool {
+            held: Some((conn, _)),
+            ..
+        } = &mut self.source
+        {
+            conn.is_on = is_on;
+        }
+    }
+
+    pub fn tag(&self) -> Option<TransactionTag> {
+        self.tag
     }
 
     /// The connection, if there is one in hand.
     pub fn connection(&mut self) -> Option<&mut dyn Driver> {
         self.source.connection()
+    }
+
+    /// The connection, if a transaction is open on it.
+    pub fn open_transaction(&mut self) -> Option<&mut dyn Driver> {
+        self.transaction.and(self.source.connection())
     }
 
     /// Commits if the work succeeded, and rolls back if it failed.
@@ -113,11 +154,20 @@ impl<'a> Session<'a> {
         transaction.commit(conn).await
     }
 
+    /// Makes the checks that a real commit would make, if this one only releases a savepoint.
+    pub async fn check_as_at_commit(&mut self) -> Result<(), Error> {
+        match &mut self.source {
+            Source::Lent(conn) => simulation::check_deferred_constraints(*conn).await,
+            Source::Pool { .. } => Ok(()),
+        }
+    }
+
+    /// If it is cancelled, it can be called again.
     pub async fn roll_back(&mut self) {
-        if let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection())
-        {
+        if let (Some(transaction), Some(conn)) = (self.transaction, self.source.connection()) {
             transaction.roll_back(conn).await;
         }
+        self.transaction = None;
     }
 
     /// Ends a transaction whose handler was cancelled, perhaps in the middle of a statement.
@@ -129,8 +179,11 @@ impl<'a> Session<'a> {
             return self.roll_back().await;
         };
         self.transaction = None;
-        *held = None;
-        let terminate = async { tag.terminate(self.source.connect().await?).await };
+        if let Some((mut conn, _)) = held.take() {
+            conn.discard();
+        }
+        let terminate =
+            async { TransactionTag::terminate(self.source.connect().await?, &[tag]).await };
         if let Err(error) = terminate.await {
             tracing::warn!(%error, "cannot end the session of a cancelled handler");
         }
@@ -163,16 +216,21 @@ impl Source<'_> {
     async fn connect(&mut self) -> Result<&mut dyn Driver, Error> {
         match self {
             Self::Lent(conn) => Ok(*conn),
-            Self::Pool { pool, held, .. } => {
+            Self::Pool {
+                pool,
+                runtime,
+                held,
+                ..
+            } => {
                 let taken = match held.take() {
                     Some(taken) => taken,
                     None => {
-                        let mut conn = connect(*pool).await?;
-                        drivers::note_errors(&mut *conn);
+                        let mut conn = connect(*pool, *runtime).await?;
+                        drivers::note_errors(&mut conn);
                         (conn, Instant::now())
                     }
                 };
-                Ok(&mut *held.insert(taken).0)
+                Ok(&mut held.insert(taken).0)
             }
         }
     }
@@ -180,7 +238,7 @@ impl Source<'_> {
     fn connection(&mut self) -> Option<&mut dyn Driver> {
         match self {
             Self::Lent(conn) => Some(*conn),
-            Self::Pool { held, .. } => Some(&mut *held.as_mut()?.0),
+            Self::Pool { held, .. } => Some(&mut held.as_mut()?.0),
         }
     }
 

@@ -27,7 +27,8 @@ const IDLED: &str = "the database ended the handler's transaction, \
 
 pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: Arc<Queue>) {
     let has_more = || queue.has_tasks();
-    let session = Session::on_pool(&*pool, registry.runtime.is_async(), &has_more);
+    let session = Session::on_pool(&*pool, registry.runtime, &has_more);
+    queue.lock().tags.extend(session.tag());
     let mut slot = Slot {
         registry: &registry,
         queue: &queue,
@@ -135,10 +136,17 @@ impl Slot<'_> {
         before: Before,
         recorded: Result<(), Error>,
     ) {
+        {
+            let starved = &mut self.queue.lock().starved;
+            let since = starved.as_ref().map_or(before.time, |times| times.start);
+            let is_starved = matches!(recorded, Err(Error::NoConnection(_)));
+            *starved = is_starved.then(|| since..Instant::now());
+        }
         let hand_back = match recorded {
             Ok(()) => false,
             Err(error) if error.class() == Some(ErrorClass::ClaimLost) => false,
             Err(Error::NoConnection(error)) => {
+                self.session.release().await;
                 tracing::warn!(
                     %error,
                     "a handler got no connection: if the database is up, enlarge the pool",

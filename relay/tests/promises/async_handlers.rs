@@ -16,15 +16,17 @@ use diesel_async::{
 use outbox_dev::{
     Sandbox,
     client::block_on,
-    drivers::{AnyPool, Driver, SagaOnAny},
+    drivers::{AnyPool, AnyWorker, Driver, SagaOnAny},
+    proxy::Proxy,
     wait_until,
 };
 use outbox_lib::{
-    Context, Error, Outgoing, Refused, Saga, TableRow, Worker, drivers::AsyncBackend, saga::Why,
+    Context, Done, Error, Failure, Next, Outgoing, Refused, Saga, TableRow, Worker,
+    drivers::AsyncBackend, saga::Why,
 };
 use serde_json::json;
-use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
-use tokio::sync::Semaphore;
+use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, postgres::PgPoolOptions};
+use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -38,7 +40,7 @@ const IN_A_TRANSACTION: &str = "pg_stat_activity WHERE datname = current_databas
     AND xact_start < now() - interval '1 second'";
 
 /// So that one handler serves both drivers.
-trait Sql: Send + 'static {
+pub trait Sql: Send + 'static {
     fn run(&mut self, sql: String) -> impl Future<Output = Result<()>> + Send;
 }
 
@@ -111,6 +113,7 @@ macro_rules! on_each_pool {
 on_each_pool!(
     hundreds_wait_at_once_on_three_connections_and_other_work_goes_on,
     a_timeout_ends_the_statement_and_its_transaction,
+    a_users_own_timeout_is_one_failed_attempt,
     a_shutdown_cancels_a_handler_and_leaves_no_transaction_open,
     hooks_steps_and_handlers_get_the_state_and_refuse_from_a_helper,
 );
@@ -207,20 +210,45 @@ fn a_timeout_ends_the_statement_and_its_transaction<D: AsyncBackend<Connection: 
     assert_eq!(sandbox.count(IN_A_TRANSACTION), 0);
 }
 
+fn a_users_own_timeout_is_one_failed_attempt<D: AsyncBackend<Connection: Sql>>(
+    sandbox: &Sandbox,
+    worker: Worker<D>,
+) {
+    async fn handle(tx: &mut impl Sql, Tick(n): Tick) -> Result<()> {
+        tx.run(format!("INSERT INTO ticks (n) VALUES ({n})"))
+            .await?;
+        let fails_later = "DO $$ BEGIN PERFORM pg_sleep(0.1); RAISE 'late'; END $$";
+        match n {
+            1 => timeout(Duration::from_millis(1), tx.run(fails_later.into())).await?,
+            2 => tx.run("LOCK ticks; SELECT pg_sleep(3600)".into()).await,
+            _ => Ok(()),
+        }
+    }
+    async fn limit<D: AsyncBackend>(next: Next<'_, D>, _: &Context) -> Result<Done, Failure> {
+        timeout(Duration::from_secs(3), next.run()).await?
+    }
+    let _worker = spawn(worker.middleware(limit).event(handle).max_attempts(1));
+    receive(sandbox, "tick", 1..=3);
+    sandbox.wait_for_count("outbox.inbox WHERE NOT dead", 0);
+    assert_eq!(recorded(sandbox), json!([3]));
+    assert_eq!(
+        sandbox.count("outbox.dead_letter WHERE error LIKE '%elapsed%'"),
+        2
+    );
+}
+
 fn a_shutdown_cancels_a_handler_and_leaves_no_transaction_open<D: AsyncBackend<Connection: Sql>>(
     sandbox: &Sandbox,
     worker: Worker<D>,
 ) {
-    receive(sandbox, "tick", 2..=2);
+    receive(sandbox, "tick", 1..=1);
     let stop = spawn(
         worker
             .event(hang_at_first)
             .shutdown_timeout(Duration::from_millis(10)),
     );
-    sandbox.wait_for_count(
-        "pg_locks WHERE relation = 'ticks'::regclass AND mode = 'AccessExclusiveLock'",
-        1,
-    );
+    let sleeping = "pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'";
+    sandbox.wait_for_count(sleeping, 1);
     drop(stop);
     sandbox.run("SET LOCAL lock_timeout = '20s'; LOCK ticks");
     assert_eq!(sandbox.count("ticks"), 0);
@@ -300,36 +328,58 @@ fn a_saga_for_another_driver_or_state_is_refused_at_the_start() {
     assert!(problem(Driver::Sqlx).contains("async_handlers::App, but this worker has ()"));
 }
 
-/// As when a web framework drops a request's future.
 #[test]
-fn a_dropped_call_on_sqlx_rolls_back_and_leaves_the_connection_usable() {
+fn a_worker_replaces_a_link_that_has_gone_silent() {
+    async fn write(tx: &mut PgConnection, Tick(n): Tick) -> Result<()> {
+        tx.run(format!("INSERT INTO ticks (n) VALUES ({n})")).await
+    }
     let sandbox = ticking();
-    let saga = Saga::<i64>::named("trip")
-        .sleep("nap", Duration::from_secs(600))
-        .finish();
-    block_on(async {
-        let conn = &mut PgConnection::connect(&sandbox.database_url).await.unwrap();
-        let (began, has_begun) = tokio::sync::oneshot::channel();
-        let hang = async |_: &mut PgConnection| {
-            began.send(()).unwrap();
-            std::future::pending::<Result<()>>().await
-        };
-        tokio::select! {
-            _ = saga.start_with_async(conn, 1, &0, hang) => unreachable!(),
-            _ = has_begun => {}
-        }
-        Outgoing::new("after", "")
-            .enqueue_async(conn)
-            .await
-            .unwrap();
-    });
-    assert_eq!(
-        (
-            sandbox.count("outbox.saga"),
-            sandbox.count("outbox.message")
-        ),
-        (0, 1)
+    let link = Proxy::to(&sandbox.database_url);
+    let options = PgPoolOptions::new().acquire_timeout(Duration::from_secs(2));
+    let pool = block_on(options.connect(&link.url)).unwrap();
+    let worker = Worker::sqlx(pool).event(write);
+    let (health, _worker) = (worker.health(), spawn(worker));
+    // Its first heartbeat comes through the connection that it keeps.
+    sandbox.wait_for_count("outbox.handler", 1);
+    link.freeze();
+    receive(&sandbox, "tick", 1..=1);
+    sandbox.wait_for_count("ticks", 1);
+    wait_until("the recovery", || health.check().is_ok());
+}
+
+#[test]
+fn more_transactions_than_the_pool_can_serve_are_refused() {
+    let sandbox = ticking();
+    let pool = AnyPool::new(Driver::Sqlx, &sandbox.database_url, 3);
+    let worker = AnyWorker::new(pool)
+        .external_event(|_: Tick, _| Ok(()))
+        .slots(3);
+    let error = worker.start().err().unwrap().to_string();
+    assert!(
+        error.contains("at least 4 connections, and this one has 3"),
+        "{error}"
     );
+}
+
+#[test]
+fn a_conflict_is_retried_inside_the_users_own_error() {
+    let sandbox = ticking();
+    sandbox.run("INSERT INTO ticks (n) VALUES (0)");
+    let tries = AtomicUsize::new(0);
+    let repository = async |tx: &mut PgConnection| {
+        let version = 2 - tries.fetch_add(1, SeqCst) as i64;
+        ensure!(version > 0, "another problem");
+        let row = TableRow::new("ticks", "true")
+            .at_version(version)
+            .column("n");
+        row.confirm(tx, None::<()>).await.context("while paying")
+    };
+    let error = block_on(async {
+        let conn = &mut PgConnection::connect(&sandbox.database_url).await?;
+        outbox_lib::retry_on_conflict_async(conn, 9, repository).await
+    });
+    assert_eq!(error.unwrap_err().to_string(), "another problem");
+    assert_eq!(tries.load(SeqCst), 3);
 }
 
 /// A web framework needs each of these futures to be `Send`, although its closure borrows.

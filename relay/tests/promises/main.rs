@@ -3,6 +3,7 @@
 mod async_handlers;
 mod backups;
 mod barrier;
+mod cancellation;
 mod cli;
 mod clones;
 mod deploys;

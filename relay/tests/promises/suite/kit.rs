@@ -20,6 +20,7 @@ use crate::Tick;
 on_each_driver!(
     the_databases_recorded_name_makes_no_difference,
     a_handler_that_panics_fails_the_run,
+    each_handler_ends_as_if_it_had_committed,
     every_fault_is_tried_on_local_steps_and_hooks,
 );
 
@@ -143,6 +144,37 @@ fn a_handler_that_panics_fails_the_run() {
         1,
         "the attempt is recorded all the same"
     );
+}
+
+fn each_handler_ends_as_if_it_had_committed() {
+    let sandbox = Sandbox::new("orders");
+    sandbox.run("CREATE SCHEMA own; CREATE TABLE own.seats (n int UNIQUE INITIALLY DEFERRED)");
+    let handler = |conn: &mut Conn, Tick(n), _: &Context| {
+        Ok(conn.run(match n {
+            1 => "SET LOCAL app.tenant = 1; SET LOCAL search_path = public",
+            2 => "INSERT INTO seats VALUES (current_setting('app.tenant')::int)",
+            3 => "INSERT INTO seats VALUES (3), (3)",
+            _ => "INSERT INTO seats VALUES (3), (3); DELETE FROM seats",
+        })?)
+    };
+    let conn = &mut sandbox.conn();
+    conn.transaction(|conn| {
+        conn.run("SET search_path = own")?;
+        let kit = &mut AnyKit::new(conn, sandbox.worker().event(handler));
+        for n in 1..=4 {
+            kit.conn().enqueue(Tick(n).outgoing())?;
+            call!(kit.run())?;
+        }
+        let mut errors = call!(kit.errors())?;
+        errors.sort();
+        assert!(
+            matches!(&errors[..], [deferred, no_tenant]
+                if deferred.contains("unique") && no_tenant.contains("integer")),
+            "{errors:?}"
+        );
+        Ok(())
+    })
+    .unwrap();
 }
 
 fn every_fault_is_tried_on_local_steps_and_hooks() {

@@ -7,7 +7,7 @@ use std::{
 
 use outbox_dev::{
     Sandbox,
-    drivers::{AnyPool, AnyWorker, Driver},
+    drivers::{AnyPool, AnyWorker, Driver, wait},
     on_each_driver, on_worker,
     proxy::Proxy,
     servers::Addresses,
@@ -24,6 +24,7 @@ on_each_driver!(
     its_health_shows_an_outage_and_the_recovery,
     a_shutdown_lets_a_running_external_handler_record_its_result,
     a_shutdown_does_not_wait_for_ever,
+    its_health_shows_a_pool_that_has_nothing_to_give,
 );
 
 fn it_waits_for_the_schema_and_stops_when_that_is_too_new() {
@@ -83,6 +84,25 @@ fn its_health_shows_an_outage_and_the_recovery() {
     link.mend();
     sandbox.wait_for_count("ticks", 3);
     assert_eq!(health.check(), Ok(()));
+}
+
+fn its_health_shows_a_pool_that_has_nothing_to_give() {
+    let sandbox = ticking();
+    let pool = AnyPool::new(Driver::current(), &sandbox.database_url, 2);
+    let worker = AnyWorker::new(pool.clone()).event(record).slots(1);
+    let (health, _worker) = (worker.health(), worker.start().unwrap());
+    let taken: Box<dyn Send> = match &pool {
+        AnyPool::Diesel(pool) => Box::new(pool.get().unwrap()),
+        AnyPool::DieselAsync(pool) => Box::new(wait(pool.get()).unwrap()),
+        AnyPool::Sqlx(pool) => Box::new(wait(pool.acquire()).unwrap()),
+    };
+    receive(&sandbox, "tick", 1..=1);
+    wait_until("it to show", || {
+        health.check() == Err(Unhealthy::NoConnection)
+    });
+    wait(async { drop(taken) });
+    sandbox.wait_for_count("ticks", 1);
+    wait_until("the recovery", || health.check().is_ok());
 }
 
 /// Its one external handler waits until the sender is dropped.

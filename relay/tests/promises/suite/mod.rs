@@ -14,6 +14,7 @@ mod requests;
 pub mod sagas;
 mod signals;
 mod steps;
+mod transactions;
 mod wrapped_errors;
 
 use outbox_dev::drivers::Conn;

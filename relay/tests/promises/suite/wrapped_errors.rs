@@ -24,6 +24,7 @@ use crate::{Tick, start, suite::sagas::Do, ticking};
 
 on_each_driver!(
     in_any_language_of_the_server,
+    in_a_wrapper_that_keeps_only_the_text,
     an_error_that_only_sounds_like_one_or_follows_one_uses_its_attempt,
 );
 
@@ -92,18 +93,22 @@ const FROM_THE_LIBRARY: [Cause; 3] = [
 ];
 
 /// Each message fails once with one cause in one wrapper, and has a single attempt.
-fn costs_no_attempt(causes: &[Cause], pool: impl Fn(&Sandbox) -> AnyPool) {
+fn costs_no_attempt(
+    causes: &[Cause],
+    wrappers: &[fn(AppError) -> Failure],
+    pool: impl Fn(&Sandbox) -> AnyPool,
+) {
     let sandbox = ticking();
     sandbox.run(ACCOUNTS);
     let holder = Saga::<i64>::named("holder").step("a", |_| Do("a".into()));
     holder
         .start_with_on(&mut sandbox.conn(), 1, &0, |conn| accounts::lock(conn, 2))
         .unwrap();
-    let cases = Vec::from_iter(
-        causes
+    let cases = Vec::from_iter(causes.iter().flat_map(|cause| {
+        wrappers
             .iter()
-            .flat_map(|cause| WRAPPERS.map(|wrap| (*cause, wrap, AtomicUsize::new(0)))),
-    );
+            .map(|wrap| (*cause, *wrap, AtomicUsize::new(0)))
+    }));
     let count = cases.len();
     let handler = move |conn: &mut Conn, tick: Tick, context: &_| {
         let (cause, wrap, tries) = &cases[tick.0 as usize];
@@ -137,6 +142,19 @@ fn in_any_language_of_the_server() {
     ];
     costs_no_attempt(
         &[&FROM_THE_LIBRARY[..], &from_the_database].concat(),
+        &WRAPPERS,
+        Sandbox::any_pool,
+    );
+}
+
+fn in_a_wrapper_that_keeps_only_the_text() {
+    let from_the_database: [Cause; 2] = [
+        |conn| run(conn, "DELETE FROM accounts WHERE id = 2"),
+        |conn| raise(conn, "40P01", "deadlock detected"),
+    ];
+    costs_no_attempt(
+        &from_the_database,
+        &[|error| format!("while paying: {error}").into()],
         Sandbox::any_pool,
     );
 }
@@ -166,6 +184,7 @@ fn on_connections_with_the_users_own_instrumentation_which_stays() {
     ];
     costs_no_attempt(
         &[&FROM_THE_LIBRARY[..], &from_the_database].concat(),
+        &WRAPPERS,
         |sandbox| {
             let pool = Pool::builder().connection_customizer(Box::new(Counting(inserts.clone())));
             AnyPool::Diesel(
