@@ -173,7 +173,10 @@ fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
              SELECT {due}, '', 'q', 'busy', '' FROM generate_series(1, 50000)"
         ));
         let mut relay = sandbox.relay();
-        wait_until("some to arrive", || client.depth("q") > 2000);
+        // Each message of one key waits for the broker's disk, so only a stall may fail this.
+        for hundreds in 1..=20 {
+            wait_until("more to arrive", || client.depth("q") > hundreds * 100);
+        }
         slow.batch_execute("COMMIT").unwrap();
         assert_eq!(client.get("late").text(), "late");
         assert!(client.depth("q") < 50_000);
