@@ -96,11 +96,13 @@ fn its_health_shows_a_pool_that_has_nothing_to_give() {
         AnyPool::DieselAsync(pool) => Box::new(wait(pool.get()).unwrap()),
         AnyPool::Sqlx(pool) => Box::new(wait(pool.acquire()).unwrap()),
     };
+    // sqlx needs a runtime to take a connection back.
+    let taken = scopeguard::guard(taken, |taken| wait(async { drop(taken) }));
     receive(&sandbox, "tick", 1..=1);
     wait_until("it to show", || {
         health.check() == Err(Unhealthy::NoConnection)
     });
-    wait(async { drop(taken) });
+    drop(taken);
     sandbox.wait_for_count("ticks", 1);
     wait_until("the recovery", || health.check().is_ok());
 }
