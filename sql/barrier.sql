@@ -119,7 +119,7 @@ BEGIN
         END IF;
         RETURN true;
     WHEN 'wait' THEN
-        PERFORM @schema@.postpone(id, claim, '250 milliseconds');
+        PERFORM @schema@.put_back(id, claim, '250 milliseconds');
         RETURN false;
     WHEN 'repeat' THEN
         PERFORM @schema@.send_reply(m, own.state, own.content_type, own.reply);

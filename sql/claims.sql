@@ -45,6 +45,46 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.key_part(part text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN replace(replace(part, '%', '%25'), ':', '%3A');
 
+-- Locks up to `max_rows` rows that became ready between two times, and about 8 MiB at most.
+--
+-- Names take turns, so that a flood of one does not starve the others. Each lock is a write, so each name
+-- locks only its share. If some names have less than that, the others' share grows.
+CREATE OR REPLACE FUNCTION @schema@.lock_batch(
+    names text[], max_rows integer, since timestamptz, until timestamptz, OUT ids bigint[], OUT oldest timestamptz
+) LANGUAGE plpgsql AS $$
+DECLARE
+    max_bytes CONSTANT integer := 8388608;
+    busy_names text[];
+    first_times timestamptz[];
+    share bigint := 0;
+    locked bigint := 0;
+    bytes bigint := 0;
+    with_more bigint;
+BEGIN
+    SELECT array_agg(wanted), array_agg(run_at), count(*) INTO busy_names, first_times, with_more FROM (
+        SELECT wanted, run_at FROM unnest(names) wanted, LATERAL (
+            SELECT run_at FROM @schema@.inbox
+            WHERE name = wanted AND run_at BETWEEN since AND until AND claim IS NULL AND NOT suspect
+            ORDER BY run_at LIMIT 1) first
+        ORDER BY run_at) busy;
+    WHILE with_more > 0 AND locked < max_rows AND bytes < max_bytes LOOP
+        share := share + (max_rows - locked + with_more - 1) / with_more;
+        SELECT array_agg(id) FILTER (WHERE place <= max_rows AND total - size < max_bytes), min(run_at),
+            count(*), max(total), count(*) FILTER (WHERE turn = share)
+        INTO ids, oldest, locked, bytes, with_more
+        FROM (
+            SELECT *, row_number() OVER in_turns AS place, sum(size) OVER in_turns AS total FROM (
+                SELECT ready.* FROM unnest(busy_names, first_times) busy (wanted, first_time), LATERAL (
+                    SELECT *, row_number() OVER (ORDER BY run_at, id) AS turn FROM (
+                        SELECT id, run_at, octet_length(payload) AS size FROM @schema@.inbox
+                        WHERE name = wanted AND run_at BETWEEN first_time AND until AND claim IS NULL AND NOT suspect
+                        ORDER BY run_at, id LIMIT share FOR UPDATE SKIP LOCKED) own_share) ready
+                -- With more names than rows, those that have waited longest go first.
+                LIMIT CASE share WHEN 1 THEN max_rows END) shares
+            WINDOW in_turns AS (ORDER BY turn, run_at, id ROWS UNBOUNDED PRECEDING)) batch;
+    END LOOP;
+END $$;
+
 -- Claims rows that can run now. Commit this before handling them.
 --
 --   alone     the caller's process runs nothing else, so it can be given a suspect
@@ -81,25 +121,15 @@ BEGIN
         WHERE i.suspect AND i.claim IS NULL AND run_at <= moment AND i.name = ANY (names)
         ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
-    IF ids IS NULL THEN
-        -- Names take turns, so that a flood of one does not starve the others. A batch has about 8 MiB at most.
-        SELECT array_agg(id), min(run_at) INTO ids, oldest FROM (
-            SELECT id, run_at, size, sum(size) OVER (ORDER BY turn, run_at, id ROWS UNBOUNDED PRECEDING) AS total
-            FROM unnest(names) wanted, LATERAL (
-                SELECT *, row_number() OVER (ORDER BY run_at, id) AS turn FROM (
-                    SELECT i.id, run_at, octet_length(i.payload) AS size FROM @schema@.inbox i
-                    WHERE i.name = wanted AND run_at BETWEEN coalesce(claim.since, '-infinity') AND moment
-                      AND i.claim IS NULL AND NOT i.suspect
-                    ORDER BY run_at, i.id LIMIT max_rows FOR UPDATE SKIP LOCKED) oldest) ready
-            ORDER BY turn, run_at, id LIMIT max_rows) batch
-        WHERE total - size < 8388608;
+    IF ids IS NULL AND max_rows > 0 THEN
+        SELECT * INTO ids, oldest FROM @schema@.lock_batch(names, max_rows, coalesce(since, '-infinity'), moment);
     END IF;
     IF ids IS NULL THEN
         RETURN;
     END IF;
     RETURN QUERY
     UPDATE @schema@.inbox i
-    SET claim = token, claimed_at = moment, run_at = moment + hold,
+    SET claim = token, claimed_at = moment, run_at = moment + hold, due_at = coalesce(i.due_at, i.run_at),
         -- Some frameworks put a `reply_to` on their events too. So intake cannot tell a request that came
         -- through another exchange from an event: only its handler can.
         call = coalesce(i.call, CASE
@@ -158,22 +188,36 @@ BEGIN
         PERFORM @schema@.wake(m.waits_for);
     END IF;
     IF m.next IS NOT NULL THEN
-        UPDATE @schema@.inbox SET run_at = clock_timestamp() WHERE id = m.next;
+        UPDATE @schema@.inbox SET run_at = clock_timestamp(), due_at = coalesce(due_at, received_at) WHERE id = m.next;
     END IF;
     RETURN m;
 END $$;
 
--- Gives a row back, to run after `delay`. It uses no attempt.
-CREATE OR REPLACE FUNCTION @schema@.postpone(id bigint, claim uuid, delay interval DEFAULT '0')
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+-- Gives a row back, to run after `delay`. It uses no attempt, and the row goes on ageing.
+-- Returns whether `error` is new for this row.
+CREATE OR REPLACE FUNCTION @schema@.put_back(id bigint, claim uuid, delay interval, error text DEFAULT NULL)
+RETURNS boolean LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
+    last_error text := (SELECT i.error FROM @schema@.inbox i WHERE i.id = put_back.id);
     m @schema@.inbox;
 BEGIN
-    UPDATE @schema@.inbox i SET claim = NULL, suspect = false, run_at = clock_timestamp() + coalesce(delay, '0')
-    WHERE i.id = postpone.id AND (i.claim = postpone.claim) IS TRUE RETURNING * INTO m;
+    UPDATE @schema@.inbox i
+    SET claim = NULL, suspect = false, run_at = clock_timestamp() + delay,
+        error = coalesce(left(put_back.error, 2000), i.error)
+    WHERE i.id = put_back.id AND (i.claim = put_back.claim) IS TRUE RETURNING * INTO m;
     IF m.waits_for IS NOT NULL THEN
         PERFORM @schema@.leave_line(m);
     END IF;
+    RETURN m.id IS NOT NULL AND m.error IS DISTINCT FROM last_error;
+END $$;
+
+-- The same at a handler's own wish. That delay is no fault, so the row's age starts again after it.
+CREATE OR REPLACE FUNCTION @schema@.postpone(id bigint, claim uuid, delay interval DEFAULT '0')
+RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+BEGIN
+    UPDATE @schema@.inbox i SET due_at = NULL
+    WHERE i.id = postpone.id AND (i.claim = postpone.claim AND delay > '0') IS TRUE;
+    PERFORM @schema@.put_back(id, claim, coalesce(delay, '0'));
 END $$;
 
 -- Counts an attempt. Call it after rolling the handler's transaction back.

@@ -54,7 +54,7 @@ END $$;
 
 -- Gives up on rows that have waited an hour for a name that no worker has, while workers were alive.
 CREATE OR REPLACE FUNCTION @schema@.give_up_unhandled(max_rows integer)
-RETURNS integer LANGUAGE plpgsql @indexes_only@ AS $$
+RETURNS integer LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     long_ago timestamptz := now() - interval '1 hour';
     waiting text;
@@ -87,7 +87,7 @@ BEGIN
     RETURN given_up;
 END $$;
 
--- Puts a dead letter back in its old place, or gives that place up. Leaves a stuck saga's alone.
+-- Puts a dead letter back in its old place with no age, or gives that place up. Leaves a stuck saga's alone.
 -- Returns what it was, for the audit log, or NULL if it did nothing.
 CREATE OR REPLACE FUNCTION @schema@.close_dead_letter(letter bigint, replay boolean)
 RETURNS text LANGUAGE plpgsql @indexes_only@ AS $$
@@ -100,10 +100,11 @@ BEGIN
     ELSIF d.origin = 'outbox' THEN
         UPDATE @schema@.parked
         SET state = CASE WHEN replay THEN 'pending' ELSE 'discarded' END, attempts = 0, error = NULL, retry_at = now(),
-            payload = CASE WHEN replay THEN d.payload ELSE '' END
+            due = now(), payload = CASE WHEN replay THEN d.payload ELSE '' END
         WHERE position = d.place;
     ELSIF replay THEN
-        UPDATE @schema@.inbox SET dead = false, attempts = 0, error = NULL, run_at = now(), payload = d.payload
+        UPDATE @schema@.inbox SET dead = false, attempts = 0, error = NULL, run_at = now(), due_at = NULL,
+            payload = d.payload
         WHERE id = d.place;
     ELSE
         PERFORM @schema@.remove_from_inbox(d.place);

@@ -5,7 +5,10 @@
 --
 -- Key lines. The rows of one sender and one ordering key form a linked list through `next`. Only the
 -- first has a `run_at`, and deleting it gives the second one. Appending writes the last row, so it
--- cannot race with that row being finished: one of the two waits, and then sees what the other did.
+-- cannot race with that row being finished.
+--
+-- A worker may pause while it has the last row locked, so intake never waits for that lock. The new
+-- row then notes which row it `follows`, and link_lines joins the two later.
 
 -- The inbox name under which workers that have a plan get its sagas' events.
 CREATE OR REPLACE FUNCTION @schema@.plan_inbox(name text, version integer) RETURNS text LANGUAGE sql IMMUTABLE
@@ -25,8 +28,13 @@ RETURN CASE WHEN header IN ('ok', 'refused', 'failed') THEN body ELSE convert_to
     || ': set it to ok, refused or failed', 'UTF8') END;
 
 -- The one way in for deliveries, in the order given. Each is a release, a reply to a saga, or a message.
-CREATE OR REPLACE FUNCTION @schema@.receive_all(deliveries @schema@.delivery[], not_before timestamptz DEFAULT NULL)
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+--
+-- `tails` has, for each delivery, the id of any earlier row of its key, or NULL. An old snapshot keeps a key's
+-- finished rows in the index, and this id lets the lookup stop before them. On return, `tails` has the id of
+-- each keyed row that was stored, and 0 for the other deliveries.
+CREATE OR REPLACE FUNCTION @schema@.receive_all(
+    deliveries @schema@.delivery[], not_before timestamptz, INOUT tails bigint[], OUT has_unlinked boolean
+) LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     moment timestamptz := coalesce(not_before, clock_timestamp());
     releases uuid[];
@@ -78,32 +86,48 @@ BEGIN
         WHERE kind = 'message' AND (coalesce(message_id, '') = ''
             OR ordinality IN (SELECT ordinality FROM first_copies)
             AND (sender, name, message_id) IN (SELECT sender, name, message_id FROM newly_seen))
-    ), appended_to_lines AS (
-        UPDATE @schema@.inbox i SET next = line.first_new
+    ), line AS MATERIALIZED (
+        SELECT first_new, (
+            SELECT tail.id FROM @schema@.inbox tail
+            WHERE tail.ordering_key = keyed.key AND tail.sender = keyed.sender AND tail.next IS NULL
+              AND -tail.id <= -keyed.known_tail
+            ORDER BY -tail.id LIMIT 1) AS tail
         FROM (
-            SELECT min(f.id) AS first_new, ARRAY(
-                SELECT tail.id FROM @schema@.inbox tail
-                WHERE tail.ordering_key = f.key AND tail.sender = f.sender AND tail.next IS NULL) AS tail
-            FROM fresh f WHERE f.key IS NOT NULL GROUP BY f.sender, f.key) line
-        WHERE i.id = ANY (line.tail) RETURNING line.first_new
+            SELECT sender, key, min(id) AS first_new, coalesce(max(tails[ordinality]), 0) AS known_tail
+            FROM fresh WHERE key IS NOT NULL GROUP BY sender, key) keyed
+    ), linked AS (
+        UPDATE @schema@.inbox i SET next = first_new FROM line
+        WHERE i.id = ANY (ARRAY(SELECT id FROM @schema@.inbox WHERE id = line.tail FOR UPDATE SKIP LOCKED))
+        RETURNING first_new
+    ), placed AS (
+        SELECT fresh.*, CASE WHEN key IS NOT NULL THEN lead(id) OVER own_line END AS next,
+            key IS NULL OR lag(id) OVER own_line IS NULL
+                AND id NOT IN (SELECT first_new FROM line WHERE tail IS NOT NULL) AS is_first,
+            CASE WHEN id IN (SELECT first_new FROM line WHERE tail IS NOT NULL EXCEPT SELECT first_new FROM linked)
+                THEN (SELECT tail FROM line WHERE first_new = id) END AS follows
+        FROM fresh WINDOW own_line AS (PARTITION BY sender, key ORDER BY id)
     ), stored AS (
-        INSERT INTO @schema@.inbox (id, next, run_at, call, sender, message_id, name, exchange, routing_key,
-            ordering_key, content_type, headers, properties, payload)
+        INSERT INTO @schema@.inbox (id, next, follows, run_at, due_at, call, sender, message_id, name, exchange,
+            routing_key, ordering_key, content_type, headers, properties, payload)
         OVERRIDING SYSTEM VALUE
-        SELECT id, CASE WHEN key IS NOT NULL THEN lead(id) OVER line END,
-            CASE WHEN key IS NULL OR lag(id) OVER line IS NULL AND id NOT IN (SELECT first_new FROM appended_to_lines)
-                THEN moment END,
+        SELECT id, next, follows, CASE WHEN is_first THEN moment END, CASE WHEN NOT is_first THEN moment END,
             CASE WHEN (is_addressed AND properties ->> 'reply_to' <> '') IS NOT TRUE THEN NULL
                  WHEN saga_call IS NOT NULL AND headers ? 'outbox-saga-id' THEN saga_call
                  ELSE @schema@.new_request() END,
             sender, coalesce(nullif(message_id, ''), gen_random_uuid()::text), name, exchange, routing_key, key,
             content_type, headers, properties, payload
-        FROM fresh WINDOW line AS (PARTITION BY sender, key ORDER BY id)
+        FROM placed RETURNING follows
     )
     SELECT array_agg(released_saga) FILTER (WHERE kind = 'release'),
         count(*) FILTER (WHERE kind = 'message') - (SELECT count(*) FROM fresh),
-        count(*) FILTER (WHERE kind = 'reply' AND saga_id IS NULL)
-    INTO releases, duplicates, unwanted_replies FROM classified;
+        count(*) FILTER (WHERE kind = 'reply' AND saga_id IS NULL),
+        CASE WHEN tails IS NOT NULL THEN ARRAY(
+            SELECT max(id) FROM (
+                SELECT ordinality, id FROM fresh WHERE key IS NOT NULL
+                UNION ALL SELECT ordinality, 0 FROM classified) every_delivery
+            GROUP BY ordinality ORDER BY ordinality) END,
+        EXISTS (SELECT FROM stored WHERE follows IS NOT NULL)
+    INTO releases, duplicates, unwanted_replies, tails, has_unlinked FROM classified;
 
     IF releases IS NOT NULL THEN
         PERFORM @schema@.release(saga) FROM unnest(releases) saga;
@@ -116,28 +140,32 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.receive(
     sender text, message_id text, name text, exchange text, routing_key text, ordering_key text,
     content_type text, headers jsonb, properties jsonb, payload bytea, run_at timestamptz DEFAULT NULL
-) RETURNS void LANGUAGE sql
-RETURN @schema@.receive_all(ARRAY[(sender, message_id, name, exchange, routing_key, ordering_key, content_type, headers,
-    properties, payload)::@schema@.delivery], run_at);
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @schema@.receive_all(ARRAY[(sender, message_id, name, exchange, routing_key, ordering_key, content_type,
+        headers, properties, payload)::@schema@.delivery], run_at, NULL);
+END $$;
 
 -- Stores a batch from the broker. Where `deaths` has a reason, the routing key is the queue it died in.
+-- `tails` is about the other deliveries, as for receive_all.
 CREATE OR REPLACE FUNCTION @schema@.store(
     fence bigint, senders text[], message_ids text[], names text[], exchanges text[], routing_keys text[],
-    content_types text[], all_headers jsonb[], all_properties jsonb[], payloads bytea[], deaths text[]
-) RETURNS void LANGUAGE plpgsql SET lock_timeout = '500ms' @indexes_only@ AS $$
+    content_types text[], all_headers jsonb[], all_properties jsonb[], payloads bytea[], deaths text[],
+    INOUT tails bigint[], OUT has_unlinked boolean
+) LANGUAGE plpgsql SET lock_timeout = '500ms' @indexes_only@ AS $$
 BEGIN
     PERFORM @schema@.check_fence(fence);
     -- The broker forgets these once this commits.
     IF current_setting('synchronous_commit') = 'off' THEN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
-    PERFORM @schema@.receive_all(ARRAY(
+    SELECT * INTO tails, has_unlinked FROM @schema@.receive_all(ARRAY(
         SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties,
             payload)::@schema@.delivery
         FROM unnest(senders, message_ids, names, exchanges, routing_keys, content_types, all_headers, all_properties,
             payloads, deaths)
             d (sender, id, name, exchange, routing_key, type, headers, properties, payload, death)
-        WHERE death IS NULL));
+        WHERE death IS NULL), NULL, tails);
     IF array_remove(deaths, NULL) <> '{}' THEN
         PERFORM @schema@.take_back(queue, death, id, name, type, headers, properties, payload)
         FROM unnest(routing_keys, deaths, message_ids, names, content_types, all_headers, all_properties, payloads)
@@ -146,12 +174,37 @@ BEGIN
     END IF;
 END $$;
 
--- How many rows a live worker could run now, counted up to `most`.
-CREATE OR REPLACE FUNCTION @schema@.runnable(most integer) RETURNS bigint LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+-- Links the rows that intake could not link. `first_id` is where to start, now and next time: an old snapshot
+-- keeps the earlier ones in the index.
+CREATE OR REPLACE FUNCTION @schema@.link_lines(fence bigint, INOUT first_id bigint, OUT must_wait boolean)
+LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
+DECLARE
+    unlinked record;
+    first_waiting bigint;
 BEGIN
-    RETURN (SELECT count(*) FROM (
-        SELECT FROM @schema@.handler h, LATERAL (
-            SELECT FROM @schema@.inbox
-            WHERE name = h.name AND run_at <= now() AND claim IS NULL AND NOT suspect LIMIT most) ready
-        WHERE seen_at > now() - interval '15 seconds' LIMIT most) counted);
+    FOR unlinked IN SELECT id, follows FROM @schema@.inbox WHERE follows IS NOT NULL AND -id <= -first_id LOOP
+        PERFORM @schema@.check_fence(fence), set_config('synchronous_commit', 'off', true);
+        UPDATE @schema@.inbox SET next = unlinked.id
+        WHERE id = (SELECT id FROM @schema@.inbox WHERE id = unlinked.follows FOR UPDATE SKIP LOCKED);
+        IF FOUND THEN
+            UPDATE @schema@.inbox SET follows = NULL WHERE id = unlinked.id;
+        ELSIF (SELECT true FROM @schema@.inbox WHERE id = unlinked.follows) THEN
+            first_waiting := least(first_waiting, unlinked.id);
+        ELSE
+            UPDATE @schema@.inbox SET follows = NULL, run_at = clock_timestamp() WHERE id = unlinked.id;
+        END IF;
+        first_id := greatest(first_id, unlinked.id);
+    END LOOP;
+    must_wait := first_waiting IS NOT NULL;
+    first_id := coalesce(first_waiting, first_id);
+END $$;
+
+-- Counts the messages that are due, among the next `max_rows` rows. `last_id` is NULL at the end of the table.
+CREATE OR REPLACE FUNCTION @schema@.count_inbox(after_id bigint, max_rows integer, OUT due bigint, OUT last_id bigint)
+LANGUAGE plpgsql STABLE @indexes_only@ @brief_waits@ AS $$
+BEGIN
+    SELECT count(*) FILTER (WHERE NOT dead AND coalesce(due_at, run_at, received_at) <= now()),
+        CASE WHEN count(*) = max_rows THEN max(id) END
+    INTO due, last_id
+    FROM (SELECT id, dead, due_at, run_at, received_at FROM @schema@.inbox WHERE id > after_id ORDER BY id LIMIT max_rows) i;
 END $$;

@@ -1,5 +1,9 @@
 -- The lease, which says which relay is active. Its fence changes with each holder.
 
+-- No lease lasts 3 s. So one that seems to was stamped before the clock stepped back, and its holder may be dead.
+CREATE OR REPLACE FUNCTION @schema@.is_unexpired(expires_at timestamptz) RETURNS boolean LANGUAGE sql
+RETURN expires_at BETWEEN clock_timestamp() AND clock_timestamp() + interval '3 seconds';
+
 -- Returns a new fence if the lease is free, or is still held under `last_fence`. A relay that
 -- `has_broker` also takes it from one that has not.
 CREATE OR REPLACE FUNCTION @schema@.take_lease(
@@ -13,7 +17,7 @@ BEGIN
     UPDATE @schema@.lease
     SET fence = greatest(fence + 1, by_clock), checked_fence = greatest(fence + 1, by_clock),
         expires_at = clock_timestamp() + length, steady_since = clock_timestamp()
-    WHERE expires_at < clock_timestamp() OR fence = last_fence OR has_broker AND broker_lost_at IS NOT NULL
+    WHERE NOT @schema@.is_unexpired(expires_at) OR fence = last_fence OR has_broker AND broker_lost_at IS NOT NULL
     RETURNING fence INTO taken;
     -- Checked last, since the UPDATE may have waited for a migration.
     PERFORM @schema@.check_served(built_for);

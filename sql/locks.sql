@@ -91,7 +91,7 @@ DECLARE
     reason text := 'it waited too long for a lock';
 BEGIN
     IF NOT @schema@.saga_awaits(m.call) THEN
-        PERFORM @schema@.postpone(id, claim, '1 second');
+        PERFORM @schema@.put_back(id, claim, '1 second');
     ELSIF moment < until THEN
         -- A release wakes it. It also looks now and then, in case that came just before this commit.
         UPDATE @schema@.inbox i SET claim = NULL, suspect = false, waits_for = resource, wait_until = until,

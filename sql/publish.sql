@@ -6,7 +6,7 @@
 -- Deletes confirmed messages. The commit need not wait for the disk: losing it only sends them again.
 CREATE OR REPLACE FUNCTION @schema@.remove_sent(
     fence bigint, dues timestamptz[], positions bigint[], created timestamptz[]
-) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+) RETURNS void LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 BEGIN
     PERFORM @schema@.check_fence(fence), set_config('synchronous_commit', 'off', true);
     DELETE FROM @schema@.message WHERE ctid = ANY (ARRAY(
@@ -17,7 +17,7 @@ END $$;
 
 -- Moves messages to the end of their keys' lines, in the order given.
 CREATE OR REPLACE FUNCTION @schema@.park(fence bigint, dues timestamptz[], positions bigint[], created timestamptz[])
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+RETURNS void LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     m @schema@.message;
     is_first_of_key boolean;
@@ -42,6 +42,10 @@ CREATE OR REPLACE FUNCTION @schema@.insert_parked(
 DECLARE
     p @schema@.parked;
 BEGIN
+    -- A sequence that was behind may have issued this position twice. See repair_sequences.
+    IF (SELECT true FROM @schema@.parked WHERE position = m.position) THEN
+        m.position := nextval('@schema@.message_position_seq');
+    END IF;
     INSERT INTO @schema@.parked (due, position, xact, created_at, mandatory, message_id, name, exchange, routing_key,
         ordering_key, content_type, headers, properties, payload, turn, attempts, error, retry_at)
     VALUES (m.due, m.position, m.xact, m.created_at, m.mandatory, m.message_id, m.name, m.exchange, m.routing_key,
@@ -53,7 +57,7 @@ END $$;
 
 -- Deletes parked rows that are done with, and gives the next of each key its turn.
 CREATE OR REPLACE FUNCTION @schema@.remove_parked(fence bigint, positions bigint[], created timestamptz[])
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+RETURNS void LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     key text;
     its_turn bigint;
@@ -75,7 +79,7 @@ END $$;
 -- Counts an attempt against each of these parked rows.
 CREATE OR REPLACE FUNCTION @schema@.fail_parked(
     fence bigint, positions bigint[], created timestamptz[], reasons text[], errors text[]
-) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+) RETURNS void LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     allowed integer := (SELECT max_attempts FROM @schema@.service);
     failed record;
@@ -99,6 +103,19 @@ BEGIN
             PERFORM @schema@.move_to_dead_letters(p, failed.reason);
         END IF;
     END LOOP;
+END $$;
+
+-- Puts off parked rows that the broker does not confirm. That is an outage of their queue, so it uses no
+-- attempt. The wait grows with their age, so that a large backlog is not read again and again.
+CREATE OR REPLACE FUNCTION @schema@.put_off_parked(fence bigint, positions bigint[], created timestamptz[], why text)
+RETURNS void LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
+BEGIN
+    PERFORM @schema@.check_fence(fence), set_config('synchronous_commit', 'off', true);
+    UPDATE @schema@.parked p
+    SET error = why,
+        retry_at = now() + least(greatest((now() - greatest(p.created_at, due)) / 4, '1 second'), '5 minutes')
+    FROM unnest(positions, created) late (position, created_at)
+    WHERE p.position = ANY (ARRAY[late.position]) AND (p.created_at = late.created_at AND retry_at IS NOT NULL) IS TRUE;
 END $$;
 
 -- No queue has the name in a request's `reply_to`. Spring AMQP writes it as `exchange/routing key`,

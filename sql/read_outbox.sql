@@ -1,7 +1,10 @@
 -- How the active relay reads the outbox. docs/architecture.md explains the cursor and the snapshot.
 --
 -- These return `outgoing` rows. Their `route` is what the relay does with the row: 's'end it, 'p'ark
--- it, or 'd'rop it. An 'e' is no message, but the place where those that are ready end.
+-- it, or 'd'rop it. Two more routes are no messages, and keep each statement's work bounded:
+--
+--   'e'  the read ended just before this row, since it had passed over too many rows of other keys
+--   'r'  too many rows are new to look at each of them, so read again from the start
 
 CREATE OR REPLACE FUNCTION @schema@.in_stream(key text, only_key text, skip_keys text[]) RETURNS boolean
 LANGUAGE sql IMMUTABLE
@@ -13,69 +16,90 @@ CREATE OR REPLACE FUNCTION @schema@.weight(payload bytea, headers jsonb) RETURNS
 RETURN octet_length(payload)
     + CASE WHEN headers IS NULL THEN 0 ELSE 8 * octet_length(headers::text) END;
 
--- In order, under one limit: what has committed behind the cursor since the snapshot `seen`, then
--- what lies ahead of it. Immediate and delayed messages have a cursor each.
+-- Reads two lists, the immediate messages and then the delayed ones that are due by `until`. Each list has
+-- its own cursor and its own limit. In order, it has what has committed behind the cursor since the snapshot
+-- `seen`, and then what lies ahead of the cursor.
 CREATE OR REPLACE FUNCTION @schema@.read_page(
-    delayed boolean, after_due timestamptz, after_position bigint, seen pg_snapshot,
-    only_key text, skip_keys text[], max_rows integer, max_bytes bigint
-) RETURNS SETOF @schema@.outgoing LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+    after_dues timestamptz[], after_positions bigint[], limits integer[], max_bytes bigint, seen pg_snapshot,
+    until timestamptz, only_key text DEFAULT NULL, skip_keys text[] DEFAULT '{}'
+) RETURNS SETOF @schema@.outgoing LANGUAGE plpgsql STABLE @indexes_only@ @brief_waits@ AS $$
 DECLARE
-    last_due timestamptz := CASE WHEN delayed THEN statement_timestamp() ELSE '-infinity' END;
+    most_new CONSTANT integer := 100000;
+    most_passed CONSTANT integer := 20000;
     present pg_snapshot := pg_current_snapshot();
+    has_all_keys boolean := only_key IS NULL AND cardinality(skip_keys) = 0;
+    new_rows integer;
+    late_rows tid[];
+    after_due timestamptz;
+    after_position bigint;
+    last_due timestamptz;
+    max_rows integer;
 BEGIN
-    -- Until a delayed message has been read, none can be behind the cursor.
-    IF delayed AND after_due = '-infinity' THEN
-        PERFORM FROM @schema@.message m WHERE due > '-infinity' AND due <= last_due ORDER BY due LIMIT 1;
-        IF NOT FOUND THEN
-            RETURN;
-        END IF;
-    END IF;
-    RETURN QUERY
-    SELECT CASE WHEN blocked THEN 'p' ELSE 's' END, due, page.position, created_at, mandatory, message_id, name,
-        exchange, routing_key, ordering_key, content_type, headers, properties, size,
-        CASE WHEN blocked THEN '' ELSE payload END
+    SELECT count(*), array_agg(ctid) FILTER (WHERE @schema@.in_stream(ordering_key, only_key, skip_keys) AND CASE due
+            WHEN '-infinity' THEN new.position <= after_positions[1]
+            ELSE (due, new.position) <= (after_dues[2], after_positions[2]) AND due <= until END)
+    INTO new_rows, late_rows
     FROM (
-        SELECT m.*, sum(size) OVER (ORDER BY due, m.position ROWS UNBOUNDED PRECEDING) AS total,
-            ordering_key IS NOT NULL AND (SELECT true FROM @schema@.blocked_key LIMIT 1) IS NOT NULL AND EXISTS (
-                SELECT FROM @schema@.blocked_key b WHERE b.ordering_key = m.ordering_key OFFSET 0) AS blocked
-        FROM (
-            SELECT *, @schema@.weight(payload, headers) AS size FROM (
-                (SELECT late.* FROM (
-                    SELECT pg_snapshot_xmax(seen), pg_snapshot_xmax(present) WHERE seen IS NOT NULL
-                    UNION ALL
-                    SELECT x, (x::text::bigint + 1)::text::xid8 FROM pg_snapshot_xip(seen) x
-                    WHERE pg_visible_in_snapshot(x, present)
-                 ) ended (low, high),
-                 LATERAL (SELECT * FROM @schema@.message WHERE xact >= low AND xact < high OFFSET 0) late
-                 WHERE (due, late.position) <= (after_due, after_position) AND (due > '-infinity') = delayed
-                   AND @schema@.in_stream(ordering_key, only_key, skip_keys)
-                 ORDER BY due, late.position LIMIT max_rows)
-                UNION ALL
-                (SELECT * FROM @schema@.message ahead
-                 WHERE (due, ahead.position) > (after_due, after_position) AND due <= last_due
-                   AND @schema@.in_stream(ordering_key, only_key, skip_keys)
-                 ORDER BY due, ahead.position LIMIT max_rows)
-            ) either ORDER BY due, either.position LIMIT max_rows
-        ) m
-    ) page
-    WHERE total - size < max_bytes;
-    -- Otherwise a cursor with only skipped rows ahead would pass over them on every read.
-    IF cardinality(skip_keys) > 0 THEN
-        RETURN QUERY
-        SELECT 'e', due, m.position, created_at, false, '', NULL, '', '', NULL, NULL, NULL::jsonb, NULL::jsonb, 0,
-            ''::bytea
-        FROM @schema@.message m WHERE (due, m.position) > (after_due, after_position) AND due <= last_due
-        ORDER BY due DESC, m.position DESC LIMIT 1;
+        SELECT committed.* FROM (
+            SELECT pg_snapshot_xmax(seen), pg_snapshot_xmax(present) WHERE seen IS NOT NULL
+            UNION ALL
+            SELECT x, (x::text::bigint + 1)::text::xid8 FROM pg_snapshot_xip(seen) x
+            WHERE pg_visible_in_snapshot(x, present)
+        ) ended (low, high), LATERAL (
+            SELECT ctid, due, m.position, ordering_key FROM @schema@.message m
+            WHERE xact >= low AND xact < high OFFSET 0) committed
+        LIMIT most_new) new;
+    IF new_rows = most_new THEN
+        RETURN NEXT ('r', until, 0, until, false, '', NULL, '', '', NULL, NULL, NULL, NULL, 0, '')::@schema@.outgoing;
+        RETURN;
     END IF;
+
+    FOR list IN 1 .. 2 LOOP
+        after_due := after_dues[list];
+        after_position := after_positions[list];
+        last_due := CASE list WHEN 1 THEN '-infinity' ELSE until END;
+        max_rows := limits[list];
+        RETURN QUERY
+        SELECT CASE WHEN is_end THEN 'e' WHEN blocked THEN 'p' ELSE 's' END, due, page.position, created_at, mandatory,
+            message_id, name, exchange, routing_key, ordering_key, content_type, headers, properties, size,
+            CASE WHEN is_end OR blocked THEN '' ELSE payload END
+        FROM (
+            SELECT m.*, sum(size) OVER (ORDER BY due, m.position ROWS UNBOUNDED PRECEDING) AS total,
+                ordering_key IS NOT NULL AND (SELECT true FROM @schema@.blocked_key LIMIT 1) IS NOT NULL AND EXISTS (
+                    SELECT FROM @schema@.blocked_key b WHERE b.ordering_key = m.ordering_key OFFSET 0) AS blocked
+            FROM (
+                SELECT *, @schema@.weight(payload, headers) AS size FROM (
+                    (SELECT *, false AS is_end FROM @schema@.message late
+                     WHERE ctid = ANY (late_rows) AND (due > '-infinity') = (list = 2)
+                     ORDER BY (due, late.position) LIMIT max_rows)
+                    UNION ALL
+                    (SELECT *, false FROM @schema@.message ahead
+                     WHERE has_all_keys AND (due, ahead.position) > (after_due, after_position) AND due <= last_due
+                     ORDER BY due, ahead.position LIMIT max_rows)
+                    UNION ALL
+                    (SELECT * FROM (
+                        SELECT *, row_number() OVER (ORDER BY due, ahead.position ROWS UNBOUNDED PRECEDING)
+                            = most_passed AS is_end
+                        FROM @schema@.message ahead
+                        WHERE NOT has_all_keys AND (due, ahead.position) > (after_due, after_position)
+                          AND due <= last_due
+                        ORDER BY due, ahead.position LIMIT most_passed) passed
+                     WHERE is_end OR @schema@.in_stream(ordering_key, only_key, skip_keys) LIMIT max_rows)
+                ) any_source ORDER BY due, any_source.position LIMIT max_rows
+            ) m
+        ) page
+        WHERE total - size < max_bytes;
+    END LOOP;
 END $$;
 
 -- A cheap look for a quiet relay: whether anything may have become ready since the snapshot `seen`.
 CREATE OR REPLACE FUNCTION @schema@.may_have_more(
     seen pg_snapshot, after_due timestamptz, after_position bigint, server_started timestamptz
-) RETURNS boolean LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+) RETURNS boolean LANGUAGE plpgsql STABLE @indexes_only@ @brief_waits@ AS $$
 BEGIN
     RETURN server_started <> pg_postmaster_start_time()
-        OR EXISTS (SELECT FROM @schema@.message WHERE xact >= pg_snapshot_xmax(seen))
+        OR EXISTS (SELECT FROM @schema@.message
+            WHERE xact >= pg_snapshot_xmax(seen) AND xact < pg_snapshot_xmax(pg_current_snapshot()))
         OR EXISTS (SELECT FROM @schema@.message
             WHERE (due, position) > (after_due, after_position) AND due <= statement_timestamp())
         OR EXISTS (SELECT FROM @schema@.parked WHERE retry_at <= statement_timestamp())
@@ -84,7 +108,7 @@ END $$;
 
 -- Parked rows that are due and not `in_hand`. A row that has yet to fail brings some followers.
 CREATE OR REPLACE FUNCTION @schema@.read_parked(in_hand bigint[], max_rows integer, max_bytes bigint)
-RETURNS SETOF @schema@.outgoing LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+RETURNS SETOF @schema@.outgoing LANGUAGE plpgsql STABLE @indexes_only@ @brief_waits@ AS $$
 DECLARE
     head @schema@.parked;
     p @schema@.parked;

@@ -2,7 +2,7 @@
 
 -- Deletes one small batch of each kind of old record. Returns whether more may be left.
 CREATE OR REPLACE FUNCTION @schema@.prune(keep_ids interval, keep_steps interval, keep_sagas interval, batch integer)
-RETURNS boolean LANGUAGE plpgsql @indexes_only@ AS $$
+RETURNS boolean LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     ids integer;
     steps text[];
@@ -39,6 +39,7 @@ BEGIN
     DELETE FROM @schema@.audit WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM @schema@.audit WHERE at < now() - interval '1 year' LIMIT batch));
     DELETE FROM @schema@.handler WHERE seen_at < now() - interval '30 days';
+    DELETE FROM @schema@.failure WHERE seen_at < now() - interval '1 hour';
     RETURN greatest(ids, releases, cardinality(steps), sagas) = batch;
 END $$;
 

@@ -102,7 +102,7 @@ END $$;
 
 -- These commands left late, with their expiry moved by as much, so their full timeout starts now.
 CREATE OR REPLACE FUNCTION @schema@.sent_late(calls text[], seconds float8[])
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+RETURNS void LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     late record;
 BEGIN
@@ -132,17 +132,32 @@ BEGIN
     RETURN EXISTS (SELECT FROM @schema@.inbox WHERE saga_id = c.saga_id) OR @schema@.is_unsent(c);
 END $$;
 
--- Puts off the due deadlines that are held, and returns the others. A delay of 5 minutes raises an alert.
-CREATE OR REPLACE FUNCTION @schema@.due_calls(max_rows integer)
-RETURNS TABLE (the_saga uuid, step_name text, due timestamptz, through_broker boolean)
-LANGUAGE plpgsql @indexes_only@ AS $$
+-- The earliest deadlines up to `until`, `max_rows` of each kind.
+--
+-- One that waits for a reply through the broker cannot fire during an outage, and one that has been held is
+-- likely to be held again. Each kind has a list of its own, so that a backlog of those delays no other.
+CREATE OR REPLACE FUNCTION @schema@.earliest_calls(max_rows integer, until timestamptz)
+RETURNS TABLE (place tid, due timestamptz) LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+BEGIN
+    RETURN QUERY
+    SELECT earliest.* FROM unnest('{f,t,f,t}'::boolean[], '{f,f,t,t}'::boolean[]) kind (is_remote, was_held), LATERAL (
+        SELECT ctid, deadline FROM @schema@.saga_call
+        WHERE (position IS NOT NULL) = is_remote AND (held_since IS NOT NULL) = was_held AND deadline <= until
+        ORDER BY deadline LIMIT max_rows) earliest;
+END $$;
+
+-- Returns due deadlines, and puts off those that are `held`. A delay of 5 minutes raises an alert.
+CREATE OR REPLACE FUNCTION @schema@.due_calls(max_rows integer, not_after timestamptz DEFAULT NULL)
+RETURNS TABLE (the_saga uuid, step_name text, due timestamptz, through_broker boolean, held boolean)
+LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     c @schema@.saga_call;
-    held boolean;
     since timestamptz;
 BEGIN
     FOR c IN
-        SELECT * FROM @schema@.saga_call WHERE deadline <= now() ORDER BY deadline LIMIT max_rows FOR UPDATE SKIP LOCKED
+        SELECT * FROM @schema@.saga_call
+        WHERE ctid = ANY (ARRAY(SELECT place FROM @schema@.earliest_calls(max_rows, least(now(), not_after))))
+        ORDER BY deadline FOR UPDATE SKIP LOCKED
     LOOP
         held := @schema@.is_held(c);
         since := coalesce(c.held_since,
@@ -158,10 +173,18 @@ BEGIN
             WHEN since = 'infinity' THEN now() + interval '1 minute'
             ELSE now() + least(greatest(now() - since, '200 milliseconds'), '10 seconds') END
         WHERE saga_id = c.saga_id AND step = c.step AND (held OR since IS DISTINCT FROM c.held_since);
-        IF NOT held THEN
-            RETURN QUERY SELECT c.saga_id, c.step, c.deadline, c.position IS NOT NULL;
-        END IF;
+        RETURN QUERY SELECT c.saga_id, c.step, c.deadline, c.position IS NOT NULL, held;
     END LOOP;
+END $$;
+
+-- Moves a deadline that could not fire out of the others' way.
+CREATE OR REPLACE FUNCTION @schema@.put_off_deadline(the_saga uuid, step_name text, until timestamptz, delay interval)
+RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+BEGIN
+    UPDATE @schema@.saga_call SET deadline = now() + delay, held_since = coalesce(held_since, now())
+    WHERE ctid = (
+        SELECT ctid FROM @schema@.saga_call WHERE saga_id = the_saga AND step = step_name AND (deadline <= until) IS TRUE
+        FOR UPDATE SKIP LOCKED);
 END $$;
 
 -- Locks the saga and clears the deadline, if that is still due and not held.
@@ -169,9 +192,11 @@ CREATE OR REPLACE FUNCTION @schema@.take_deadline(the_saga uuid, step_name text,
 RETURNS boolean LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     PERFORM FROM @schema@.saga WHERE id = the_saga FOR UPDATE SKIP LOCKED;
-    IF FOUND THEN
-        UPDATE @schema@.saga_call c SET deadline = NULL
-        WHERE saga_id = the_saga AND step = step_name AND (deadline <= until AND NOT @schema@.is_held(c)) IS TRUE;
+    IF NOT FOUND THEN
+        PERFORM @schema@.put_off_deadline(the_saga, step_name, until, '200 milliseconds');
+        RETURN false;
     END IF;
+    UPDATE @schema@.saga_call c SET deadline = NULL
+    WHERE saga_id = the_saga AND step = step_name AND (deadline <= until AND NOT @schema@.is_held(c)) IS TRUE;
     RETURN FOUND;
 END $$;

@@ -196,7 +196,7 @@ RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     UPDATE @schema@.saga SET state = new_state, updated_at = clock_timestamp() WHERE id = the_saga;
     DELETE FROM @schema@.dead_letter WHERE saga_id = the_saga;
-    UPDATE @schema@.inbox SET dead = false, attempts = 0, error = NULL, run_at = now()
+    UPDATE @schema@.inbox SET dead = false, attempts = 0, error = NULL, run_at = now(), due_at = NULL
     WHERE saga_id = the_saga AND dead;
 END $$;
 

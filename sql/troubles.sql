@@ -11,37 +11,113 @@ BEGIN
            AND state NOT IN ('completed', 'compensated') ORDER BY s.name, s.version LIMIT 1);
 END $$;
 
--- Since when the oldest message that is due has waited, in each direction.
-CREATE OR REPLACE FUNCTION @schema@.waiting_since(OUT pending timestamptz, OUT inbox timestamptz)
-    LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+-- The message that has been due to be published for longest, and what it waits for.
+CREATE OR REPLACE FUNCTION @schema@.oldest_in_outbox(OUT since timestamptz, OUT cause text)
+LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
-    pending := least(
-        (SELECT created_at FROM @schema@.message WHERE due = '-infinity' ORDER BY due, position LIMIT 1),
-        (SELECT due FROM @schema@.message WHERE due > '-infinity' AND due <= now() ORDER BY due, position LIMIT 1),
-        (SELECT retry_at FROM @schema@.parked WHERE retry_at <= now() ORDER BY retry_at LIMIT 1));
-    inbox := (SELECT min(since) FROM @schema@.ready_names() WHERE since <= now());
+    SELECT due_since, format('the oldest, %s, %s', coalesce(name, routing_key), state) INTO since, cause FROM (
+        (SELECT created_at, name, routing_key, 'is unsent' FROM @schema@.message
+         WHERE due = '-infinity' ORDER BY due, position LIMIT 1)
+        UNION ALL
+        (SELECT due, name, routing_key, 'is unsent' FROM @schema@.message
+         WHERE due > '-infinity' AND due <= now() ORDER BY due, position LIMIT 1)
+        UNION ALL
+        -- A message that was delayed or replayed is younger than the index says, so look at more than one.
+        (SELECT greatest(created_at, due), name, routing_key,
+             CASE WHEN retry_at IS NULL THEN 'is behind a failed message of its key' ELSE 'is being retried' END
+         FROM @schema@.parked WHERE state = 'pending' ORDER BY created_at LIMIT 1000)
+    ) candidate (due_since, name, routing_key, state) WHERE due_since <= now() ORDER BY due_since LIMIT 1;
+END $$;
+
+-- The same for the inbox. A row is in one of three indexes: ready, claimed, or else waiting with a `due_at`.
+CREATE OR REPLACE FUNCTION @schema@.oldest_in_inbox(OUT since timestamptz, OUT cause text)
+LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+BEGIN
+    SELECT due_since, format('the oldest, %s, %s', name, coalesce(state, CASE
+        WHEN (SELECT seen_at > now() - interval '15 seconds' FROM @schema@.handler h WHERE h.name = candidate.name)
+        THEN 'waits for its turn' ELSE 'has no live worker' END))
+    INTO since, cause FROM (
+        SELECT ready.since, ready.name, NULL FROM @schema@.ready_names() ready
+        UNION ALL
+        (SELECT coalesce(due_at, received_at), name, CASE WHEN run_at > now() THEN 'is in its handler' END
+         FROM @schema@.inbox WHERE claim IS NOT NULL OR suspect ORDER BY 1 LIMIT 1)
+        UNION ALL
+        (SELECT due_at, name, CASE
+             WHEN run_at IS NULL THEN 'is behind an earlier message of its key'
+             WHEN error IS NOT NULL THEN 'is being retried'
+             WHEN run_at > now() THEN 'waits for a lock or another transaction' END
+         FROM @schema@.inbox WHERE due_at IS NOT NULL AND claim IS NULL AND NOT dead ORDER BY due_at LIMIT 1)
+    ) candidate (due_since, name, state) WHERE due_since <= now() ORDER BY due_since LIMIT 1;
+END $$;
+
+-- Says that something has been failing for `lasting`. Repeat it every few seconds, or it counts as over.
+CREATE OR REPLACE FUNCTION @schema@.report_failure(reason text, name text, error text, lasting interval)
+RETURNS void LANGUAGE sql @brief_waits@ AS $$
+    INSERT INTO @schema@.failure AS f (reason, name, error, since, seen_at)
+    VALUES (reason, name, left(error, 500), now() - lasting, now())
+    ON CONFLICT ON CONSTRAINT failure_pkey DO UPDATE
+    SET error = excluded.error, seen_at = now(),
+        -- The failure may have begun under another relay.
+        since = least(excluded.since, CASE WHEN f.seen_at > now() - interval '10 seconds' THEN f.since END)
+$$;
+
+-- One of the checks behind `troubles`.
+CREATE OR REPLACE FUNCTION @schema@.troubles_of(subject text)
+RETURNS TABLE (reason text, name text, detail text) LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+DECLARE
+    alert_age interval := (SELECT alert_age FROM @schema@.service);
+BEGIN
+    CASE subject
+    WHEN 'relay' THEN
+        RETURN QUERY SELECT found.reason, '', found.detail FROM @schema@.lease, LATERAL (VALUES
+            ('broker_unreachable', broker_error, broker_lost_at < now() - interval '10 seconds'),
+            ('name_in_use', NULL, rival_since IS NOT NULL)
+        ) found (reason, detail, is_present) WHERE is_present AND @schema@.is_unexpired(expires_at)
+        UNION ALL SELECT 'webhook_failing', '', NULL FROM @schema@.service WHERE webhook_is_failing
+        UNION ALL (
+            SELECT f.reason, f.name, error FROM @schema@.failure f
+            WHERE seen_at BETWEEN now() - interval '10 seconds' AND clock_timestamp()
+              -- A duty may fail for a moment, as in a failover. The other failures have lasted already.
+              AND (f.reason <> 'duty_failing' OR since < now() - least(alert_age / 2, '1 minute'))
+              -- The duties that fail for want of the broker are one trouble.
+              AND error IS DISTINCT FROM (SELECT broker_error FROM @schema@.lease)
+            LIMIT 50);
+    WHEN 'outbox' THEN
+        RETURN QUERY SELECT 'old_outbox', '', cause FROM @schema@.oldest_in_outbox() WHERE since < now() - alert_age;
+    WHEN 'inbox' THEN
+        RETURN QUERY SELECT 'old_inbox', '', cause FROM @schema@.oldest_in_inbox() WHERE since < now() - alert_age
+        UNION ALL (
+            SELECT 'outdated_worker', ready.name, NULL FROM @schema@.ready_names() ready
+            JOIN @schema@.handler h ON h.name = ready.name
+            WHERE h.is_outdated AND ready.since < now() - interval '30 seconds' LIMIT 20);
+    WHEN 'dead letters' THEN
+        RETURN QUERY SELECT 'dead_letters', '', NULL FROM @schema@.dead_letter WHERE saga_id IS NULL LIMIT 1;
+    WHEN 'sagas' THEN
+        RETURN QUERY
+        (SELECT 'stuck_sagas', '', NULL FROM @schema@.saga WHERE state = 'stuck' ORDER BY created_at LIMIT 1)
+        UNION ALL SELECT 'unserved_plan', plan, NULL FROM @schema@.unserved_plans() plan
+        UNION ALL (SELECT 'late_timers', '', NULL FROM @schema@.earliest_calls(1, now() - alert_age) LIMIT 1)
+        UNION ALL SELECT 'old_lock', '', NULL
+        WHERE (SELECT min(since) FROM @schema@.lock) < now() - interval '15 minutes';
+    END CASE;
 END $$;
 
 -- Whatever is wrong now, and lasts until something changes. `status` shows these, and each raises an alert.
-CREATE OR REPLACE FUNCTION @schema@.troubles()
-RETURNS TABLE (reason text, name text) LANGUAGE plpgsql STABLE @indexes_only@ AS $$
-DECLARE
-    waiting record := @schema@.waiting_since();
-    long_ago timestamptz := now() - (SELECT alert_age FROM @schema@.service);
+-- A check that fails, as on a locked table, gives the reason `unchecked`, and the other checks still run.
+CREATE OR REPLACE FUNCTION @schema@.troubles() RETURNS TABLE (reason text, name text, detail text)
+LANGUAGE plpgsql STABLE SET lock_timeout = '300ms' AS $$
 BEGIN
-    RETURN QUERY SELECT troubled, '' FROM (VALUES
-        ('broker_unreachable',
-        (SELECT broker_lost_at < now() - interval '10 seconds' FROM @schema@.lease WHERE expires_at > now())),
-        ('name_in_use', (SELECT rival_since IS NOT NULL FROM @schema@.lease WHERE expires_at > now())),
-        ('old_outbox', waiting.pending < long_ago), ('old_inbox', waiting.inbox < long_ago),
-        ('dead_letters', EXISTS (SELECT FROM @schema@.dead_letter WHERE saga_id IS NULL)),
-        ('stuck_sagas', (SELECT true FROM @schema@.saga WHERE state = 'stuck' ORDER BY created_at LIMIT 1)),
-        ('webhook_failing', (SELECT webhook_is_failing FROM @schema@.service)),
-        ('old_lock', (SELECT min(since) FROM @schema@.lock) < now() - interval '15 minutes')
-    ) checks (troubled, present) WHERE present
-    UNION ALL SELECT 'unserved_plan', * FROM @schema@.unserved_plans()
-    UNION ALL (
-        SELECT 'outdated_worker', ready.name FROM @schema@.ready_names() ready
-        JOIN @schema@.handler h ON h.name = ready.name
-        WHERE h.is_outdated AND ready.since < now() - interval '30 seconds' LIMIT 20);
+    FOREACH name IN ARRAY '{relay,outbox,inbox,dead letters,sagas}'::text[] LOOP
+        BEGIN
+            RETURN QUERY SELECT * FROM @schema@.troubles_of(name);
+        EXCEPTION WHEN OTHERS THEN
+            RETURN QUERY SELECT 'unchecked', name, coalesce((
+                SELECT format('the process %s has locked the table %s', pid, relation::regclass)
+                FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+                WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                  AND relnamespace = '@schema@'::regnamespace AND relkind = 'r' AND mode = 'AccessExclusiveLock'
+                  AND SQLSTATE = '55P03'
+                ORDER BY granted DESC LIMIT 1), SQLERRM);
+        END;
+    END LOOP;
 END $$;

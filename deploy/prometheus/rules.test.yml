@@ -73,3 +73,37 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, outbox_service: orders }
             exp_annotations: { summary: "Alerts of orders do not get through to the webhook. Next: check OUTBOX_ALERT_URL" }
+  - name: a relay that has gone stays gone
+    interval: 1m
+    input_series:
+      - { series: 'outbox_relay_active{outbox_service="billing"}', values: 1+0x5 }
+    alert_rule_test:
+      - alertname: OutboxRelayGone
+        eval_time: 3d
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: billing }
+            exp_annotations: { summary: "No relay of billing answers. Next: start outbox-relay run" }
+  - name: a failing duty, a lost database and any other trouble raise an alert
+    interval: 1m
+    input_series:
+      - { series: 'outbox_duty_failing_seconds{outbox_service="orders",duty="consume"}', values: 0+60x10 }
+      - { series: 'outbox_duty_failing_seconds{outbox_service="orders",duty="publish"}', values: 3+0x10 }
+      - { series: 'outbox_database_up{outbox_service="stock"}', values: 0+0x10 }
+      - { series: 'outbox_troubles{outbox_service="orders",reason="inbox_full"}', values: 1+0x10 }
+      - { series: 'outbox_troubles{outbox_service="orders",reason="duty_failing"}', values: 1+0x10 }
+    alert_rule_test:
+      - alertname: OutboxDutyFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: orders, duty: consume }
+            exp_annotations: { summary: "The duty consume of orders keeps failing. Next: outbox-relay status" }
+      - alertname: OutboxDatabaseDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: stock }
+            exp_annotations: { summary: "No relay of stock can read its database. Next: outbox-relay doctor" }
+      - alertname: OutboxTrouble
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, outbox_service: orders, reason: inbox_full }
+            exp_annotations: { summary: "orders has the trouble inbox_full. Next: outbox-relay status" }

@@ -3,6 +3,12 @@
 groups:
   - name: outbox
     rules:
+      # This feeds on itself, so a service stays known after its last relay has gone.
+      # When you retire a service, put its name in place of "retired".
+      - record: outbox_service:known
+        expr: >
+          group by (outbox_service) (outbox_relay_active)
+          or last_over_time(outbox_service:known{outbox_service!~"retired"}[1d])
       - alert: OutboxSagaStuck
         expr: max by (outbox_service) (outbox_sagas{state="stuck"}) > 0
         labels: { severity: critical }
@@ -20,7 +26,7 @@ groups:
         annotations:
           summary: "No relay of {{ $labels.outbox_service }} is active. Next: outbox-relay doctor"
       - alert: OutboxRelayGone
-        expr: group by (outbox_service) (outbox_relay_active offset 15m) unless group by (outbox_service) (outbox_relay_active)
+        expr: outbox_service:known unless group by (outbox_service) (outbox_relay_active)
         for: 1m
         labels: { severity: critical }
         annotations:
@@ -31,6 +37,25 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The relay of {{ $labels.outbox_service }} cannot reach RabbitMQ. Next: outbox-relay doctor"
+      - alert: OutboxDatabaseDown
+        expr: max by (outbox_service) (outbox_database_up) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "No relay of {{ $labels.outbox_service }} can read its database. Next: outbox-relay doctor"
+      - alert: OutboxDutyFailing
+        expr: max by (outbox_service, duty) (outbox_duty_failing_seconds) > 60
+        labels: { severity: critical }
+        annotations:
+          summary: "The duty {{ $labels.duty }} of {{ $labels.outbox_service }} keeps failing. Next: outbox-relay status"
+      # Whatever `status` finds wrong, and no other rule covers.
+      - alert: OutboxTrouble
+        expr: >
+          max by (outbox_service, reason) (outbox_troubles{reason!~"no_relay|broker_unreachable|name_in_use|duty_failing|old_outbox|old_inbox|dead_letters|stuck_sagas|webhook_failing"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.outbox_service }} has the trouble {{ $labels.reason }}. Next: outbox-relay status"
       - alert: OutboxNameInUse
         expr: max by (outbox_service) (outbox_name_in_use) > 0
         for: 1m

@@ -21,7 +21,11 @@ ALTER TABLE @schema@.inbox
     ADD COLUMN event_kind text,
     ADD COLUMN event_call @schema@.call_id,
     ADD COLUMN event_outcome text,
-    ADD COLUMN event_has_locks boolean;
+    ADD COLUMN event_has_locks boolean,
+    -- When it first became due, if `run_at` no longer says so. Its age counts from here.
+    ADD COLUMN due_at timestamptz,
+    -- The row before it in its key's line, until that row's `next` can be written. See sql/intake.sql.
+    ADD COLUMN follows bigint;
 
 -- Kept while an answer is owed, or an undo may have to run again.
 ALTER TABLE @schema@.barrier ADD COLUMN saved_command @schema@.saved_command;

@@ -9,7 +9,9 @@ BEGIN
     PERFORM set_config('lock_timeout', '300ms', true);
     FOR unfinished IN
         SELECT indexrelid::regclass AS index, indrelid::regclass AS its_table FROM pg_index
-        WHERE indexrelid IN (to_regclass('@schema@.seen_identity'), to_regclass('@schema@.inbox_key_tail'))
+        WHERE indexrelid IN (
+            SELECT to_regclass('@schema@.' || name)
+            FROM unnest('{seen_identity,inbox_key_tail,inbox_age,inbox_unlinked,saga_call_due}'::text[]) name)
           AND NOT indisvalid
     LOOP
         -- An index is also invalid while another session builds it. That session holds this lock.

@@ -6,8 +6,9 @@ UPDATE @schema@.migration SET serves = 9 WHERE version = 11;
 
 DO $$
 BEGIN
-    IF 2 > (SELECT count(*) FROM pg_index WHERE indisvalid
-            AND indexrelid IN (to_regclass('@schema@.seen_identity'), to_regclass('@schema@.inbox_key_tail')))
+    IF EXISTS (
+            SELECT FROM unnest('{seen_identity,inbox_key_tail,inbox_age,inbox_unlinked,saga_call_due}'::text[]) name
+            WHERE NOT EXISTS (SELECT FROM pg_index WHERE indexrelid = to_regclass('@schema@.' || name) AND indisvalid))
         OR EXISTS (SELECT FROM @schema@.inbox
                    WHERE call IS NOT NULL AND typed_call IS NULL OR saga_id IS NOT NULL AND event_kind IS NULL)
         OR EXISTS (SELECT FROM @schema@.barrier WHERE (command).call IS NOT NULL AND (saved_command).sender IS NULL)

@@ -14,7 +14,9 @@ DROP FUNCTION
     @schema@.act_for, @schema@.attend, @schema@.body_of_reply, @schema@.bury_parked, @schema@.bury_unhandled,
     @schema@.claim, @schema@.complete_news, @schema@.direction_of, @schema@.generation_of, @schema@.is_saga_call,
     @schema@.lock_sagas, @schema@.news_of_reply, @schema@.park_saga, @schema@.post_to_saga, @schema@.step_of,
-    @schema@.tell_saga, @schema@.unpark_saga;
+    @schema@.tell_saga, @schema@.unpark_saga,
+    @schema@.due_calls, @schema@.read_page, @schema@.runnable, @schema@.store, @schema@.troubles,
+    @schema@.waiting_since;
 
 ALTER TABLE @schema@.barrier DROP COLUMN command;
 
@@ -24,7 +26,7 @@ ALTER TABLE @schema@.inbox RENAME COLUMN typed_call TO call;
 -- A handler may already have passed an old row's idempotency key on, so those rows keep the old form.
 ALTER TABLE @schema@.inbox ADD COLUMN key_has_name boolean NOT NULL DEFAULT false;
 ALTER TABLE @schema@.inbox ALTER COLUMN key_has_name SET DEFAULT true;
-DROP INDEX @schema@.inbox_last_of_key;
+DROP INDEX @schema@.inbox_last_of_key, @schema@.saga_call_deadline;
 
 ALTER TABLE @schema@.seen
     DROP CONSTRAINT seen_pkey,
@@ -45,6 +47,23 @@ CREATE TABLE @schema@.dropped (
     reason text NOT NULL,
     count  bigint NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+
+-- What a relay or a worker keeps failing at. A row counts only while it is reported again and again.
+CREATE TABLE @schema@.failure (
+    reason  text,
+    name    text,
+    error   text NOT NULL,
+    since   timestamptz NOT NULL,
+    seen_at timestamptz NOT NULL,
+    PRIMARY KEY (reason, name)
+);
+
+-- More about the cause. It never holds a payload, or a handler's error.
+ALTER TABLE @schema@.alert ADD COLUMN detail text;
+
+-- Under a publication, PostgreSQL refuses to delete from a table with no replica identity.
+-- A primary key would need a rewrite of the table.
+ALTER TABLE @schema@.audit REPLICA IDENTITY FULL;
 
 -- The workers that last asked for this name are fenced out, and no upgraded one has asked since.
 ALTER TABLE @schema@.handler ADD COLUMN is_outdated boolean NOT NULL DEFAULT false;

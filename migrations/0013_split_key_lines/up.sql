@@ -23,3 +23,5 @@ UPDATE @schema@.dead_letter SET name = exchange WHERE name = '' AND origin = 'in
 
 -- The old guard calls this, and a write may have been inside the old guard as migration 12 committed.
 DROP FUNCTION @schema@.acting;
+-- The old `receive` depended on this one until migration 12 replaced it.
+DROP FUNCTION @schema@.receive_all(@schema@.delivery[], timestamptz);

@@ -152,7 +152,7 @@ pub enum ErrorClass {
     Outage,
     /// Another worker has taken the message.
     ClaimLost,
-    /// Another transaction has the saga that a worker was about to move.
+    /// Another transaction has the saga, or the step, that a worker was about to change.
     SagaBusy,
     /// Another relay holds the lease.
     Fenced,

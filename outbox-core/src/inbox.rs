@@ -84,7 +84,9 @@ pub async fn subscribe(conn: &mut dyn Driver, exchange: &str, pattern: &str) -> 
 
 /// Says that a worker with these names is alive. Returns whether suspects wait.
 pub async fn heartbeat(conn: &mut dyn Driver, names: &[String]) -> Result<bool, Error> {
-    let heartbeat = "SELECT outbox.heartbeat($1) FROM outbox.check_served($2)";
+    // A locked table must give an error. A statement that is given up on would go on waiting.
+    let heartbeat = "SELECT outbox.heartbeat($1)
+        FROM set_config('lock_timeout', '10s', true), outbox.check_served($2)";
     database::one(conn, heartbeat, &[&names, &schema::VERSION]).await
 }
 
@@ -125,7 +127,8 @@ pub async fn claim(
              saga_id::text, event_kind, (event_call).id::text, (event_call).step,
              (event_call).direction, (event_call).generation, event_outcome, event_has_locks,
              suspect, ready_at
-         FROM set_config('synchronous_commit', 'off', true), outbox.check_served($7),
+         FROM set_config('synchronous_commit', 'off', true) commits,
+             set_config('lock_timeout', '10s', true) locks, outbox.check_served($7),
              outbox.claim($1, $2, make_interval(secs => $3), $4, $5, $6, protocol => 2)
          ORDER BY 1",
         &[
@@ -142,11 +145,47 @@ pub async fn claim(
 }
 
 pub async fn renew(conn: &mut dyn Driver, ids: &[i64], claims: &[String]) -> Result<(), Error> {
-    let renew = "SELECT outbox.renew($1, $2::uuid[], make_interval(secs => $3))";
+    let renew = "SELECT outbox.renew($1, $2::uuid[], make_interval(secs => $3))
+        FROM set_config('lock_timeout', '10s', true)";
     database::run(conn, renew, &[&ids, &claims, &CLAIM_SECONDS]).await
 }
 
-/// Gives a row back, to run after `delay`. It uses no attempt.
+/// Gives a row back, to run after `delay`. It uses no attempt, and the row goes on ageing.
+pub async fn put_back(conn: &mut dyn Driver, job: &Claimed, delay: Duration) -> Result<(), Error> {
+    let put_back = "SELECT outbox.put_back($1, $2::uuid, make_interval(secs => $3))
+        FROM set_config('lock_timeout', '10s', true)";
+    database::run(conn, put_back, &[&job.id, &job.claim, &seconds(delay)]).await
+}
+
+/// Like [`put_back`], with an error for `status` to show. Returns whether that is new for this row.
+pub async fn wait_out(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    delay: Duration,
+    error: &str,
+) -> Result<bool, Error> {
+    let put_back = "SELECT outbox.put_back($1, $2::uuid, make_interval(secs => $3), $4)";
+    database::one(
+        conn,
+        put_back,
+        &[&job.id, &job.claim, &seconds(delay), &storable(error)],
+    )
+    .await
+}
+
+/// Raises an alert for a handler that has run past its timeout, for as long as this is repeated.
+pub async fn report_overdue(
+    conn: &mut dyn Driver,
+    name: &str,
+    time: Duration,
+) -> Result<(), Error> {
+    let report =
+        "SELECT outbox.report_failure('handler_overdue', $1, $2, make_interval(secs => $3))";
+    let detail = format!("it has run for {} s", time.as_secs());
+    database::run(conn, report, &[&name, &detail, &seconds(time)]).await
+}
+
+/// Like [`put_back`], at the handler's own wish. The row's age starts again after the delay.
 pub async fn postpone(conn: &mut dyn Driver, job: &Claimed, delay: Duration) -> Result<(), Error> {
     let postpone = "SELECT outbox.postpone($1, $2::uuid, make_interval(secs => $3))";
     database::run(conn, postpone, &[&job.id, &job.claim, &seconds(delay)]).await
@@ -309,7 +348,7 @@ pub async fn mark_unknown(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Er
 /// Closing a connection does not stop its statement, which keeps its locks until it next writes to
 /// the socket. Behind a pooler, each transaction may have another process id. So the transaction
 /// holds an advisory lock with a random key, and is found by that.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct TransactionTag(i64);
 
 impl TransactionTag {
@@ -320,6 +359,11 @@ impl TransactionTag {
     /// The statement that tags the current transaction.
     pub fn statement(self) -> String {
         format!("SELECT pg_advisory_xact_lock_shared({})", self.0)
+    }
+
+    pub async fn is_open(self, conn: &mut dyn Driver) -> Result<bool, Error> {
+        let is_open = "SELECT NOT pg_try_advisory_xact_lock($1)";
+        database::one(conn, is_open, &[&self.0]).await
     }
 
     /// Ends the sessions of the tagged transactions that are still open.

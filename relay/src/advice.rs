@@ -26,6 +26,36 @@ pub fn about(reason: &str) -> (&'static str, &'static str) {
             "Messages have waited long for a worker",
             "check that the service runs, then outbox-relay doctor",
         ),
+        "duty_failing" => ("A duty of the relay keeps failing", "outbox-relay doctor"),
+        "unchecked" => (
+            "A check could not run, so work may have stopped",
+            "outbox-relay doctor",
+        ),
+        "inbox_full" => (
+            "The inbox is full, so new messages stay in the broker's queue",
+            "add workers, or raise OUTBOX_MAX_INBOX",
+        ),
+        "handler_overdue" => (
+            "A handler has run past its timeout, and cannot be cancelled",
+            "restart that service, and give the handler's calls a timeout",
+        ),
+        "late_timers" => (
+            "Sagas' deadlines have long passed, and have not fired",
+            "outbox-relay doctor",
+        ),
+        "clock_jumped" => (
+            "The database's clock has jumped, so timers go by the old time for 2 minutes",
+            "check the time on the database's host",
+        ),
+        "still_bound" => (
+            "A subscription has ended, but the relay may not unbind it",
+            "remove that binding of the service's queue in RabbitMQ",
+        ),
+        "text_escaped" => (
+            "A message had text that the database's encoding lacks, and was stored with it \
+             percent-encoded",
+            "move to a UTF8 database",
+        ),
         "dead_letters" => (
             "Dead letters wait for a person",
             "outbox-relay dead summary",

@@ -7,7 +7,7 @@ use chrono::DateTime;
 use outbox_core::{Error, ErrorClass};
 use tokio::{
     select,
-    sync::watch,
+    sync::{Notify, watch},
     task::JoinSet,
     time::{Instant, sleep, timeout},
 };
@@ -16,7 +16,11 @@ use tracing::{info, warn};
 use crate::{
     connections::Connections,
     database::{Abandoned, Address, Database, class_of, schema, sql},
-    duties::{alerts, announce, consume, ownership, publish, retention, timers, troubles},
+    duties::{
+        alerts, announce, capacity, consume, lines, ownership, publish, repairs, retention, timers,
+        troubles,
+    },
+    escalate,
     lease::{self, Lease},
     observe,
     retry::Retry,
@@ -88,12 +92,16 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
         webhook,
         metrics: observed.metrics.clone(),
         health: observed.health.clone(),
+        failures: observed.failures.clone(),
+        clock: Rc::default(),
     });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
     observed.service.get_or_init(|| service);
+    let mut escalation = JoinSet::new();
+    escalation.spawn_local(escalate::run(relay.clone()));
     relay
         .health
-        .watch("lease", serve_terms(&relay, shutdown))
+        .watch(lease::NAME, serve_terms(&relay, shutdown))
         .await?;
     info!("stopped");
     Ok(())
@@ -103,7 +111,7 @@ async fn serve_terms(
     relay: &Rc<Shared>,
     mut shutdown: impl Future<Output = ()> + Unpin,
 ) -> Result<()> {
-    let mut lease = Lease::new(&relay.address);
+    let mut lease = Lease::new(&relay.address, relay.clock.clone());
     let mut had_the_name = false;
     loop {
         relay.metrics.active.set(0);
@@ -142,9 +150,12 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
     let mut retry = Retry::new("start");
     loop {
         let service = service.clone();
-        let prepared = database.call(move |conn| match schema::check(conn, service.as_deref()) {
-            Err(Error::Schema(_)) if !no_migrate => schema::migrate(conn, service.as_deref()),
-            checked => checked,
+        let prepared = database.call_as_it_is(move |conn, _| {
+            schema::restore_rows(conn, service.as_deref())?;
+            match schema::check(conn, service.as_deref()) {
+                Err(Error::Schema(_)) if !no_migrate => schema::migrate(conn, service.as_deref()),
+                checked => checked,
+            }
         });
         match prepared.await {
             Err(error) if !error.is::<Error>() || class_of(&error).is_some() => {
@@ -157,7 +168,7 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
 
 /// Fails only if the schema no longer serves this relay.
 async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -> Result<Rc<Term>> {
-    let mut retry = Retry::new("lease");
+    let mut retry = Retry::new(lease::NAME);
     let mut said_standby = false;
     let (mut probe, mut sign_of_life) = (JoinSet::new(), JoinSet::new());
     let mut last_probe = Instant::now();
@@ -165,7 +176,8 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
         // Beside the wait for the lease, so that a silent broker does not slow a takeover.
         if probe.is_empty() && last_probe.elapsed() > Duration::from_secs(1) {
             last_probe = Instant::now();
-            if lease.holder_is_cut_off().await.unwrap_or(false) {
+            let service = &relay.broker.topology.service;
+            if lease.holder_is_cut_off(service).await.unwrap_or(false) {
                 let publisher = Publisher::new(relay.broker.clone());
                 probe.spawn_local(async move { publisher.connect().await.is_ok() });
             }
@@ -174,8 +186,12 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
             .try_join_next()
             .is_some_and(|reached| reached.unwrap_or(false));
         match try_term(relay, lease, has_broker).await {
-            Ok(Some(term)) => return Ok(Rc::new(term)),
+            Ok(Some(term)) => {
+                term.succeeded(lease::NAME);
+                return Ok(Rc::new(term));
+            }
             Ok(None) => {
+                relay.failures.clear_all();
                 if !std::mem::replace(&mut said_standby, true) {
                     info!("another relay holds the lease; standing by");
                 }
@@ -185,6 +201,7 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
                 if error.is::<Error>() {
                     lease.check_served().await?;
                 }
+                relay.failures.note(lease::NAME, format!("{error:#}"));
                 sign_of_life.try_join_next();
                 if had_the_name && sign_of_life.is_empty() {
                     sign_of_life.spawn_local(ownership::give_sign_of_life(relay.broker.clone()));
@@ -226,6 +243,8 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
             )
         })
         .await?;
+    // This must come before the first row is published. If it fails, its duty says so.
+    drop(repairs::sequences(&database).await);
     Ok(Some(Term {
         relay: relay.clone(),
         fence,
@@ -238,6 +257,9 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
             Ownership::Waiting
         }),
         intake: Cell::default(),
+        inbox_is_full: watch::Sender::new(false),
+        has_unlinked_rows: Notify::new(),
+        queue_is_gone: Notify::new(),
         heard_until: watch::Sender::new(DateTime::UNIX_EPOCH),
         subscribed: watch::Sender::new(relay.settings.layout.publish_only),
         stopping: watch::Sender::new(false),
@@ -246,15 +268,18 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
 
 fn spawn_duties(term: &Rc<Term>) -> JoinSet<()> {
     let mut duties = JoinSet::new();
-    duties.spawn_local(supervise("publish", term.clone(), publish::run));
-    duties.spawn_local(supervise("timers", term.clone(), timers::run));
-    duties.spawn_local(supervise("alerts", term.clone(), alerts::run));
-    duties.spawn_local(supervise("watch", term.clone(), troubles::run));
-    duties.spawn_local(supervise("retention", term.clone(), retention::run));
+    duties.spawn_local(supervise(publish::NAME, term.clone(), publish::run));
+    duties.spawn_local(supervise(timers::NAME, term.clone(), timers::run));
+    duties.spawn_local(supervise(alerts::NAME, term.clone(), alerts::run));
+    duties.spawn_local(supervise(troubles::NAME, term.clone(), troubles::run));
+    duties.spawn_local(supervise(retention::NAME, term.clone(), retention::run));
+    duties.spawn_local(supervise(repairs::NAME, term.clone(), repairs::run));
+    duties.spawn_local(supervise(lines::NAME, term.clone(), lines::run));
     if !term.relay.settings.layout.publish_only {
-        duties.spawn_local(supervise("ownership", term.clone(), ownership::run));
-        duties.spawn_local(supervise("consume", term.clone(), consume::run));
-        duties.spawn_local(supervise("announce", term.clone(), announce::run));
+        duties.spawn_local(supervise(ownership::NAME, term.clone(), ownership::run));
+        duties.spawn_local(supervise(consume::NAME, term.clone(), consume::run));
+        duties.spawn_local(supervise(capacity::NAME, term.clone(), capacity::run));
+        duties.spawn_local(supervise(announce::NAME, term.clone(), announce::run));
     }
     duties
 }
@@ -264,6 +289,7 @@ async fn supervise(name: &'static str, term: Rc<Term>, duty: impl AsyncFn(&Term)
     let mut retry = Retry::new(name);
     while let Err(error) = term.relay.health.watch(name, duty(&term)).await {
         let pause = retry.after(&error);
+        term.relay.failures.note(name, format!("{error:#}"));
         if error.is::<Abandoned>()
             || class_of(&error) == Some(ErrorClass::Fenced)
             || !term.rest(pause).await

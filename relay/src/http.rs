@@ -9,6 +9,11 @@ pub fn get(url: &str) -> Result<(u16, String)> {
     finish(agent().get(url).call())
 }
 
+/// For the relay's own probe, which a proxy in the environment could not reach.
+pub fn get_directly(url: &str) -> Result<(u16, String)> {
+    finish(agent().get(url).config().proxy(None).build().call())
+}
+
 pub fn post_json(url: &str, body: &str) -> Result<(u16, String)> {
     finish(
         agent()

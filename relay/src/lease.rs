@@ -1,12 +1,17 @@
 //! Which relay is active: the one whose fence is in the lease row, by the database's clock.
 
-use std::time::Duration;
+use std::{rc::Rc, time::Duration};
 
 use anyhow::Result;
+use outbox_core::Error;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::database::{Address, Database, schema, sql};
+use crate::{
+    clock::Clock,
+    database::{Address, Database, schema, sql},
+};
 
+pub const NAME: &str = "lease";
 /// A standby takes over this long after the last renewal.
 const LENGTH_SECONDS: f64 = 1.8;
 const RENEW_EVERY: Duration = Duration::from_millis(500);
@@ -16,24 +21,33 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Lease {
     database: Database,
+    /// Gets a reading with each answer.
+    clock: Rc<Clock>,
     /// The last fence that this relay held.
     fence: i64,
 }
 
 impl Lease {
-    pub fn new(address: &Address) -> Self {
+    pub fn new(address: &Address, clock: Rc<Clock>) -> Self {
         Self {
+            clock,
             database: Database::with_deadline(address, Duration::from_secs(3)),
             fence: -1,
         }
     }
 
     /// Whether the active relay has been without the broker for a while.
-    pub async fn holder_is_cut_off(&self) -> Result<bool> {
+    ///
+    /// It also puts the schema's own rows back if they have gone, as when a test truncates them.
+    pub async fn holder_is_cut_off(&self, service: &str) -> Result<bool> {
         let cut_off =
             "SELECT (broker_lost_at < now() - interval '2 seconds') IS TRUE FROM outbox.lease";
+        let service = service.to_owned();
         self.database
-            .call(|conn| sql::one(conn, cut_off, &[]))
+            .call_as_it_is(move |conn, _| match sql::one(conn, cut_off, &[]) {
+                Err(Error::NoRow) => schema::restore_rows(conn, Some(&service)).map(|()| false),
+                answer => answer,
+            })
             .await
     }
 
@@ -41,8 +55,9 @@ impl Lease {
     /// also takes it from one that has not.
     pub async fn acquire(&mut self, has_broker: bool) -> Result<Option<i64>> {
         let last = self.fence;
-        let take = "SELECT outbox.take_lease($1, $2, make_interval(secs => $3), $4)";
-        let fence: Option<i64> = self
+        let take = "SELECT outbox.take_lease($1, $2, make_interval(secs => $3), $4), now()";
+        let asked = Instant::now();
+        let (fence, time): (Option<i64>, _) = self
             .database
             .call(move |conn| {
                 sql::one(
@@ -52,6 +67,7 @@ impl Lease {
                 )
             })
             .await?;
+        self.clock.observe(asked, time);
         self.fence = fence.unwrap_or(last);
         Ok(fence)
     }
@@ -68,9 +84,7 @@ impl Lease {
             .await
             {
                 Ok(Ok(true)) => renewed = Instant::now(),
-                Ok(Err(error))
-                    if matches!(error.downcast_ref(), Some(outbox_core::Error::Schema(_))) =>
-                {
+                Ok(Err(error)) if matches!(error.downcast_ref(), Some(Error::Schema(_))) => {
                     return;
                 }
                 Ok(Err(_)) if renewed.elapsed() < GIVE_UP_AFTER => {}
@@ -86,10 +100,14 @@ impl Lease {
 
     async fn extend(&self, seconds: f64) -> Result<bool> {
         let fence = self.fence;
-        let renew = "SELECT outbox.renew_lease($1, $2, make_interval(secs => $3))";
-        self.database
+        let renew = "SELECT outbox.renew_lease($1, $2, make_interval(secs => $3)), now()";
+        let asked = Instant::now();
+        let (is_held, time) = self
+            .database
             .call(move |conn| sql::one(conn, renew, &[&schema::VERSION, &fence, &seconds]))
-            .await
+            .await?;
+        self.clock.observe(asked, time);
+        Ok(is_held)
     }
 
     /// Fails if a newer release has migrated the schema, and that no longer serves this relay.

@@ -9,8 +9,10 @@
 
 mod admin;
 mod advice;
+mod alert;
 #[cfg(feature = "cli")]
 mod cli;
+mod clock;
 mod connections;
 #[cfg(feature = "cli")]
 mod console;
@@ -20,6 +22,8 @@ mod database;
 mod doctor;
 mod duties;
 mod embedded;
+mod escalate;
+mod failures;
 mod health;
 mod http;
 mod lease;

@@ -75,6 +75,15 @@ pub struct Run {
         value_name = "SIZE",
     )]
     pub max_payload: i32,
+    /// How many messages may wait in the inbox before the rest stay in the broker's queue
+    #[arg(
+        long,
+        env = "OUTBOX_MAX_INBOX",
+        default_value = "1000000",
+        value_parser = value_parser!(u64).range(1..),
+        value_name = "N",
+    )]
+    pub max_inbox: u64,
     /// A webhook that gets alerts as JSON
     #[arg(
         long,

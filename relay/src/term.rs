@@ -3,10 +3,16 @@
 use std::{cell::Cell, rc::Rc, time::Duration};
 
 use chrono::{DateTime, Utc};
-use tokio::{select, sync::watch, time::timeout};
+use tokio::{
+    select,
+    sync::{Notify, watch},
+    time::timeout,
+};
 
 use crate::{
+    clock::Clock,
     database::{Address, Database},
+    failures::Failures,
     health::{self, Health},
     observe::Metrics,
     settings,
@@ -22,6 +28,8 @@ pub struct Shared {
     pub webhook: Option<Webhook>,
     pub metrics: Metrics,
     pub health: Health,
+    pub failures: Failures,
+    pub clock: Rc<Clock>,
 }
 
 /// One spell of holding the lease: what the duties share.
@@ -33,6 +41,11 @@ pub struct Term {
     pub database: Database,
     pub ownership: watch::Sender<Ownership>,
     pub intake: Cell<Intake>,
+    pub inbox_is_full: watch::Sender<bool>,
+    /// Intake has stored a row that it could not link into its key's line.
+    pub has_unlinked_rows: Notify,
+    /// A message to the service's own queue has been returned.
+    pub queue_is_gone: Notify,
     /// Whatever had reached this service's queue by this time has been stored.
     pub heard_until: watch::Sender<DateTime<Utc>>,
     /// Whether the subscriptions have been bound once.
@@ -41,6 +54,11 @@ pub struct Term {
 }
 
 impl Term {
+    /// Says that a duty has done its work, which ends its failure if it had one.
+    pub fn succeeded(&self, duty: &'static str) {
+        self.relay.failures.clear(duty);
+    }
+
     pub fn is_stopping(&self) -> bool {
         *self.stopping.borrow()
     }

@@ -8,7 +8,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use serde_json::Value;
@@ -42,7 +42,7 @@ pub fn request_with(
 
 pub struct Webhook {
     pub url: String,
-    posts: Arc<Mutex<Vec<Value>>>,
+    posts: Arc<Mutex<Vec<(Instant, Value)>>>,
     failing: Arc<AtomicBool>,
 }
 
@@ -78,7 +78,10 @@ impl Webhook {
                     "200 OK"
                 };
                 if let (Ok(body), "200 OK") = (body, status) {
-                    posts.lock().expect("the posts").push(body);
+                    posts
+                        .lock()
+                        .expect("the posts")
+                        .push((Instant::now(), body));
                 }
                 drop(write!(
                     &stream,
@@ -94,7 +97,14 @@ impl Webhook {
     }
 
     pub fn posts(&self) -> Vec<Value> {
-        self.posts.lock().expect("the posts").clone()
+        let posts = self.posts.lock().expect("the posts");
+        posts.iter().map(|(_, body)| body.clone()).collect()
+    }
+
+    /// When each post came.
+    pub fn times(&self) -> Vec<Instant> {
+        let posts = self.posts.lock().expect("the posts");
+        posts.iter().map(|(time, _)| *time).collect()
     }
 
     /// Waits for a post whose `text` has these words, and returns that text.

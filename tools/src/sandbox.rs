@@ -129,6 +129,28 @@ impl Sandbox {
         Self::in_host(self.host.clone(), service)
     }
 
+    /// Replaces the database with an empty one that has this encoding.
+    pub fn with_encoding(self, encoding: &str) -> Self {
+        self.conn.lock().expect("the connection").take();
+        let admin = &mut PgConnection::establish(&self.host.servers.database).expect("PostgreSQL");
+        let name = &self.database;
+        for statement in [
+            format!("DROP DATABASE {name} WITH (FORCE)"),
+            format!("CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}' LOCALE 'C'"),
+        ] {
+            admin.batch_execute(&statement).expect("a new database");
+        }
+        self
+    }
+
+    /// A connection that has run this, and keeps the transaction that it begins open.
+    #[track_caller]
+    pub fn hold(&self, sql: &str) -> PgConnection {
+        let mut conn = self.connect();
+        conn.batch_execute(sql).expect("the statements to run");
+        conn
+    }
+
     fn in_host(host: Arc<VirtualHost>, service: &str) -> Self {
         let database = unique_name();
         let mut admin =
@@ -261,6 +283,26 @@ impl Sandbox {
     #[track_caller]
     pub fn cli_json(&self, arguments: &[&str]) -> Value {
         serde_json::from_str(&output(self.command(arguments).arg("--json"))).expect("JSON")
+    }
+
+    /// Waits until `status` names this trouble, and returns what it says of it.
+    #[track_caller]
+    pub fn wait_for_trouble(&self, reason: &str, words: &str) -> String {
+        wait_for(&format!("the trouble {reason} with {words:?}"), || {
+            let status = self.cli_json(&["status"]);
+            let mut troubles = status["troubles"].as_array()?.iter();
+            troubles.find_map(|trouble| {
+                let text = trouble["text"].as_str()?;
+                (trouble["reason"] == reason && text.contains(words)).then(|| text.into())
+            })
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_until_all_is_well(&self) {
+        wait_until("all to be well", || {
+            self.cli_json(&["status"])["ok"] == true
+        });
     }
 
     /// The error of a command that must fail.

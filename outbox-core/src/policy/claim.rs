@@ -99,6 +99,38 @@ mod tests {
     }
 
     #[test]
+    fn any_load_fills_the_free_slots_and_hoards_no_more_than_it_has_earned() {
+        let mut random = fastrand::Rng::with_seed(14);
+        for _ in 0..100_000 {
+            let slots = random.usize(1..400);
+            let load = Load {
+                slots,
+                waiting: random.usize(..2) * random.usize(..MAX_BATCH),
+                running: random.usize(..=slots),
+                finished: random.usize(..2) * random.usize(..1000),
+                since_last_claim: Duration::from_micros(random.u64(..3000).pow(2)),
+                has_backlog: random.bool(),
+            };
+            let free = slots.saturating_sub(load.waiting + load.running);
+            let size = load.batch_size();
+            assert!((free..=free.max(MAX_BATCH)).contains(&size));
+            if size > free {
+                assert!(size <= 2 * load.finished);
+                let work = load
+                    .since_last_claim
+                    .mul_f64(size as f64 / load.finished as f64);
+                assert!(work <= BATCH_TIME + Duration::from_micros(1));
+            }
+            let slower = Load {
+                since_last_claim: load.since_last_claim * 2,
+                ..load
+            };
+            assert!(slower.batch_size() <= size);
+            assert!(load.waiting > 0 || load.runs_low(), "slots would starve");
+        }
+    }
+
+    #[test]
     fn only_a_backlog_is_claimed_ahead() {
         let load = Load {
             waiting: 10,

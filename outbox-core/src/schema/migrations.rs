@@ -47,15 +47,24 @@ pub const MIGRATIONS: &[Migration] = &[
     },
     Migration {
         before: &files!["migrations/0011_backfill":
-            "1_drop_unfinished_indexes", "2_index_seen", "3_index_inbox",
-            "4_convert_rows", "5_guard_truncate"],
+            "1_drop_unfinished_indexes", "2_index_seen", "3_index_key_tails", "4_index_ages",
+            "5_index_unlinked", "6_index_deadlines", "7_convert_rows", "8_guard_truncate"],
         ..migration!("0011_backfill")
     },
     Migration {
         // `plan` and `service` are not altered. A saga's start and a send read them first, so
         // holding them ensures that no writer is deep inside the old functions when those are
         // replaced.
-        locks: &["plan", "service", "inbox", "barrier", "seen"],
+        locks: &[
+            "plan",
+            "service",
+            "inbox",
+            "barrier",
+            "seen",
+            "saga_call",
+            "alert",
+            "audit",
+        ],
         defines_functions: true,
         ..migration!("0012_switch")
     },
@@ -66,11 +75,16 @@ pub const MIGRATIONS: &[Migration] = &[
 const FUNCTIONS: &[&str] = &files!["sql":
     "common", "calls", "lease", "intake", "enqueue", "subscriptions", "read_outbox", "publish",
     "claims", "locks", "guard", "barrier", "answers", "dead_letters", "saga_events", "saga_calls",
-    "sagas", "retention", "troubles",
+    "sagas", "retention", "repairs", "troubles",
 ];
 
 const INDEXES_ONLY: &str = "SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
      SET plan_cache_mode = force_generic_plan";
+
+const BRIEF_WAITS: &str = "SET lock_timeout = '2s'";
+
+/// The last version whose migration does not define `installed_version`.
+pub const FIRST_RELEASE: usize = 9;
 
 pub const VERSION_TABLE: &str = "DO $$ BEGIN
     IF to_regnamespace('@schema@') IS NULL THEN CREATE SCHEMA @schema@; END IF;
@@ -87,6 +101,7 @@ CREATE TABLE @schema@.migration (
 pub fn expand(sql: &str) -> String {
     sql.replace("@schema@", "outbox")
         .replace("@indexes_only@", INDEXES_ONLY)
+        .replace("@brief_waits@", BRIEF_WAITS)
 }
 
 impl Migration {
@@ -124,11 +139,17 @@ impl Migration {
     fn body(&self, version: usize, keeps_grants: bool) -> String {
         let [save_grants, restore_grants] = files!["sql/migrate": "save_grants", "restore_grants"];
         let record = format!("\nINSERT INTO @schema@.migration (version) VALUES ({version});\n");
-        let functions = if self.defines_functions {
-            FUNCTIONS.join("\n")
-        } else {
-            String::new()
-        };
+        let mut functions = String::new();
+        if version > FIRST_RELEASE {
+            // A schema-only dump keeps this, and loses the rows of the table `migration`.
+            functions += &format!(
+                "CREATE OR REPLACE FUNCTION @schema@.installed_version() RETURNS integer \
+                 RETURN {version};\n"
+            );
+        }
+        if self.defines_functions {
+            functions += &FUNCTIONS.join("\n");
+        }
         if keeps_grants {
             [&record, save_grants, self.up, &functions, restore_grants].join("\n")
         } else {

@@ -3,7 +3,7 @@
 mod migrations;
 mod upgrade;
 
-pub use upgrade::{all_at_once, script};
+pub use upgrade::{all_at_once, restore_rows, rows_script, script};
 
 use crate::{
     Error,
@@ -20,11 +20,23 @@ pub async fn migrate(conn: &mut dyn Driver, service: Option<&str>) -> Result<Str
     if version(conn).await? == 0 {
         upgrade::all_at_once(conn, service).await?;
     } else {
+        restore_rows(conn, service).await?;
         // A wrong DATABASE_URL must not upgrade another service, and so stop its workers.
         check_name(conn, service).await?;
         upgrade::step_by_step(conn).await?;
     }
-    check(conn, service).await
+    let name = check(conn, service).await?;
+    repair_sequences(conn).await?;
+    Ok(name)
+}
+
+/// Raises the sequences that are behind their tables, as after a move by logical replication.
+pub async fn repair_sequences(conn: &mut dyn Driver) -> Result<(), Error> {
+    let repair = "SELECT outbox.repair_sequences()";
+    for sequence in database::all::<String>(conn, repair, &[]).await? {
+        tracing::warn!(sequence, "a sequence was behind its table; raised it");
+    }
+    Ok(())
 }
 
 pub const PLAIN_NAME: &str = "1 to 100 letters, digits, '_', '-' or '.'";
@@ -39,7 +51,14 @@ pub fn is_plain_name(name: &str) -> bool {
 
 /// Whether the schema is missing, or has yet to be migrated for this program.
 pub async fn is_behind(conn: &mut dyn Driver) -> Result<bool, Error> {
-    Ok(version(conn).await? < migrations::MIGRATIONS.len())
+    Ok(version(conn).await? < migrations::MIGRATIONS.len() || lacks_rows(conn).await?)
+}
+
+/// Whether the schema is there, but not the rows that `migrate` put in it.
+pub async fn lacks_rows(conn: &mut dyn Driver) -> Result<bool, Error> {
+    let lacks = "SELECT NOT (EXISTS (SELECT FROM outbox.migration)
+        AND EXISTS (SELECT FROM outbox.service) AND EXISTS (SELECT FROM outbox.lease))";
+    Ok(version(conn).await? > 0 && database::one(conn, lacks, &[]).await?)
 }
 
 /// How many migrations the database has had.
@@ -49,12 +68,20 @@ pub async fn version(conn: &mut dyn Driver) -> Result<usize, Error> {
     if !database::one::<bool>(conn, exists, &[]).await? {
         return Ok(0);
     }
-    let version: i32 = database::one(
-        conn,
-        "SELECT coalesce(max(version), 0) FROM outbox.migration",
-        &[],
-    )
-    .await?;
+    let recorded = "SELECT max(version) FROM outbox.migration";
+    let version = match database::one::<Option<i32>>(conn, recorded, &[]).await? {
+        Some(version) => version,
+        None => return version_without_rows(conn).await,
+    };
+    Ok(usize::try_from(version).unwrap_or(0))
+}
+
+async fn version_without_rows(conn: &mut dyn Driver) -> Result<usize, Error> {
+    let can_tell = "SELECT to_regproc('outbox.installed_version') IS NOT NULL";
+    if !database::one::<bool>(conn, can_tell, &[]).await? {
+        return Ok(migrations::FIRST_RELEASE);
+    }
+    let version: i32 = database::one(conn, "SELECT outbox.installed_version()", &[]).await?;
     Ok(usize::try_from(version).unwrap_or(0))
 }
 
@@ -62,6 +89,11 @@ pub async fn version(conn: &mut dyn Driver) -> Result<usize, Error> {
 pub async fn check(conn: &mut dyn Driver, service: Option<&str>) -> Result<String, Error> {
     match version(conn).await? {
         0 => Err(Error::no_schema()),
+        _ if lacks_rows(conn).await? => Err(Error::Schema(
+            "the outbox schema has lost its own rows, as after a schema-only dump or a TRUNCATE: \
+             start the relay, or run `outbox-relay migrate`"
+                .into(),
+        )),
         found if found < migrations::MIGRATIONS.len() => Err(mismatch(
             found,
             &format!(

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    PLAIN_NAME, is_plain_name,
+    PLAIN_NAME, is_plain_name, lacks_rows,
     migrations::{MIGRATIONS, Migration, VERSION_TABLE, expand},
     version,
 };
@@ -37,18 +37,7 @@ pub async fn all_at_once(conn: &mut dyn Driver, service: Option<&str>) -> Result
         if applied >= MIGRATIONS.len() {
             return Ok(());
         }
-        let (database, encoding): (String, String) = database::one(
-            conn,
-            "SELECT current_database()::text, current_setting('server_encoding')",
-            &[],
-        )
-        .await?;
-        if encoding != "UTF8" {
-            return Err(Error::Schema(format!(
-                "the database's encoding is {encoding}, which cannot hold every message: \
-                 use a UTF8 database"
-            )));
-        }
+        let database: String = database::one(conn, "SELECT current_database()::text", &[]).await?;
         run(
             conn,
             &one_transaction(applied, service.unwrap_or(&database))?,
@@ -151,7 +140,13 @@ pub fn script(applied: usize, service: &str) -> Result<String, Error> {
 
 fn one_transaction(applied: usize, service: &str) -> Result<String, Error> {
     let mut sql = if applied == 0 {
-        expand(VERSION_TABLE)
+        expand(
+            &[
+                include_str!("../../sql/migrate/check_encoding.sql"),
+                VERSION_TABLE,
+            ]
+            .concat(),
+        )
     } else {
         String::new()
     };
@@ -159,11 +154,35 @@ fn one_transaction(applied: usize, service: &str) -> Result<String, Error> {
         sql += &migration.in_one_transaction(version);
     }
     if applied == 0 {
-        check_service_name(service)?;
-        sql += &expand("\nINSERT INTO @schema@.service (name, queue)");
-        sql += &format!(" VALUES ('{service}', 'outbox.{service}');\n");
+        sql += &rows_script(MIGRATIONS.len(), service)?;
     }
     Ok(sql)
+}
+
+/// The statements that give a schema of this version the rows that it cannot work without.
+pub fn rows_script(version: usize, service: &str) -> Result<String, Error> {
+    check_service_name(service)?;
+    Ok(expand(include_str!("../../sql/migrate/restore_rows.sql"))
+        .replace("@version@", &version.to_string())
+        .replace("@service@", service))
+}
+
+/// Puts those rows back, if the schema is there and they are not.
+pub async fn restore_rows(conn: &mut dyn Driver, service: Option<&str>) -> Result<(), Error> {
+    if !lacks_rows(conn).await? {
+        return Ok(());
+    }
+    tracing::warn!("the outbox schema has lost its own rows; putting them back");
+    let transaction = Transaction::begin(conn, IDLE_LIMIT).await?;
+    let work = async {
+        conn.batch(LOCK).await?;
+        let name = "SELECT coalesce((SELECT name FROM outbox.service), $1, current_database())";
+        let name: String = database::one(conn, name, &[&service]).await?;
+        let script = rows_script(version(conn).await?, &name)?;
+        run(conn, &script).await
+    };
+    let result = work.await;
+    transaction.end(conn, result).await
 }
 
 fn check_service_name(name: &str) -> Result<(), Error> {

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{Message, messages::reply};
 
-/// How long an async handler may run, unless it has a timeout of its own.
+/// How long a handler may run, unless it has a timeout of its own.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// The encoded reply, or `None` if it is deferred.

@@ -1,6 +1,6 @@
 //! A worker's API on sqlx and diesel-async.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use serde::Serialize;
 
@@ -89,14 +89,6 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
         handler: impl ExternalHandler<C, State, Signature, Output: IntoAnswer<C::Reply>>,
     ) -> Self {
         self.with(Self::external::<C, C::Reply, _>(handler).answering())
-    }
-
-    /// How long the handler added last may run; 15 minutes by default. It is then cancelled, its
-    /// transaction rolls back, and that counts as an attempt.
-    ///
-    /// After `saga`, it limits that saga's hooks and local steps.
-    pub fn timeout(self, limit: Duration) -> Self {
-        self.tune_all("timeout", limit.is_zero(), |last| last.timeout = limit)
     }
 
     /// Runs around every handler, and sees each of its failures: see [`Next`]. The first that is

@@ -17,7 +17,7 @@ use outbox_core::{
 };
 use tracing::Instrument;
 
-use super::{registry::Registry, session::Session};
+use super::{activity::Wait, registry::Registry, session::Session};
 use crate::{
     Context, Done, Failure, FailureKind,
     handler::{
@@ -37,7 +37,7 @@ const BUSY_DELAY: Duration = Duration::from_millis(50);
 const OUTAGE_DELAY: Duration = Duration::from_secs(1);
 const RECORD_AGAIN_AFTER: Duration = Duration::from_millis(250);
 /// Middleware gets this much longer than its handler, so that it can report a timeout.
-const MIDDLEWARE_GRACE: Duration = Duration::from_secs(5);
+pub const MIDDLEWARE_GRACE: Duration = Duration::from_secs(5);
 
 /// One message, and the code that handles it.
 #[derive(Clone, Copy)]
@@ -66,7 +66,10 @@ impl Handling<'_> {
             return Ok(None);
         }
         session.release().await;
-        let result = self.call().await;
+        let result = {
+            let _waiting = session.activity.waiting(Wait::Call);
+            self.call().await
+        };
         self.record_call(session, result).await
     }
 
@@ -92,14 +95,15 @@ impl Handling<'_> {
                     continue;
                 }
             };
-            session.set_deadline(false);
+            let activity = session.activity.clone();
+            let waiting = activity.waiting(Wait::Transaction);
             let mut attempt = InTransaction {
                 handling: self,
                 session,
                 stage: Stage::NotRun,
             };
             let result = self.through_middleware(&mut attempt).await;
-            attempt.session.set_deadline(true);
+            drop(waiting);
             let Err(failed) = result else {
                 return Ok(Ok(()));
             };
@@ -110,8 +114,8 @@ impl Handling<'_> {
                 // It did not wait for its lock as long as it might have, so this is not its fault.
                 Some(ErrorClass::Contention) if gives_way => {
                     return Ok(Err(Failed {
-                        failure: Failure::later(BUSY_DELAY),
-                        cause: None,
+                        cause: Some(ErrorClass::SagaBusy),
+                        ..failed
                     }));
                 }
                 Some(ErrorClass::Contention) if free_tries > 0 => free_tries -= 1,
@@ -164,6 +168,9 @@ impl Handling<'_> {
             Ok(reply) => reply,
             Err(failed) => return self.record(session, Err(failed)).await,
         };
+        if let Some(work) = &mut session.activity.lock().work {
+            work.reply = Some(reply.clone());
+        }
         loop {
             let Err(error) = self.record_reply(session, reply.as_deref()).await else {
                 return Ok(None);
@@ -244,7 +251,7 @@ impl Handling<'_> {
         }
     }
 
-    /// ExternalCall it after the handler's own transaction has ended.
+    /// Call it after the handler's own transaction has ended.
     pub async fn record(
         self,
         session: &mut Session<'_>,
@@ -267,9 +274,17 @@ impl Handling<'_> {
                 return inbox::wait_for_lock(conn, job, resource).await;
             }
             Some(ErrorClass::ClaimLost) => return Ok(()),
-            Some(ErrorClass::SagaBusy) => return inbox::postpone(conn, job, BUSY_DELAY).await,
+            Some(ErrorClass::SagaBusy) => return inbox::put_back(conn, job, BUSY_DELAY).await,
             Some(ErrorClass::Outage) if !self.handler.is_external() => {
-                return inbox::postpone(conn, job, OUTAGE_DELAY).await;
+                // The outage may be another database's, so it must show like any other failure.
+                if inbox::wait_out(conn, job, OUTAGE_DELAY, &failure.to_string()).await? {
+                    tracing::warn!(
+                        name = job.name,
+                        id = job.message_id,
+                        "a message waits out an outage; `outbox-relay status` shows the error"
+                    );
+                }
+                return Ok(());
             }
             _ => {}
         }
@@ -410,6 +425,9 @@ impl Innermost for InTransaction<'_, '_> {
         Box::pin(async {
             self.stage = Stage::Running;
             let result = self.handle_and_commit().await;
+            self.session
+                .activity
+                .change_wait(Wait::Transaction, Wait::Middleware);
             // Middleware that reports a failure must not hold the handler's locks meanwhile.
             self.stage = match &result {
                 Ok(_) => Stage::Committed,

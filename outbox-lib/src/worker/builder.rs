@@ -105,6 +105,16 @@ impl<D, State> Worker<D, State> {
         })
     }
 
+    /// How long the handler added last may run; 15 minutes by default. After `saga`, it limits that
+    /// saga's hooks and local steps.
+    ///
+    /// An async handler is then cancelled, and a blocking one has its transaction ended. Either
+    /// counts as an attempt. Nothing can stop a blocking external handler, so it keeps its message,
+    /// raises an alert, and fails the [health check](Self::health).
+    pub fn timeout(self, limit: Duration) -> Self {
+        self.tune_all("timeout", limit.is_zero(), |last| last.timeout = limit)
+    }
+
     /// Waits at the start while the database is out of reach, or its schema is missing or old.
     ///
     /// Use it where the relay migrates the schema, and may start a moment after the service.
@@ -159,12 +169,7 @@ impl<D, State> Worker<D, State> {
     }
 
     /// Also changes a saga's local steps.
-    pub(super) fn tune_all(
-        self,
-        method: &str,
-        is_zero: bool,
-        change: impl Fn(&mut Handler),
-    ) -> Self {
+    fn tune_all(self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
         self.tune_first(usize::MAX, method, is_zero, change)
     }
 

@@ -16,7 +16,7 @@ use chrono::{DateTime, Utc};
 use outbox_core::{
     Error,
     database::{Driver, ReadCommitted},
-    inbox::{self, Claimed, Names, Wanted},
+    inbox::{self, Claimed, Names, RetryPolicy, TransactionTag, Wanted},
     policy::{
         claim::{Calls, Load, MAX_BATCH},
         pace::{self, Pace},
@@ -25,9 +25,14 @@ use outbox_core::{
     schema,
 };
 
-use super::{deadline::WithDeadline, queue::Queue, registry::Registry, session};
+use super::{
+    activity::{Activity, Wait, Watched},
+    queue::{Job, Queue},
+    registry::Registry,
+    session::IDLE_LIMIT,
+};
 use crate::{
-    drivers::{ConnectionPool, runtime::Runtime},
+    drivers::ConnectionPool,
     handler::erased::{self, Handler},
 };
 
@@ -49,23 +54,22 @@ pub async fn run(
     registry: Arc<Registry>,
     queue: Arc<Queue>,
     slots: usize,
+    activity: Arc<Activity>,
 ) {
     let mut dispatcher = Dispatcher::new(&registry, &queue, slots);
-    while let Err(error) = dispatcher.serve(&*pool).await {
+    while let Err(error) = dispatcher.serve(&*pool, &activity).await {
+        if activity.is_abandoned() {
+            return;
+        }
         let is_stopping = queue.lock().is_stopping;
-        if !is_stopping && let Ok(Some(too_new)) = too_new(&*pool, registry.runtime).await {
+        if !is_stopping && let Ok(Some(too_new)) = too_new(&*pool, &activity).await {
             tracing::error!(error = %too_new, "the worker stops");
             queue.lock().is_outdated = true;
             queue.fail(too_new.into());
         } else {
             tracing::warn!(%error, "the worker cannot use the database; trying again");
         }
-        let can_end = {
-            let mut state = queue.lock();
-            state.outages += 1;
-            state.is_stopping && state.is_idle()
-        };
-        if can_end {
+        if queue.note_outage() {
             break;
         }
         registry.runtime.sleep(RECONNECT_AFTER).await;
@@ -73,13 +77,16 @@ pub async fn run(
     queue.end();
 }
 
-async fn too_new(pool: &dyn ConnectionPool, runtime: Runtime) -> Result<Option<Error>, Error> {
-    schema::too_new(&mut session::connect(pool, runtime).await?).await
+async fn too_new(
+    pool: &dyn ConnectionPool,
+    activity: &Arc<Activity>,
+) -> Result<Option<Error>, Error> {
+    schema::too_new(&mut activity.connect(pool).await?).await
 }
 
 /// The dispatcher's connection.
 struct OwnConnection {
-    conn: WithDeadline,
+    conn: Watched,
     isolation: ReadCommitted,
 }
 
@@ -91,11 +98,20 @@ impl OwnConnection {
         transaction.end(conn, claimed).await
     }
 
-    async fn hand_back(&mut self, job: &Claimed) -> Result<(), Error> {
+    /// With an error, it uses an attempt.
+    async fn hand_back(
+        &mut self,
+        job: &Claimed,
+        error: Option<&str>,
+        retries: RetryPolicy,
+    ) -> Result<(), Error> {
         let conn = &mut self.conn;
         let transaction = self.isolation.begin(conn).await?;
-        let postponed = inbox::postpone(conn, job, HAND_BACK_DELAY).await;
-        transaction.end(conn, postponed).await
+        let handed_back = match error {
+            Some(error) => inbox::fail(conn, job, "handler_failed", error, retries).await,
+            None => inbox::put_back(conn, job, HAND_BACK_DELAY).await,
+        };
+        transaction.end(conn, handed_back).await
     }
 }
 
@@ -208,8 +224,12 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Returns `Ok` once the worker has stopped.
-    async fn serve(&mut self, pool: &dyn ConnectionPool) -> Result<(), Error> {
-        let mut conn = session::connect(pool, self.registry.runtime).await?;
+    async fn serve(
+        &mut self,
+        pool: &dyn ConnectionPool,
+        activity: &Arc<Activity>,
+    ) -> Result<(), Error> {
+        let mut conn = activity.connect(pool).await?;
         let database = &mut OwnConnection {
             isolation: ReadCommitted::new(&mut conn).await?,
             conn,
@@ -217,6 +237,11 @@ impl<'a> Dispatcher<'a> {
         let mut next_heartbeat = Instant::now();
         let mut pace = Pace::new(IDLE_POLL);
         while !self.hand_back(database).await? {
+            if activity.is_abandoned() {
+                return Err(Error::NoConnection(
+                    "another dispatcher has taken over".into(),
+                ));
+            }
             if Instant::now() >= next_heartbeat {
                 let conn = &mut database.conn;
                 let transaction = database.isolation.begin(conn).await?;
@@ -239,7 +264,20 @@ impl<'a> Dispatcher<'a> {
     /// Returns whether the worker is stopping, and holds nothing more.
     async fn hand_back(&self, database: &mut OwnConnection) -> Result<bool, Error> {
         loop {
-            let job = {
+            // First, since such a session may have the message's row locked.
+            let tags = self.queue.lock().sessions_to_end.clone();
+            if !tags.is_empty() {
+                match TransactionTag::terminate(&mut database.conn, &tags).await {
+                    Err(error) if error.class().is_some() => return Err(error),
+                    Err(error) => tracing::warn!(%error, "cannot end a handler's session"),
+                    Ok(()) => {}
+                }
+                self.queue
+                    .lock()
+                    .sessions_to_end
+                    .retain(|tag| !tags.contains(tag));
+            }
+            let (job, error): (Job, _) = {
                 let mut state = self.queue.lock();
                 if state.is_stopping {
                     state.hand_back(|_| true);
@@ -249,9 +287,11 @@ impl<'a> Dispatcher<'a> {
                     None => return Ok(state.is_stopping && state.held.is_empty()),
                 }
             };
-            if let Err(error) = database.hand_back(&job.0).await {
-                self.queue.lock().to_hand_back.push(job);
-                return Err(error);
+            let handler = self.registry.handlers.get(job.name());
+            let retries = handler.map(|handler| handler.retries).unwrap_or_default();
+            if let Err(failed) = database.hand_back(&job.0, error.as_deref(), retries).await {
+                self.queue.lock().to_hand_back.push((job, error));
+                return Err(failed);
             }
         }
     }
@@ -272,10 +312,34 @@ impl<'a> Dispatcher<'a> {
             self.pausing_since.get_or_insert_with(Instant::now);
         }
         self.queue.lock().last_heartbeat = Some(Instant::now());
+        self.find_ended_transactions(conn).await?;
+        let overdue = self.queue.lock().overdue.clone();
+        for call in overdue {
+            inbox::report_overdue(conn, &call.name, call.since.elapsed()).await?;
+        }
         if self.plans_stored_at.elapsed() > STORE_PLANS_EVERY {
             self.plans_stored_at = Instant::now();
             for saga in self.registry.sagas.values() {
                 store::store_plan(conn, &saga.code.plan).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The database ends a transaction that idles, as it does on a link that has gone silent. Its
+    /// handler can never commit, and may never find out. So the watchdog is told.
+    async fn find_ended_transactions(&self, conn: &mut dyn Driver) -> Result<(), Error> {
+        let slots = self.queue.lock().slots.clone();
+        for slot in slots {
+            let wait = slot.lock().wait;
+            if let Some((Wait::Transaction, since)) = wait
+                && since.elapsed() > IDLE_LIMIT
+                && !slot.tag.is_open(conn).await?
+            {
+                let mut doing = slot.lock();
+                if doing.wait == wait {
+                    doing.wait = Some((Wait::EndedTransaction, since));
+                }
             }
         }
         Ok(())

@@ -39,6 +39,9 @@ pub enum Unhealthy {
     /// For 10 s, its handlers have got no connection from the pool.
     #[error("the worker's handlers have got no connection for 10 s: enlarge the pool")]
     NoConnection,
+    /// A blocking handler has run past its timeout, and its thread cannot be cancelled.
+    #[error("a handler has run past its timeout, and cannot be cancelled: restart the process")]
+    Overdue,
     /// A newer release has migrated the schema, and that no longer serves this program.
     #[error(
         "the worker has stopped, since a newer release has migrated the schema: \
@@ -65,6 +68,7 @@ impl Health {
             None => Err(Unhealthy::Starting),
             Some(time) if time.elapsed() > STALLED_AFTER => Err(Unhealthy::Stalled),
             _ if state.starved.as_ref().is_some_and(is_long) => Err(Unhealthy::NoConnection),
+            _ if state.lacks_slots || !state.overdue.is_empty() => Err(Unhealthy::Overdue),
             Some(_) => Ok(()),
         }
     }

@@ -8,7 +8,7 @@ use std::{
 use futures_lite::future::or;
 use outbox_core::{ErrorClass, inbox::TransactionTag, schema};
 
-use super::{dispatch, queue::Queue, registry::Registry, slot};
+use super::{queue::Queue, registry::Registry, watchdog::Watchdog};
 use crate::{Error, drivers::ConnectionPool};
 
 const DEFAULT_THREADS: usize = 4;
@@ -74,12 +74,8 @@ impl Setup {
             self.queue.end();
             return Ok(());
         }
-        let (pool, registry, queue) = (self.pool, Arc::new(self.registry), self.queue);
-        queue.lock().last_heartbeat = Some(Instant::now());
-        for _ in 0..slots {
-            queue.spawn(slot::run(pool.clone(), registry.clone(), queue.clone()))?;
-        }
-        queue.spawn(dispatch::run(pool, registry, queue.clone(), slots))?;
+        self.queue.lock().last_heartbeat = Some(Instant::now());
+        Watchdog::start(self.pool, self.registry, self.queue, slots)?;
         tracing::info!(slots, "the worker is ready");
         Ok(())
     }
@@ -190,8 +186,9 @@ impl Drop for StopOnDrop {
 
 /// A cancelled handler's statement would run on, and keep its locks.
 async fn end_sessions(pool: &dyn ConnectionPool, queue: &Queue) -> Result<(), outbox_core::Error> {
-    let tags = queue.lock().tags.clone();
-    if tags.is_empty() {
+    let tags = Vec::from_iter(queue.lock().slots.iter().map(|slot| slot.tag));
+    // A blocking handler is not cancelled, and may yet commit.
+    if tags.is_empty() || !queue.runtime.is_async() {
         return Ok(());
     }
     TransactionTag::terminate(&mut *pool.connect(None).await?, &tags).await

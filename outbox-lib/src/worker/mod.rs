@@ -7,14 +7,14 @@
 //!
 //! The dispatcher and each slot are one async loop. On blocking diesel each loop has a thread. On
 //! sqlx and diesel-async each is a tokio task. An async external handler leaves its slot while it
-//! waits, and its result comes back through the queue.
+//! waits, and its result comes back through the queue. A watchdog replaces any loop that hangs.
 
+mod activity;
 mod asynchronous;
 pub(crate) mod attempt;
 #[cfg(feature = "diesel")]
 mod blocking;
 mod builder;
-mod deadline;
 mod dispatch;
 mod health;
 mod lifecycle;
@@ -23,6 +23,7 @@ pub(crate) mod registry;
 mod saga_moves;
 pub(crate) mod session;
 mod slot;
+mod watchdog;
 
 #[cfg(feature = "diesel")]
 pub use blocking::Running;

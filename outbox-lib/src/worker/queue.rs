@@ -15,8 +15,8 @@ use outbox_core::{
     policy::claim::Load,
 };
 
-use super::attempt::CallResult;
-use crate::{Context, Error, drivers::runtime::Runtime};
+use super::{activity::Activity, attempt::CallResult};
+use crate::{Context, Error, drivers::runtime::Runtime, handler::erased::Reply};
 
 /// After this long, a message that has not begun goes to other processes, and those of a shared
 /// transaction go to other slots. The database has ended that transaction by then.
@@ -42,6 +42,13 @@ pub struct Held {
     since: Instant,
 }
 
+/// A blocking external handler that has run past its timeout.
+#[derive(Clone)]
+pub struct Overdue {
+    pub name: String,
+    pub since: Instant,
+}
+
 #[derive(Default)]
 pub struct State {
     waiting: VecDeque<Job>,
@@ -52,8 +59,10 @@ pub struct State {
     shared: Vec<(Arc<[Job]>, Instant)>,
     /// Every message from its claim to its end, by inbox id.
     pub held: HashMap<i64, Held>,
-    /// Claims to hand back, at no cost, once the database is in reach.
-    pub to_hand_back: Vec<Job>,
+    /// Claims to hand back once the database is in reach. One with an error uses an attempt.
+    pub to_hand_back: Vec<(Job, Option<String>)>,
+    /// The transactions of abandoned slots, which may hold locks.
+    pub sessions_to_end: Vec<TransactionTag>,
     /// See [`Load`] for these two.
     pub finished: usize,
     pub has_backlog: bool,
@@ -64,8 +73,10 @@ pub struct State {
     pub starved: Option<Range<Instant>>,
     pub is_stopping: bool,
     pub is_outdated: bool,
-    /// One for each async slot.
-    pub tags: Vec<TransactionTag>,
+    pub slots: Vec<Arc<Activity>>,
+    pub overdue: Vec<Overdue>,
+    /// So many threads hang that no more are replaced.
+    pub lacks_slots: bool,
     is_cancelled: bool,
     has_ended: bool,
     /// Why the worker has stopped, if nobody asked it to.
@@ -85,7 +96,7 @@ impl State {
             let goes = held.get(&job.0.id).is_none_or(&chosen);
             if goes {
                 held.remove(&job.0.id);
-                to_hand_back.push(job.clone());
+                to_hand_back.push((job.clone(), None));
             }
             !goes
         });
@@ -93,7 +104,8 @@ impl State {
 
     /// The dispatcher fills in the rest.
     pub fn load(&self) -> Load {
-        let outside_slots = self.waiting.len() + self.calls + self.results.len();
+        let outside_slots =
+            self.waiting.len() + self.calls + self.results.len() + self.overdue.len();
         Load {
             waiting: self.waiting.len(),
             running: self.held.len().saturating_sub(outside_slots),
@@ -285,6 +297,25 @@ impl Queue {
             .notify_additional(if state.is_stopping { usize::MAX } else { 1 });
     }
 
+    /// For the result of an external handler whose slot was abandoned while it recorded that.
+    pub fn record_again(&self, job: Job, reply: Reply) {
+        self.lock().results.push_back((job, Ok(reply)));
+        self.for_slots.notify_additional(1);
+    }
+
+    /// For the message of an abandoned slot. With an error, it uses an attempt.
+    pub fn give_up(&self, job: &Job, error: Option<String>) {
+        self.lock().to_hand_back.push((job.clone(), error));
+        self.finish(job, false);
+    }
+
+    /// The dispatcher has lost the database. Returns whether the worker can end without it.
+    pub fn note_outage(&self) -> bool {
+        let mut state = self.lock();
+        state.outages += 1;
+        state.is_stopping && state.is_idle()
+    }
+
     /// Stops renewing a claim.
     pub fn finish(&self, job: &Job, hand_back: bool) {
         let mut state = self.lock();
@@ -297,7 +328,7 @@ impl Queue {
             state.held.remove(&job.0.id);
         }
         if hand_back {
-            state.to_hand_back.push(job.clone());
+            state.to_hand_back.push((job.clone(), None));
         }
         self.note_progress(state);
     }

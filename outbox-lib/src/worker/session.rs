@@ -3,7 +3,10 @@
 //! Taking a connection from the pool costs a round trip, and so does a `BEGIN`. So a busy slot
 //! keeps its connection for a short turn, and each commit also begins the next transaction.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use outbox_core::{
     Error,
@@ -12,25 +15,19 @@ use outbox_core::{
     simulation,
 };
 
-use super::deadline::WithDeadline;
-use crate::drivers::{self, ConnectionPool, runtime::Runtime};
+use super::activity::{Activity, Watched};
+use crate::drivers::{self, ConnectionPool};
 
 /// A paused process keeps a handler's locks no longer than this.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(30);
 /// A busy slot keeps its connection this long, then lets the rest of the service have a turn.
 const TURN: Duration = Duration::from_millis(50);
 
-pub async fn connect(pool: &dyn ConnectionPool, runtime: Runtime) -> Result<WithDeadline, Error> {
-    let conn = pool.connect(Some(Duration::from_secs(2))).await?;
-    Ok(WithDeadline::new(conn, runtime))
-}
-
 pub struct Session<'a> {
     source: Source<'a>,
     /// The open transaction. Between messages, it is an empty one that the last commit began.
     transaction: Option<Transaction>,
-    /// Set if a handler can be cancelled in the middle of a statement.
-    tag: Option<TransactionTag>,
+    pub activity: Arc<Activity>,
     /// What each transaction runs first.
     setup: String,
 }
@@ -38,11 +35,11 @@ pub struct Session<'a> {
 enum Source<'a> {
     Pool {
         pool: &'a dyn ConnectionPool,
-        runtime: Runtime,
+        activity: Arc<Activity>,
         /// Whether another message waits for this slot.
         has_more: &'a (dyn Fn() -> bool + Sync),
         /// The connection, and when its turn began.
-        held: Option<(WithDeadline, Instant)>,
+        held: Option<(Watched, Instant)>,
     },
     /// The test kit's connection, on which each transaction is a savepoint.
     Lent(&'a mut dyn Driver),
@@ -51,37 +48,34 @@ enum Source<'a> {
 impl<'a> Session<'a> {
     pub fn on_pool(
         pool: &'a dyn ConnectionPool,
-        runtime: Runtime,
+        activity: Arc<Activity>,
         has_more: &'a (dyn Fn() -> bool + Sync),
     ) -> Self {
-        Self::new(
-            Source::Pool {
+        let setup = [
+            Transaction::limit_idling(IDLE_LIMIT),
+            inbox::MARK_TRANSACTION.into(),
+            activity.tag.statement(),
+        ];
+        Self {
+            source: Source::Pool {
                 pool,
-                runtime,
+                activity: activity.clone(),
                 has_more,
                 held: None,
             },
-            runtime.is_async().then(TransactionTag::random),
-        )
+            transaction: None,
+            activity,
+            setup: setup.join("; "),
+        }
     }
 
     pub fn on(conn: &'a mut dyn Driver) -> Self {
         drivers::note_errors(conn);
-        Self::new(Source::Lent(conn), None)
-    }
-
-    fn new(source: Source<'a>, tag: Option<TransactionTag>) -> Self {
-        let statements = [
-            Transaction::limit_idling(IDLE_LIMIT),
-            inbox::MARK_TRANSACTION.into(),
-        ]
-        .into_iter()
-        .chain(tag.map(|tag| tag.statement()));
         Self {
-            source,
+            source: Source::Lent(conn),
             transaction: None,
-            tag,
-            setup: Vec::from_iter(statements).join("; "),
+            activity: Activity::new(),
+            setup: Transaction::limit_idling(IDLE_LIMIT),
         }
     }
 
@@ -104,21 +98,6 @@ impl<'a> Session<'a> {
             }
         }
         Ok(conn)
-    }
-
-    /// See [`WithDeadline::is_on`].
-    pub fn set_deadline(&mut self, is_on: bool) {
-        if let Source::Pool {
-            held: Some((conn, _)),
-            ..
-        } = &mut self.source
-        {
-            conn.is_on = is_on;
-        }
-    }
-
-    pub fn tag(&self) -> Option<TransactionTag> {
-        self.tag
     }
 
     /// The connection, if there is one in hand.
@@ -175,7 +154,8 @@ impl<'a> Session<'a> {
     /// A rollback would wait for that statement. So the connection is closed, and its session is
     /// ended from another.
     pub async fn abort(&mut self) {
-        let (Source::Pool { held, .. }, Some(tag)) = (&mut self.source, self.tag) else {
+        let tag = self.activity.tag;
+        let Source::Pool { held, .. } = &mut self.source else {
             return self.roll_back().await;
         };
         self.transaction = None;
@@ -218,14 +198,14 @@ impl Source<'_> {
             Self::Lent(conn) => Ok(*conn),
             Self::Pool {
                 pool,
-                runtime,
+                activity,
                 held,
                 ..
             } => {
                 let taken = match held.take() {
                     Some(taken) => taken,
                     None => {
-                        let mut conn = connect(*pool, *runtime).await?;
+                        let mut conn = activity.connect(*pool).await?;
                         drivers::note_errors(&mut conn);
                         (conn, Instant::now())
                     }

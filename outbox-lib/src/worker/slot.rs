@@ -8,6 +8,7 @@ use std::{
 use outbox_core::{Error, ErrorClass};
 
 use super::{
+    activity::{Activity, Work},
     attempt::{Failed, Handling},
     queue::{Job, Queue, Task},
     registry::Registry,
@@ -20,24 +21,31 @@ use crate::drivers::ConnectionPool;
 const SHORT_GAP: Duration = Duration::from_millis(10);
 /// By then the dispatcher has noticed an outage, if there is one.
 const OUTAGE_SHOWS_WITHIN: Duration = Duration::from_millis(250);
-const IDLED: &str = "the database ended the handler's transaction, \
+pub const IDLED: &str = "the database ended the handler's transaction, \
     as it does after 30 s of idling: \
     make slow calls in an `external_event` or `external_command` handler, and none in a saga's \
     closures";
 
-pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: Arc<Queue>) {
+pub async fn run(
+    pool: Arc<dyn ConnectionPool>,
+    registry: Arc<Registry>,
+    queue: Arc<Queue>,
+    activity: Arc<Activity>,
+) {
     let has_more = || queue.has_tasks();
-    let session = Session::on_pool(&*pool, registry.runtime, &has_more);
-    queue.lock().tags.extend(session.tag());
+    let session = Session::on_pool(&*pool, activity.clone(), &has_more);
     let mut slot = Slot {
         registry: &registry,
         queue: &queue,
         session,
     };
-    loop {
+    while !activity.is_abandoned() {
         let mut task = queue.pop(Some(SHORT_GAP)).await;
         if task.is_none() {
             slot.session.release().await;
+            if activity.is_abandoned() {
+                return;
+            }
             task = queue.pop(None).await;
         }
         match task {
@@ -46,15 +54,17 @@ pub async fn run(pool: Arc<dyn ConnectionPool>, registry: Arc<Registry>, queue: 
                 let Some(handling) = handling(&registry, &job) else {
                     continue;
                 };
-                let before = slot.before();
+                let before = slot.begin(&job);
                 let recorded = handling.record_call(&mut slot.session, result).await;
                 slot.finish(handling, &job, before, recorded.map(drop))
                     .await;
             }
-            Some(Task::Exit) | None => return slot.session.release().await,
+            Some(Task::Exit) | None => break,
         }
+        activity.lock().work = None;
         slot.session.end_turn_if_due().await;
     }
+    slot.session.release().await;
 }
 
 fn handling<'a>(registry: &'a Registry, job: &'a Job) -> Option<Handling<'a>> {
@@ -78,10 +88,16 @@ struct Before {
 }
 
 impl Slot<'_> {
-    fn before(&self) -> Before {
+    fn begin(&self, job: &Job) -> Before {
+        let outages = self.queue.lock().outages;
+        self.session.activity.lock().work = Some(Work {
+            job: job.clone(),
+            outages,
+            reply: None,
+        });
         Before {
             time: Instant::now(),
-            outages: self.queue.lock().outages,
+            outages,
         }
     }
 
@@ -100,7 +116,7 @@ impl Slot<'_> {
             // After an error, each message is tried alone, and that finds the one at fault.
             return self.queue.end_sharing(&jobs, &done.unwrap_or_default());
         }
-        let before = self.before();
+        let before = self.begin(&job);
         let recorded = if handling.handler.is_external() && registry.runtime.is_async() {
             match handling.begin_call(&mut self.session, true).await {
                 Ok(true) => return self.spawn_call(job),
@@ -136,6 +152,10 @@ impl Slot<'_> {
         before: Before,
         recorded: Result<(), Error>,
     ) {
+        if self.session.activity.lock().work.take().is_none() {
+            // The watchdog has dealt with the message.
+            return;
+        }
         {
             let starved = &mut self.queue.lock().starved;
             let since = starved.as_ref().map_or(before.time, |times| times.start);

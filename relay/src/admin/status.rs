@@ -1,10 +1,10 @@
-//! Counts of what waits.
+//! Counts of what waits, and what is wrong.
 
 use diesel::PgConnection;
-use outbox_core::{Error, row};
+use outbox_core::{Error, ErrorClass, row};
 use serde::Serialize;
 
-use crate::database::sql;
+use crate::{advice, database::sql};
 
 /// Counting stops here, so that the answer is quick under any backlog. Beyond, counts are
 /// estimates.
@@ -31,7 +31,7 @@ row! {
 }
 
 /// `sagas_running` includes those that are compensating.
-pub fn status(conn: &mut PgConnection) -> Result<Status, Error> {
+fn counts(conn: &mut PgConnection) -> Result<Status, Error> {
     macro_rules! count {
         ($rows:literal) => {
             concat!(
@@ -40,61 +40,125 @@ pub fn status(conn: &mut PgConnection) -> Result<Status, Error> {
                 " LIMIT $1) t)"
             )
         };
-        // Past the limit, the size of a table or an index stands in.
-        ($rows:literal, $relation:literal) => {
+        // Past the limit, an estimate stands in.
+        ($rows:literal, $($estimate:expr),+) => {
             concat!(
-                "(SELECT CASE WHEN n < $1 THEN n ELSE greatest(n, (SELECT reltuples::bigint
-             FROM pg_class WHERE oid = '",
-                $relation,
-                "'::regclass)) END FROM (SELECT ",
+                "(SELECT CASE WHEN n < $1 THEN n ELSE greatest(n, ",
+                $($estimate),+,
+                ") END FROM (SELECT ",
                 count!($rows),
                 ") c (n))"
             )
         };
     }
+    // The live count is lost in a crash, and `reltuples` is only as new as the last vacuum.
+    macro_rules! size_of {
+        ($relation:literal) => {
+            concat!(
+                "(SELECT greatest(reltuples::bigint, pg_stat_get_live_tuples(oid)) FROM pg_class
+                 WHERE oid = '",
+                $relation,
+                "'::regclass)"
+            )
+        };
+    }
     let status = concat!(
-        "SELECT (SELECT name FROM outbox.service), (SELECT expires_at > now() FROM outbox.lease),
-            (SELECT broker_error FROM outbox.lease WHERE expires_at > now()),
-            (SELECT rival_since IS NOT NULL AND expires_at > now() FROM outbox.lease),",
-        count!("outbox.message", "outbox.message"),
+        "SELECT (SELECT name FROM outbox.service), is_active,
+            CASE WHEN is_active THEN broker_error END, is_active AND rival_since IS NOT NULL,",
+        count!("outbox.message", size_of!("outbox.message")),
         "+",
         count!(
             "outbox.parked WHERE state = 'pending'",
-            "outbox.parked_pending"
+            size_of!("outbox.parked"),
+            " - ",
+            size_of!("outbox.dead_letter")
         ),
         ",",
-        count!("outbox.inbox WHERE NOT dead", "outbox.inbox_ready"),
+        count!(
+            "outbox.inbox WHERE NOT dead",
+            size_of!("outbox.inbox"),
+            " - ",
+            size_of!("outbox.dead_letter")
+        ),
         ",",
-        count!("outbox.dead_letter", "outbox.dead_letter"),
+        count!("outbox.dead_letter", size_of!("outbox.dead_letter")),
         ",",
         count!(
             "outbox.saga WHERE state IN ('running', 'compensating')",
-            "outbox.saga_unfinished"
+            size_of!("outbox.saga_unfinished")
         ),
         ",",
         count!("outbox.saga WHERE state = 'compensating'"),
         ",",
         count!("outbox.saga WHERE state = 'stuck'"),
         ",",
-        count!("outbox.blocked_key", "outbox.blocked_key"),
+        count!("outbox.blocked_key", size_of!("outbox.blocked_key")),
         "+",
         count!("outbox.dead_letter WHERE origin = 'inbox' AND ordering_key IS NOT NULL"),
         ",",
-        count!("outbox.lock", "outbox.lock"),
-        ", coalesce(extract(epoch FROM now() - pending), 0)::float8, coalesce(extract(epoch
-         FROM now() - inbox), 0)::float8
-         FROM outbox.waiting_since()"
+        count!("outbox.lock", size_of!("outbox.lock")),
+        ", coalesce(extract(epoch FROM now() - (outbox.oldest_in_outbox()).since), 0)::float8,
+            coalesce(extract(epoch FROM now() - (outbox.oldest_in_inbox()).since), 0)::float8
+         FROM outbox.lease, outbox.is_unexpired(expires_at) is_active"
     );
     sql::one(conn, status, &[&COUNT_LIMIT])
 }
 
-/// The reason and the subject of each thing that is wrong now.
-pub fn troubles(conn: &mut PgConnection) -> Result<Vec<(String, String)>, Error> {
-    let troubles = "SELECT 'no_relay', '' FROM outbox.lease WHERE expires_at <= now()
-        UNION ALL SELECT 'broker_unreachable', '' FROM outbox.lease WHERE expires_at > now()
-            AND broker_error IS NOT NULL
+row! {
+    /// Something that is wrong now. `advice` has the words for each reason.
+    #[derive(Clone)]
+    pub struct Trouble {
+        pub reason: String,
+        pub name: String,
+        pub detail: Option<String>,
+    }
+}
+
+impl Trouble {
+    pub fn text(&self) -> String {
+        let parts = [advice::about(&self.reason).0, &self.name];
+        let parts = parts.into_iter().chain(self.detail.as_deref());
+        Vec::from_iter(parts.filter(|part| !part.is_empty())).join(": ")
+    }
+
+    pub fn next(&self) -> &'static str {
+        advice::about(&self.reason).1
+    }
+}
+
+pub fn troubles(conn: &mut PgConnection) -> Result<Vec<Trouble>, Error> {
+    // An alert waits out a short loss of the broker, but a person who asks is told at once.
+    let troubles = "SELECT 'no_relay', '', NULL FROM outbox.lease
+            WHERE NOT outbox.is_unexpired(expires_at)
+        UNION ALL SELECT 'broker_unreachable', '', broker_error FROM outbox.lease
+            WHERE outbox.is_unexpired(expires_at) AND broker_error IS NOT NULL
         UNION ALL SELECT * FROM outbox.troubles() WHERE reason <> 'broker_unreachable'";
     sql::all(conn, troubles, &[])
+}
+
+/// `None` while a table is locked, as by `VACUUM FULL`. [`troubles`] then names the lock.
+pub fn status(conn: &mut PgConnection) -> Result<Option<Status>, Error> {
+    unless_locked(conn, counts)
+}
+
+/// The commonest failures among a sample of the messages being retried.
+pub fn retrying(conn: &mut PgConnection) -> Result<Vec<Retrying>, Error> {
+    unless_locked(conn, sample_retries).map(Option::unwrap_or_default)
+}
+
+/// `None` if the read had to wait long for a lock.
+pub fn unless_locked<T>(
+    conn: &mut PgConnection,
+    read: impl FnOnce(&mut PgConnection) -> Result<T, Error>,
+) -> Result<Option<T>, Error> {
+    let read = sql::atomically(conn, |conn| {
+        sql::run(conn, "SET LOCAL lock_timeout = '1s'", &[])?;
+        read(conn)
+    });
+    match read {
+        Err(error) if error.class() == Some(ErrorClass::Contention) => Ok(None),
+        read => read.map(Some),
+    }
 }
 
 row! {
@@ -143,8 +207,7 @@ row! {
     }
 }
 
-/// The commonest failures among a sample of the messages being retried.
-pub fn retrying(conn: &mut PgConnection) -> Result<Vec<Retrying>, Error> {
+fn sample_retries(conn: &mut PgConnection) -> Result<Vec<Retrying>, Error> {
     sql::all(
         conn,
         "SELECT direction, name, count(*), min(error) FROM (

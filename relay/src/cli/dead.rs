@@ -226,7 +226,7 @@ fn close(
     })? {
         say(&format!("{done} {closed} dead letter(s)."))?;
     }
-    if chooses && status::status(conn)?.sagas_stuck > 0 {
+    if chooses && status::status(conn)?.is_some_and(|status| status.sagas_stuck > 0) {
         say("Those of stuck sagas close when their sagas move: \
              see `outbox-relay saga list --state stuck`.")?;
     }

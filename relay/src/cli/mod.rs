@@ -158,7 +158,7 @@ fn run() -> Result<ExitCode> {
             audit_table,
         )?,
         Command::Probe { http } => {
-            let (status, body) = http::get(&format!(
+            let (status, body) = http::get_directly(&format!(
                 "http://{}/healthz",
                 http.replace("0.0.0.0", "127.0.0.1")
                     .replace("[::]", "[::1]")
@@ -206,10 +206,14 @@ fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
     }
     let conn = &mut connections.database()?.connect()?;
     let database: String = sql::one(conn, "SELECT current_database()::text", &[])?;
-    say(&outbox_core::schema::script(
+    let (version, service) = (
         schema::version(conn)?,
         connections.service().unwrap_or(&database),
-    )?)
+    );
+    if schema::lacks_rows(conn)? {
+        say(&outbox_core::schema::rows_script(version, service)?)?;
+    }
+    say(&outbox_core::schema::script(version, service)?)
 }
 
 fn audit_table(entries: &[audit::Entry]) -> String {
@@ -255,10 +259,14 @@ fn print_topology(
         .has_broker()
         .then(|| connections.broker())
         .transpose()?;
-    let user = user
-        .as_deref()
-        .or(broker.as_ref().map(|broker| broker.user()))
-        .unwrap_or(&service);
+    let user = match (&user, &broker) {
+        (Some(user), _) => user,
+        (None, Some(broker)) => broker.user().context(
+            "AMQP_URL logs in by certificate, so only the broker knows the user's name: \
+             give it with --user",
+        )?,
+        (None, None) => &service,
+    };
     let vhost = broker.as_ref().map_or("/", |broker| broker.virtual_host());
     say(&output::json(
         &Topology::new(&service, layout)?.definitions(vhost, user, &subscriptions, publishes_to),

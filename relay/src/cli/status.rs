@@ -7,10 +7,7 @@ use diesel::PgConnection;
 use serde::Serialize;
 
 use super::output::{Format, age, clipped, printable, table};
-use crate::{
-    admin::status::{self, COUNT_LIMIT, Retrying, Status},
-    advice,
-};
+use crate::admin::status::{self, COUNT_LIMIT, Retrying, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +21,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
-    status: Status,
+    status: Option<Status>,
     ok: bool,
     troubles: Vec<Trouble>,
     retrying: Vec<Retrying>,
@@ -38,17 +35,10 @@ struct Trouble {
 }
 
 pub fn run(conn: &mut PgConnection, args: &Args) -> Result<ExitCode> {
-    let troubles = Vec::from_iter(status::troubles(conn)?.into_iter().map(|(reason, name)| {
-        let (text, next) = advice::about(&reason);
-        Trouble {
-            text: if name.is_empty() {
-                text.into()
-            } else {
-                format!("{text}: {name}")
-            },
-            reason,
-            next,
-        }
+    let troubles = Vec::from_iter(status::troubles(conn)?.into_iter().map(|trouble| Trouble {
+        text: trouble.text(),
+        next: trouble.next(),
+        reason: trouble.reason,
     }));
     let report = Report {
         status: status::status(conn)?,
@@ -74,7 +64,7 @@ fn describe(
 ) -> String {
     let mut text = format!(
         "{}: {}\n",
-        status.service,
+        status.as_ref().map_or("outbox", |status| &status.service),
         if *ok {
             "all is well."
         } else {
@@ -87,6 +77,9 @@ fn describe(
     {
         text += &format!("  ! {}. Next: {next}\n", printable(what));
     }
+    let Some(status) = status else {
+        return text + "\nThere are no counts, since a table is locked.";
+    };
     let count = |count: i64| {
         format!(
             "{}{count}",

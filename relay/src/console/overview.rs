@@ -18,7 +18,6 @@ use crate::{
         sagas::{self, StuckGroup},
         status::{self, COUNT_LIMIT, Slice, Status},
     },
-    advice,
     cli::output::{age, clipped},
 };
 
@@ -62,15 +61,11 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, P
         @if let Some(done) = view.done { p.notice role="status" { "Done for " (number(done)) "." } }
         section.verdict.bad[!troubles.is_empty()] {
             h1 { @if troubles.is_empty() { "All is well" } @else { "This needs a person" } }
-            @for (reason, name) in &troubles {
-                p {
-                    (advice::about(reason).0) @if !name.is_empty() { ": " (name) }
-                    ". " span.quiet { "Next: " (advice::about(reason).1) }
-                }
+            @for trouble in &troubles {
+                p.wrap { (trouble.text()) ". " span.quiet { "Next: " (trouble.next()) } }
             }
-            @if let Some(error) = &status.broker_error { p.quiet.wrap { (error) } }
         }
-        (tiles(&status))
+        @if let Some(status) = &status { (tiles(status)) }
         @if !groups.is_empty() { section.card { h2 { "Dead letters" } (dead::groups(&groups)) } }
         @if !stuck.is_empty() { section.card { h2 { "Stuck sagas" } (stuck_groups(&stuck)) } }
         @if !retrying.is_empty() {

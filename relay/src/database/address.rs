@@ -1,14 +1,23 @@
 //! `DATABASE_URL`, and how to keep its password out of errors.
 
-use anyhow::{Context, Result, anyhow, bail};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use anyhow::{Result, anyhow, bail, ensure};
 use diesel::{Connection, PgConnection, connection::CacheSize};
 
+use super::sql;
+
+/// libpq may know of hosts that we do not see, as from `PGHOST`. Between them, these reach both
+/// the host that it takes for the primary and one that it does not.
+const EITHER_ROLE: [&str; 2] = ["read-write", "read-only"];
+
 /// libpq lets later settings win, so the user's own override these.
-const DEFAULTS: [&str; 8] = [
+const DEFAULTS: [&str; 7] = [
     "fallback_application_name=outbox-relay",
     "connect_timeout=3",
-    // Among several hosts, follow the primary.
-    "target_session_attrs=read-write",
     "keepalives=1",
     "keepalives_idle=10",
     "keepalives_interval=3",
@@ -18,11 +27,15 @@ const DEFAULTS: [&str; 8] = [
 
 #[derive(Clone)]
 pub struct Address {
-    /// With each of the URL's hosts first. libpq goes on to the next host if one refuses, but not
-    /// if a proxy in front of a dead one accepts and then hangs up.
-    conninfos: Vec<String>,
+    /// The ways to look for the primary, one for each of the URL's hosts.
+    ///
+    /// libpq cannot do that alone. It stops at a proxy that accepts and then hangs up. And it
+    /// believes PgBouncer, which goes on saying "read-only" after its server has been promoted.
+    conninfos: Arc<[String]>,
+    /// The one to try first: the last that worked, or the one after a try that has not returned.
+    first: Arc<AtomicUsize>,
     /// The words of whatever may be a password.
-    secrets: Vec<String>,
+    secrets: Arc<[String]>,
 }
 
 impl Address {
@@ -31,7 +44,7 @@ impl Address {
             // A stray space or `&` may have split it, so take all up to the next setting's `=`.
             rest.trim_start().strip_prefix('=')?.split('=').next()
         }));
-        let conninfos = if let Some(rest) = text
+        let conninfos: Vec<_> = if let Some(rest) = text
             .strip_prefix("postgres://")
             .or(text.strip_prefix("postgresql://"))
         {
@@ -54,27 +67,28 @@ impl Address {
             );
             let settings = DEFAULTS
                 .into_iter()
-                .chain(Some(query).filter(|query| !query.is_empty()));
+                .chain(Some(query.trim_end_matches('&')).filter(|query| !query.is_empty()));
             let settings = Vec::from_iter(settings).join("&");
             let (hosts, name) = place.split_once('/').unwrap_or((place, ""));
-            let hosts = Vec::from_iter(hosts.split(','));
-            let starting_at = |first| [&hosts[first..], &hosts[..first]].concat().join(",");
-            (0..hosts.len())
-                .map(|first| {
-                    format!(
-                        "postgresql://{}{}/{name}?{settings}",
-                        &rest[..login],
-                        starting_at(first)
-                    )
-                })
-                .collect()
+            let conninfo = |host: &str, role: &str| {
+                let login = &rest[..login];
+                format!("postgresql://{login}{host}/{name}?{settings}&target_session_attrs={role}")
+            };
+            if hosts.contains(',') {
+                Vec::from_iter(hosts.split(',').map(|host| conninfo(host, "any")))
+            } else {
+                EITHER_ROLE.map(|role| conninfo(hosts, role)).into()
+            }
         } else if text.contains('=')
             && !text
                 .split('=')
                 .next()
                 .is_some_and(|key| key.contains([':', '"', '\'']))
         {
-            vec![format!("{} {text}", DEFAULTS.join(" "))]
+            let defaults = DEFAULTS.join(" ");
+            EITHER_ROLE
+                .map(|role| format!("{defaults} {text} target_session_attrs={role}"))
+                .into()
         } else {
             bail!(
                 "DATABASE_URL is not a connection string: \
@@ -85,7 +99,8 @@ impl Address {
             .iter()
             .flat_map(|secret| secret.split(|c: char| !c.is_alphanumeric()));
         Ok(Self {
-            conninfos,
+            conninfos: conninfos.into(),
+            first: Arc::default(),
             secrets: words
                 .filter(|word| !word.is_empty())
                 .map(Into::into)
@@ -93,24 +108,25 @@ impl Address {
         })
     }
 
+    /// Connects to the primary.
     pub fn connect(&self) -> Result<PgConnection> {
-        let mut tries = self
-            .conninfos
-            .iter()
-            .map(|conninfo| PgConnection::establish(conninfo));
-        let first = tries.next().context("DATABASE_URL names no host")?;
-        let mut conn = first
-            .or_else(|error| tries.find(Result::is_ok).unwrap_or(Err(error)))
-            .map_err(|error| {
-                anyhow!(
-                    "cannot connect to DATABASE_URL: {}",
-                    self.scrub(&error.to_string())
-                )
-            })?;
-        // Named statements break behind older poolers. The plans that matter are cached in the
-        // schema's functions.
-        conn.set_prepared_statement_cache_size(CacheSize::Disabled);
-        Ok(conn)
+        let count = self.conninfos.len();
+        let first = self.first.load(Relaxed);
+        let mut errors = Vec::new();
+        for index in (0..count).cycle().skip(first).take(count) {
+            // A pooler whose server is down may keep this try waiting past its caller's deadline.
+            self.first.store((index + 1) % count, Relaxed);
+            match connect_if_primary(&self.conninfos[index]) {
+                Ok(conn) => {
+                    self.first.store(index, Relaxed);
+                    return Ok(conn);
+                }
+                Err(error) => errors.push(self.scrub(&error.to_string())),
+            }
+        }
+        errors.sort();
+        errors.dedup();
+        bail!("cannot connect to DATABASE_URL: {}", errors.join("; "))
     }
 
     /// libpq quotes the parts of a connection string that it cannot read.
@@ -128,4 +144,17 @@ impl Address {
         });
         Vec::from_iter(Vec::from_iter(parts).join("\"").split_whitespace()).join(" ")
     }
+}
+
+fn connect_if_primary(conninfo: &str) -> Result<PgConnection> {
+    let mut conn = PgConnection::establish(conninfo).map_err(|error| anyhow!("{error}"))?;
+    // Named statements break behind older poolers. The plans that matter are cached in the
+    // schema's functions.
+    conn.set_prepared_statement_cache_size(CacheSize::Disabled);
+    let is_writable = "SELECT NOT current_setting('transaction_read_only')::boolean";
+    ensure!(
+        sql::one::<bool>(&mut conn, is_writable, &[])?,
+        "the server is read-only"
+    );
+    Ok(conn)
 }

@@ -4,7 +4,7 @@ mod address;
 pub mod schema;
 pub mod sql;
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 pub use address::Address;
 use anyhow::Result;
@@ -31,11 +31,43 @@ pub fn class_of(error: &anyhow::Error) -> Option<ErrorClass> {
     error.downcast_ref::<Error>()?.class()
 }
 
-/// One connection, opened when it is needed, and again after any failure.
+/// Whether the server itself refused a statement. That statement has then had no effect.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(Error::Database(error)) if error.report.is_some() && !error.is_disconnected
+    )
+}
+
+/// One connection, opened when it is needed, and again after it has failed.
 pub struct Database {
     address: Address,
     deadline: Duration,
-    session: Mutex<Option<(PgConnection, ReadCommitted)>>,
+    session: Mutex<Option<Session>>,
+}
+
+struct Session {
+    conn: PgConnection,
+    isolation: ReadCommitted,
+    /// Its `application_name`, which no other session has. Poolers carry that name over to
+    /// whichever server process runs a statement, so it finds that process where an id would not.
+    label: Arc<str>,
+}
+
+impl Session {
+    fn open(address: &Address) -> Result<Self> {
+        let mut conn = address.connect()?;
+        let isolation = sql::on(&mut conn, async |conn| ReadCommitted::new(conn).await)?;
+        let set_label = "SELECT set_config('application_name',
+            left(current_setting('application_name'), 40) || ' ' || $1, false)";
+        let suffix = format!("{:016x}", fastrand::u64(..));
+        let label: String = sql::one(&mut conn, set_label, &[&suffix])?;
+        Ok(Self {
+            conn,
+            isolation,
+            label: label.into(),
+        })
+    }
 }
 
 impl Database {
@@ -54,52 +86,63 @@ impl Database {
     /// Runs statements that need not commit together, at READ COMMITTED.
     pub async fn call<T: Send + 'static>(
         &self,
-        body: impl FnOnce(&mut PgConnection) -> Result<T, outbox_core::Error> + Send + 'static,
+        body: impl FnOnce(&mut PgConnection) -> Result<T, Error> + Send + 'static,
     ) -> Result<T> {
-        self.on_thread(|conn, isolation| sql::at_read_committed(conn, isolation, body))
+        self.call_as_it_is(|conn, isolation| sql::at_read_committed(conn, isolation, body))
             .await
     }
 
     /// For work that only reads, or begins its own transactions.
-    pub async fn call_as_it_is<T: Send + 'static>(
-        &self,
-        body: impl FnOnce(&mut PgConnection) -> Result<T, outbox_core::Error> + Send + 'static,
-    ) -> Result<T> {
-        self.on_thread(|conn, _| body(conn)).await
-    }
-
+    ///
     /// Behind a frozen proxy no socket option ever fires. So at the deadline, the thread and its
     /// connection are left behind.
-    async fn on_thread<T: Send + 'static>(
+    pub async fn call_as_it_is<T: Send + 'static>(
         &self,
-        body: impl FnOnce(&mut PgConnection, ReadCommitted) -> Result<T, outbox_core::Error>
-        + Send
-        + 'static,
+        body: impl FnOnce(&mut PgConnection, ReadCommitted) -> Result<T, Error> + Send + 'static,
     ) -> Result<T> {
-        let mut session = self.session.lock().await;
+        let mut slot = self.session.lock().await;
         crate::health::beat();
-        let (mut conn, isolation) = match session.take() {
-            Some(open) => open,
+        let mut session = match slot.take() {
+            Some(session) => session,
             None => {
                 let address = self.address.clone();
-                let connect = task::spawn_blocking(move || {
-                    let mut conn = address.connect()?;
-                    let isolation =
-                        sql::on(&mut conn, async |conn| ReadCommitted::new(conn).await)?;
-                    anyhow::Ok((conn, isolation))
-                });
-                time::timeout(DEADLINE, connect)
+                let open = task::spawn_blocking(move || Session::open(&address));
+                time::timeout(DEADLINE, open)
                     .await
                     .map_err(|_| anyhow::anyhow!(Abandoned.to_string()))???
             }
         };
+        let label = session.label.clone();
         let work = task::spawn_blocking(move || {
-            body(&mut conn, isolation).map(|value| (value, (conn, isolation)))
+            let result = body(&mut session.conn, session.isolation).map_err(anyhow::Error::from);
+            // After an outage, another host may be the primary.
+            let is_sound = result.as_ref().err().is_none_or(|error| {
+                is_refusal(error) && class_of(error) != Some(ErrorClass::Outage)
+            });
+            (result, is_sound.then_some(session))
         });
-        let (value, open) = time::timeout(self.deadline, work)
-            .await
-            .map_err(|_| Abandoned)???;
-        *session = Some(open);
-        Ok(value)
+        // In a task of its own, so that the deadline also holds if the caller stops waiting.
+        let (address, deadline) = (self.address.clone(), self.deadline);
+        let watch = tokio::spawn(async move {
+            time::timeout(deadline, work).await.map_err(|_| {
+                task::spawn_blocking(move || end_session(&address, &label));
+                Abandoned
+            })
+        });
+        let (result, session) = watch.await???;
+        *slot = session;
+        result
+    }
+}
+
+/// An abandoned statement would run on, and keep its locks and its place among the connections.
+fn end_session(address: &Address, label: &str) {
+    let terminate = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE application_name = $1 AND usename = session_user AND state <> 'idle'";
+    let ended = address
+        .connect()
+        .and_then(|mut conn| Ok(sql::run(&mut conn, terminate, &[&label])?));
+    if let Err(error) = ended {
+        tracing::debug!(%error, "cannot end an abandoned statement");
     }
 }

@@ -21,3 +21,11 @@ pub fn too_new(conn: &mut PgConnection) -> Result<Option<Error>, Error> {
 pub fn version(conn: &mut PgConnection) -> Result<usize, Error> {
     sql::on(conn, async |conn| schema::version(conn).await)
 }
+
+pub fn restore_rows(conn: &mut PgConnection, service: Option<&str>) -> Result<(), Error> {
+    sql::on(conn, async |conn| schema::restore_rows(conn, service).await)
+}
+
+pub fn lacks_rows(conn: &mut PgConnection) -> Result<bool, Error> {
+    sql::on(conn, async |conn| schema::lacks_rows(conn).await)
+}

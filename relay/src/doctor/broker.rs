@@ -104,11 +104,22 @@ async fn check_topology(topology: &Topology, publisher: &Publisher, findings: &m
             }
         }),
     );
-    let consumable = match publisher.look_at_queue(&topology.queue).await {
+    let look = publisher.look_at_queue(&topology.queue).await;
+    let consumable = match &look {
         Ok(queue) if queue.consumers > 0 => Ok(()),
         _ => publisher.try_consuming(&topology.queue).await,
     };
+    let may_only_consume = consumable.is_ok() && look.is_err();
     note(format!("consume the queue {}", topology.queue), consumable);
+    if may_only_consume {
+        findings.add(
+            Level::Warning,
+            "topology",
+            "this user may not look at its queue, so a second database under this name is noticed \
+             only after 45 s",
+            "upgrade RabbitMQ from 4.2.6 or 4.3.0, which want the right to configure for a look",
+        );
+    }
     findings.otherwise(
         "topology",
         "the exchanges and queues are there, and this user may use them",

@@ -5,6 +5,8 @@ use diesel::PgConnection;
 
 use super::{Findings, Level};
 use crate::{
+    admin::status::{self, Retrying},
+    cli::output::clipped,
     connections::Connections,
     database::{schema, sql},
     duties::subscriptions,
@@ -25,7 +27,7 @@ struct Check {
     all_well: &'static str,
 }
 
-const CHECKS: [Check; 11] = [
+const CHECKS: [Check; 12] = [
     Check {
         name: "version",
         level: Level::Problem,
@@ -44,10 +46,23 @@ const CHECKS: [Check; 11] = [
             WHERE relnamespace = 'outbox'::regnamespace AND NOT CASE relkind
                 WHEN 'r' THEN has_table_privilege(oid, needed) WHEN 'S'
                     THEN has_sequence_privilege(oid, needed) ELSE true END
+            HAVING count(*) > 0
+            UNION ALL SELECT format('the role %s lacks EXECUTE on %s functions, such as %s',
+                current_user, count(*), min(proname))
+            FROM pg_proc WHERE pronamespace = 'outbox'::regnamespace
+                AND prorettype <> 'trigger'::regtype AND NOT has_function_privilege(oid, 'EXECUTE')
             HAVING count(*) > 0",
-        remedy: "as the schema's owner, GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES and \
-             USAGE ON ALL SEQUENCES IN SCHEMA outbox",
-        all_well: "this role may use every table and sequence",
+        remedy: "as the schema's owner, GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES, USAGE \
+             ON ALL SEQUENCES and EXECUTE ON ALL FUNCTIONS IN SCHEMA outbox",
+        all_well: "this role may use every table, sequence and function",
+    },
+    Check {
+        name: "encoding",
+        level: Level::Problem,
+        query: "SELECT format('the encoding %s cannot hold every message', setting)
+            FROM pg_settings WHERE name = 'server_encoding' AND setting <> 'UTF8'",
+        remedy: "dump the database, and restore it into a UTF8 one",
+        all_well: "the database is UTF8",
     },
     Check {
         name: "order",
@@ -137,7 +152,7 @@ const CHECKS: [Check; 11] = [
         name: "name",
         level: Level::Problem,
         query: "SELECT 'another consumer has the queue of this service' FROM outbox.lease
-             WHERE rival_since IS NOT NULL AND expires_at > now()",
+             WHERE rival_since IS NOT NULL AND outbox.is_unexpired(expires_at)",
         remedy: "stop the other database's relay; or, if this database is the copy, give it its \
              own AMQP_URL",
         all_well: "no other database is known to use this service's name",
@@ -184,7 +199,8 @@ pub fn check(connections: &Connections, findings: &mut Findings) -> Option<Known
     } in CHECKS
     {
         // Without the schema, most checks cannot run, and that has been said.
-        let Ok(lines) = sql::all::<String>(&mut conn, query, &[]) else {
+        let lines = status::unless_locked(&mut conn, |conn| sql::all::<String>(conn, query, &[]));
+        let Ok(Some(lines)) = lines else {
             continue;
         };
         lines
@@ -192,7 +208,52 @@ pub fn check(connections: &Connections, findings: &mut Findings) -> Option<Known
             .for_each(|line| findings.add(level, name, line, remedy));
         findings.otherwise(name, all_well);
     }
+    if known.is_ok() {
+        check_work(&mut conn, findings);
+    }
     known.ok()
+}
+
+/// Reports the work that has stopped, or keeps failing.
+fn check_work(conn: &mut PgConnection, findings: &mut Findings) {
+    // These have a check of their own, or wait for a person and not for a repair.
+    const ELSEWHERE: [&str; 7] = [
+        "no_relay",
+        "name_in_use",
+        "unserved_plan",
+        "dead_letters",
+        "stuck_sagas",
+        "old_lock",
+        "broker_unreachable",
+    ];
+    const REMEDY: &str = "see the troubleshooting guide, under";
+    let read = status::troubles(conn).and_then(|troubles| Ok((troubles, status::retrying(conn)?)));
+    let (troubles, retrying) = match read {
+        Ok(read) => read,
+        Err(error) => return findings.add(Level::Problem, "work", error, "as the error says"),
+    };
+    for trouble in troubles {
+        if !ELSEWHERE.contains(&trouble.reason.as_str()) {
+            let remedy = format!("{REMEDY} {}", trouble.reason);
+            findings.add(Level::Problem, "work", trouble.text(), remedy);
+        }
+    }
+    for Retrying {
+        name, count, error, ..
+    } in retrying
+    {
+        let text = format!(
+            "{count} × {name} failed, and will be retried: {}",
+            clipped(&error, 200)
+        );
+        findings.add(
+            Level::Warning,
+            "work",
+            text,
+            "mend the cause that the error names",
+        );
+    }
+    findings.otherwise("work", "nothing is overdue or being retried");
 }
 
 fn learn(
@@ -213,7 +274,8 @@ fn learn(
         "schema",
         format!("it serves this relay, and belongs to {service}"),
     );
-    if sql::one(conn, "SELECT expires_at > now() FROM outbox.lease", &[])? {
+    let is_active = "SELECT outbox.is_unexpired(expires_at) FROM outbox.lease";
+    if sql::one(conn, is_active, &[])? {
         findings.ok("relay", "one is active");
     } else {
         findings.add(

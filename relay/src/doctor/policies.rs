@@ -107,7 +107,22 @@ fn ask(url: &str, broker: &Broker, known: Option<&Known>, findings: &mut Finding
         .into_iter()
         .filter(|(.., queue)| *queue == name)
         .map(|(exchange, pattern, _)| (exchange.to_owned(), pattern));
-    for (exchange, pattern) in own.chain(known.subscriptions.iter().cloned()) {
+    let wanted = Vec::from_iter(own.chain(known.subscriptions.iter().cloned()));
+    // A queue that existed before may have bindings of its owner's.
+    let existing = bindings.as_array().into_iter().flatten();
+    for binding in existing.filter(|_| broker.topology.own_queue) {
+        let [exchange, pattern] =
+            ["source", "routing_key"].map(|field| binding[field].as_str().unwrap_or_default());
+        if !exchange.is_empty() && !wanted.contains(&(exchange.into(), pattern.into())) {
+            findings.add(
+                Level::Warning,
+                "bindings",
+                format!("{name} is bound to {exchange} for {pattern:?}, with no subscription"),
+                "remove that binding, unless you made it on purpose",
+            );
+        }
+    }
+    for (exchange, pattern) in wanted {
         if !bindings
             .as_array()
             .into_iter()

@@ -9,13 +9,15 @@ use serde_json::{Value, json};
 
 use crate::{
     database::sql,
+    failures::DUTY_FAILING,
     term::Term,
     transport::{
-        amqp::{DLX, Outcome},
+        amqp::{DLX, Outcome, Publisher},
         envelope::{Envelope, RAW_HEADERS, from_column},
     },
 };
 
+pub const NAME: &str = "announce";
 const BATCH: i64 = 100;
 const POLL: Duration = Duration::from_millis(500);
 
@@ -47,21 +49,47 @@ pub async fn run(term: &Term) -> Result<()> {
             CASE WHEN octet_length(headers::text) <= 32768 THEN headers END, properties,
             substring(payload FOR 65536), octet_length(payload)
         FROM outbox.dead_letter WHERE announce_at <= now() ORDER BY announce_at LIMIT $1";
+    // A queue that does not confirm can block a whole connection, so this has one of its own.
+    let (mut publisher, mut last_error) = (None, None);
     while term.wait_for_ownership(&[]).await {
         let letters: Vec<Letter> = term
             .database
             .call(|conn| sql::all(conn, read, &[&BATCH]))
             .await?;
-        if !letters.is_empty() {
-            announce(term, letters).await?;
-        } else if !term.rest(POLL).await {
+        let is_idle = letters.is_empty();
+        if is_idle {
+            publisher = None;
+            let any_left =
+                "SELECT EXISTS (SELECT FROM outbox.dead_letter WHERE announce_at IS NOT NULL)";
+            if last_error.is_some()
+                && !term
+                    .database
+                    .call(|conn| sql::one::<bool>(conn, any_left, &[]))
+                    .await?
+            {
+                last_error = None;
+            }
+        } else {
+            let publisher =
+                publisher.get_or_insert_with(|| Publisher::new(term.relay.broker.clone()));
+            last_error = announce(term, publisher, letters).await?;
+        }
+        term.relay
+            .failures
+            .set(DUTY_FAILING, NAME, last_error.clone());
+        if is_idle && !term.rest(POLL).await {
             break;
         }
     }
     Ok(())
 }
 
-async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {
+/// Returns why one of them could not be announced, if that is so.
+async fn announce(
+    term: &Term,
+    publisher: &Publisher,
+    letters: Vec<Letter>,
+) -> Result<Option<String>> {
     let ids = Vec::from_iter(letters.iter().map(|letter| letter.id));
     let service = &term.relay.broker.topology.service;
     let messages = Vec::from_iter(
@@ -69,7 +97,7 @@ async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {
             .into_iter()
             .map(|letter| announcement(service, letter)),
     );
-    let mut outcomes = term.publisher.send(&Vec::from_iter(&messages)).await?;
+    let mut outcomes = publisher.send(&Vec::from_iter(&messages)).await?;
     // The letter's own headers may be what the broker refuses.
     for (outcome, mut message) in outcomes.iter_mut().zip(messages) {
         if matches!(
@@ -82,13 +110,15 @@ async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {
             message
                 .headers
                 .retain(|name, _| name.starts_with("outbox-"));
-            *outcome = term.publisher.send(&[&message]).await?.swap_remove(0);
+            *outcome = publisher.send(&[&message]).await?.swap_remove(0);
         }
     }
-    if let Some(Outcome::Failed { error, .. }) = outcomes
-        .iter()
-        .find(|outcome| !matches!(outcome, Outcome::Sent))
-    {
+    let error = outcomes.iter().find_map(|outcome| match outcome {
+        Outcome::Sent => None,
+        Outcome::Unconfirmed => Some("the broker does not confirm announcements".into()),
+        Outcome::Failed { error, .. } => Some(error.clone()),
+    });
+    if let Some(error) = &error {
         tracing::warn!(error, "cannot announce a dead letter; trying again");
     }
     let sent = Vec::from_iter(
@@ -103,8 +133,8 @@ async fn announce(term: &Term, letters: Vec<Letter>) -> Result<()> {
             WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED))";
     term.database
         .call(move |conn| sql::run(conn, mark, &[&ids, &sent]))
-        .await
-        .map(drop)
+        .await?;
+    Ok(error)
 }
 
 fn announcement(service: &str, letter: Letter) -> Envelope {

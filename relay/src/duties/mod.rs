@@ -2,9 +2,12 @@
 
 pub mod alerts;
 pub mod announce;
+pub mod capacity;
 pub mod consume;
+pub mod lines;
 pub mod ownership;
 pub mod publish;
+pub mod repairs;
 pub mod retention;
 pub mod subscriptions;
 pub mod timers;

@@ -30,6 +30,7 @@ use crate::{
     },
 };
 
+pub const NAME: &str = "ownership";
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const LOOK_WHILE_WAITING: Duration = Duration::from_millis(200);
 const LOOK_DEADLINE: Duration = Duration::from_secs(3);
@@ -78,9 +79,21 @@ async fn has_consumer(term: &Term) -> Option<bool> {
             .look_at_queue(&term.relay.broker.topology.queue),
     )
     .await;
-    // A queue that is missing, or may not be looked at, shows no rival. It must not stop
-    // publishing.
-    Some(matches!(look, Ok(Ok(queue)) if queue.consumers > 0))
+    match look {
+        Ok(Ok(queue)) if queue.consumers > 0 || !queue.was_slow => Some(queue.consumers > 0),
+        // A queue that is missing, or may not be looked at, shows no rival. It must not stop
+        // publishing.
+        Ok(Err(_)) => Some(false),
+        // A slow queue says nothing, so what was last known stands.
+        _ => has_rival(term).await.ok(),
+    }
+}
+
+async fn has_rival(term: &Term) -> Result<bool> {
+    let has_rival = "SELECT rival_since IS NOT NULL FROM outbox.lease";
+    term.database
+        .call(|conn| sql::one(conn, has_rival, &[]))
+        .await
 }
 
 /// Whether another consumer may be getting the queue's messages, or `None` if the broker is out of
@@ -106,7 +119,15 @@ async fn is_in_doubt(term: &Term) -> Option<bool> {
                     .await
                     .ok()
             };
-            Some(matches!(sent, Some(Ok(outcomes)) if matches!(outcomes[..], [Outcome::Sent])))
+            let outcome = sent.and_then(Result::ok).and_then(|mut all| all.pop());
+            if let Some(Outcome::Failed {
+                reason: "unroutable",
+                ..
+            }) = outcome
+            {
+                term.queue_is_gone.notify_waiters();
+            }
+            Some(matches!(outcome, Some(Outcome::Sent)))
         }
     }
 }
@@ -117,12 +138,7 @@ async fn acquire(term: &Term) -> Result<()> {
     while !term.is_stopping() {
         match is_in_doubt(term).await {
             None => {
-                let has_rival = "SELECT rival_since IS NOT NULL FROM outbox.lease";
-                if !term
-                    .database
-                    .call(|conn| sql::one::<bool>(conn, has_rival, &[]))
-                    .await?
-                {
+                if !has_rival(term).await? {
                     term.ownership.send_replace(Ownership::BrokerUnreachable);
                 }
                 // The other relay has lost the broker too, and must get its chance once that is
@@ -153,6 +169,7 @@ async fn acquire(term: &Term) -> Result<()> {
                 }
             }
         }
+        term.succeeded(NAME);
         term.rest(LOOK_WHILE_WAITING).await;
     }
     Ok(())
@@ -221,6 +238,7 @@ async fn keep(term: &Term) -> Result<bool> {
         if !is_in_doubt {
             doubted_since = None;
             take(term).await?;
+            term.succeeded(NAME);
         } else if doubted_since.get_or_insert_with(Instant::now).elapsed() > GIVE_WAY_AFTER {
             record_rival(term).await?;
             return Ok(false);

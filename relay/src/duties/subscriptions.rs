@@ -11,17 +11,20 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     database::sql,
+    failures::DUTY_FAILING,
     term::Term,
     transport::amqp::{Consumer, Refusal},
 };
 
 const POLL: Duration = Duration::from_millis(250);
 /// An exchange that is deleted takes its bindings along, and nobody is told.
-const REBIND_EVERY: Duration = Duration::from_secs(30);
+const REBIND_EVERY: Duration = Duration::from_secs(15);
 const RETRY_EVERY: Duration = Duration::from_secs(3);
 
-/// Exchanges, patterns, and whether each is still wanted.
-fn list(conn: &mut PgConnection) -> Result<Vec<(String, String, bool)>, outbox_core::Error> {
+/// An exchange, a pattern, and whether it is still wanted.
+type Subscription = (String, String, bool);
+
+fn list(conn: &mut PgConnection) -> Result<Vec<Subscription>, outbox_core::Error> {
     sql::all(
         conn,
         "SELECT exchange, pattern, wanted FROM outbox.subscription ORDER BY 1, 2",
@@ -40,49 +43,68 @@ pub fn wanted(conn: &mut PgConnection) -> Result<Vec<(String, String)>, outbox_c
 
 /// Returns only with an error.
 pub async fn keep_bound(term: &Term, consumer: &Consumer) -> Result<()> {
-    let mut next_try = HashMap::new();
+    let mut tries = HashMap::<Subscription, Try>::new();
+    let mut next_repair = Instant::now() + REBIND_EVERY;
     loop {
         let subscriptions = term.database.call(list).await?;
-        next_try.retain(|subscription, at| {
-            *at > Instant::now() && subscriptions.contains(subscription)
+        tries.retain(|subscription, last| {
+            last.again_at > Instant::now() && subscriptions.contains(subscription)
         });
+        if Instant::now() >= next_repair {
+            next_repair = Instant::now() + REBIND_EVERY;
+            consumer.rebind(&term.relay.broker.topology).await?;
+        }
         for subscription in subscriptions {
-            if let Entry::Vacant(entry) = next_try.entry(subscription.clone()) {
-                let pause = apply(term, consumer, subscription).await?;
-                entry.insert(Instant::now() + pause);
+            if let Entry::Vacant(entry) = tries.entry(subscription.clone()) {
+                entry.insert(apply(term, consumer, subscription).await?);
             }
         }
+        let error = tries.values().filter_map(|last| last.error.clone()).min();
+        term.relay.failures.set(DUTY_FAILING, "subscribe", error);
         term.subscribed.send_replace(true);
         sleep(POLL).await;
     }
 }
 
-/// Returns when to do it again.
-async fn apply(
-    term: &Term,
-    consumer: &Consumer,
-    (exchange, pattern, wanted): (String, String, bool),
-) -> Result<Duration> {
-    if term.relay.broker.topology.declares {
-        match consumer.bind(&exchange, &pattern, wanted).await {
-            Err(error) if error.is::<Refusal>() => {
-                tracing::warn!(
-                    exchange,
-                    pattern,
-                    error = error.to_string(),
-                    "cannot apply a subscription; trying again"
-                );
-                return Ok(RETRY_EVERY);
-            }
-            bound => bound?,
+/// How a subscription was last applied.
+struct Try {
+    error: Option<String>,
+    again_at: Instant,
+}
+
+async fn apply(term: &Term, consumer: &Consumer, subscription: Subscription) -> Result<Try> {
+    let (exchange, pattern, wanted) = subscription;
+    let declares = term.relay.broker.topology.declares;
+    let applied = match (declares, wanted) {
+        (true, _) => consumer.bind(&exchange, &pattern, wanted).await,
+        (false, true) => consumer.check_exchange(&exchange).await,
+        (false, false) => Ok(()),
+    };
+    match applied {
+        Err(error) if error.is::<Refusal>() => {
+            let error = format!("cannot apply the subscription to {pattern:?}: {error}");
+            tracing::warn!(exchange, error, "trying again");
+            return Ok(Try {
+                error: Some(error),
+                again_at: Instant::now() + RETRY_EVERY,
+            });
         }
+        applied => applied?,
     }
     if !wanted {
-        let forget =
-            "DELETE FROM outbox.subscription WHERE exchange = $1 AND pattern = $2 AND NOT wanted";
+        // Importing definitions never removes a binding, so a person has to.
+        let forget = "WITH forgotten AS (
+                DELETE FROM outbox.subscription WHERE exchange = $1 AND pattern = $2 AND NOT wanted
+                RETURNING exchange, pattern)
+            INSERT INTO outbox.alert (reason, name, detail)
+            SELECT 'still_bound', pattern, 'on the exchange ' || exchange FROM forgotten
+            WHERE NOT $3";
         term.database
-            .call(move |conn| sql::run(conn, forget, &[&exchange, &pattern]))
+            .call(move |conn| sql::run(conn, forget, &[&exchange, &pattern, &declares]))
             .await?;
     }
-    Ok(REBIND_EVERY)
+    Ok(Try {
+        error: None,
+        again_at: Instant::now() + REBIND_EVERY,
+    })
 }

@@ -5,40 +5,57 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::timeout;
 
-use crate::{database::sql, term::Term, transport::amqp::DEAD};
+use crate::{database::sql, failures::DUTY_FAILING, term::Term, transport::amqp::DEAD};
 
+pub const NAME: &str = "watch";
 const POLL: Duration = Duration::from_secs(3);
 
 pub async fn run(term: &Term) -> Result<()> {
-    // Dead letters and stuck sagas have raised their own alerts, so only their end is posted.
-    let compare = "WITH present AS (SELECT * FROM outbox.troubles()),
-        begun AS (INSERT INTO outbox.trouble SELECT * FROM present ON CONFLICT DO NOTHING
-            RETURNING *),
-        ended AS (DELETE FROM outbox.trouble WHERE (reason, name) NOT IN (SELECT * FROM present)
-            RETURNING *)
-        INSERT INTO outbox.alert (reason, name)
-        SELECT * FROM begun WHERE reason NOT IN ('dead_letters', 'stuck_sagas', 'webhook_failing')
-        UNION ALL SELECT 'recovered', trim(reason || ' ' || name) FROM ended";
+    let failures = &term.relay.failures;
     for round in 0_u64.. {
-        term.database
-            .call(|conn| sql::run(conn, compare, &[]))
-            .await?;
+        failures.set(DUTY_FAILING, "check", compare(term).await?);
+        let alarm = "the broker blocks publishers: look for a memory or disk alarm";
+        let alarm = term.publisher.is_blocked().then(|| alarm.into());
+        failures.set(DUTY_FAILING, "send", alarm);
         count_dropped(term).await?;
-        if round % 5 == 0
-            && !term.relay.settings.layout.publish_only
-            && let Ok(Ok(queue)) =
-                timeout(Duration::from_secs(2), term.publisher.look_at_queue(DEAD)).await
-        {
-            term.relay
-                .metrics
-                .dead_queue_depth
-                .set(queue.messages.into());
+        term.succeeded(NAME);
+        if round % 5 == 0 && !term.relay.settings.layout.publish_only {
+            let look = timeout(Duration::from_secs(2), term.publisher.look_at_queue(DEAD)).await;
+            // Newer brokers refuse the look to a user with no rights on that queue.
+            let depth = look.ok().and_then(Result::ok).map(|queue| queue.messages);
+            term.relay.metrics.set_dead_queue_depth(depth);
         }
         if !term.rest(POLL).await {
             break;
         }
     }
     Ok(())
+}
+
+/// Raises an alert for each trouble that has begun or ended. Returns why a check failed, if one
+/// did. No trouble counts as ended then.
+async fn compare(term: &Term) -> Result<Option<String>> {
+    // Dead letters and stuck sagas have raised their own alerts, so only their end is posted.
+    let compare = "WITH present AS (SELECT * FROM outbox.troubles()),
+        unchecked AS (SELECT detail FROM present WHERE reason = 'unchecked'),
+        begun AS (
+            INSERT INTO outbox.trouble (reason, name)
+            SELECT reason, name FROM present WHERE reason <> 'unchecked'
+            ON CONFLICT DO NOTHING RETURNING reason, name),
+        ended AS (
+            DELETE FROM outbox.trouble
+            WHERE (reason, name) NOT IN (SELECT reason, name FROM present)
+              AND NOT EXISTS (SELECT FROM unchecked)
+            RETURNING reason, name),
+        alerts AS (
+            INSERT INTO outbox.alert (reason, name, detail)
+            SELECT reason, name, detail FROM begun JOIN present USING (reason, name)
+            WHERE reason NOT IN ('dead_letters', 'stuck_sagas', 'webhook_failing')
+            UNION ALL SELECT 'recovered', trim(reason || ' ' || name), NULL FROM ended)
+        SELECT min(detail) FROM unchecked";
+    term.database
+        .call(|conn| sql::one(conn, compare, &[]))
+        .await
 }
 
 /// Moves the database's counts of dropped messages into the metrics. Senders drop some too, not

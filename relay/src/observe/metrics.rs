@@ -13,7 +13,19 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::admin::status::Status;
+use crate::{
+    admin::status::{Status, Trouble},
+    failures::{DUTY_FAILING, Failure},
+};
+
+/// The depth of a queue that could not be looked at.
+const UNKNOWN: i64 = -1;
+
+/// What the database said to a scrape.
+pub struct Reading {
+    pub troubles: Vec<Trouble>,
+    pub status: Option<Status>,
+}
 
 type ByReason = Family<[(&'static str, String); 1], Counter>;
 
@@ -27,7 +39,7 @@ pub struct Metrics {
     pub received: Counter,
     pub dropped: ByReason,
     pub alerts: ByReason,
-    pub dead_queue_depth: Gauge,
+    dead_queue_depth: Gauge,
     pub webhook_failing: Gauge,
 }
 
@@ -46,11 +58,16 @@ impl Metrics {
         }
     }
 
-    /// With no `status`, the database could not be asked.
+    pub fn set_dead_queue_depth(&self, depth: Option<u32>) {
+        self.dead_queue_depth.set(depth.map_or(UNKNOWN, Into::into));
+    }
+
+    /// With no `reading`, the database could not be asked.
     pub fn render(
         &self,
         service: Option<&str>,
-        status: Option<&Status>,
+        reading: Option<&Reading>,
+        failures: &[Failure],
     ) -> Result<String, std::fmt::Error> {
         let service = service.map(|service| ("outbox_service".into(), service.to_owned().into()));
         let mut registry = Registry::with_prefix_and_labels("outbox", service.into_iter());
@@ -87,12 +104,36 @@ impl Metrics {
                 "Whether the last post of alerts failed",
                 self.webhook_failing.clone(),
             );
+        }
+        if self.active.get() == 1 && self.dead_queue_depth.get() != UNKNOWN {
             registry.register(
                 "dead_queue_depth",
                 "Announcements in the queue outbox.dead",
                 self.dead_queue_depth.clone(),
             );
         }
+        let failing = Family::<[(&str, &str); 1], Gauge>::default();
+        for failure in failures
+            .iter()
+            .filter(|failure| failure.reason == DUTY_FAILING)
+        {
+            let seconds = failure.since.elapsed().as_secs().cast_signed();
+            failing
+                .get_or_create(&[("duty", failure.name)])
+                .set(seconds);
+        }
+        registry.register(
+            "duty_failing_seconds",
+            "How long a duty of this process has kept failing",
+            failing,
+        );
+        let troubles = Family::<[(&str, String); 1], Gauge>::default();
+        for trouble in reading.iter().flat_map(|reading| &reading.troubles) {
+            troubles
+                .get_or_create(&[("reason", trouble.reason.clone())])
+                .inc();
+        }
+        registry.register("troubles", "What `status` finds wrong now", troubles);
         let mut gauge = |name, help, value: f64| {
             let gauge = Gauge::<f64, AtomicU64>::default();
             gauge.set(value);
@@ -101,9 +142,9 @@ impl Metrics {
         gauge(
             "database_up",
             "Whether the database answered this scrape",
-            status.is_some().into(),
+            reading.is_some().into(),
         );
-        if let Some(status) = status {
+        if let Some(status) = reading.and_then(|reading| reading.status.as_ref()) {
             gauge(
                 "broker_up",
                 "Whether the active relay reaches the broker",
@@ -131,7 +172,7 @@ impl Metrics {
             );
             gauge(
                 "inbox_oldest_seconds",
-                "How long the oldest one that could run has waited",
+                "How long the oldest one has been due",
                 status.oldest_inbox_seconds,
             );
             gauge(

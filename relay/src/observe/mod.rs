@@ -16,6 +16,7 @@ use axum::{
     routing::get,
 };
 pub use metrics::Metrics;
+use metrics::Reading;
 use tokio::{
     net::TcpListener,
     sync::Mutex,
@@ -23,8 +24,9 @@ use tokio::{
 };
 
 use crate::{
-    admin::status::{self, Status},
+    admin::status,
     database::{Address, Database},
+    failures::Failures,
     health::Health,
 };
 
@@ -35,10 +37,11 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 pub struct Observed {
     pub health: Health,
     pub metrics: Metrics,
+    pub failures: Failures,
     /// Set once the schema is ready.
     pub service: OnceLock<String>,
     database: Database,
-    last_status: Mutex<Option<(Instant, Option<Status>)>>,
+    last_status: Mutex<Option<(Instant, Option<Reading>)>>,
 }
 
 /// Serves in the background: on `listen`, or else on the default address if that is wanted.
@@ -50,6 +53,7 @@ pub async fn serve(
     let observed = Arc::new(Observed {
         health: Health::default(),
         metrics: Metrics::new(),
+        failures: Failures::default(),
         service: OnceLock::new(),
         database: Database::with_deadline(database, Duration::from_secs(4)),
         last_status: Mutex::default(),
@@ -130,14 +134,20 @@ async fn scrape(State(observed): State<Arc<Observed>>) -> Result<impl IntoRespon
     if last.as_ref().is_none_or(|(at, _)| at.elapsed() > FRESH_FOR) {
         let status = timeout(
             Duration::from_secs(5),
-            observed.database.call(status::status),
+            observed.database.call_as_it_is(|conn, _| {
+                Ok(Reading {
+                    troubles: status::troubles(conn)?,
+                    status: status::status(conn)?,
+                })
+            }),
         )
         .await;
         *last = Some((Instant::now(), status.ok().and_then(Result::ok)));
     }
     let page = observed.metrics.render(
         observed.service.get().map(String::as_str),
-        last.as_ref().and_then(|(_, status)| status.as_ref()),
+        last.as_ref().and_then(|(_, reading)| reading.as_ref()),
+        &observed.failures.list(),
     );
     Ok((
         [(

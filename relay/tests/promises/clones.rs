@@ -91,12 +91,10 @@ fn a_clone_waits_and_says_why_through_a_failover_and_takes_over_once_the_origina
 fn a_relay_whose_intake_is_paused_still_has_its_name() {
     let original = ticking();
     let clone = clone_of(&original);
-    original.run(
-        "INSERT INTO outbox.inbox (run_at, sender, message_id, name, exchange, routing_key, payload)
-         SELECT now(), '', n, 'tock', '', '', '' FROM generate_series(1, 20000) n;
-         INSERT INTO outbox.handler (name, seen_at) VALUES ('tock', now() + '1 hour')",
+    let (_relay, client) = (
+        original.relay_with(&[("OUTBOX_MAX_INBOX", "5")]),
+        original.client(),
     );
-    let (_relay, client) = (original.relay(), original.client());
     wait_until("intake to pause", || {
         client.publish("outbox.events", "tick", BasicProperties::default(), b"1")
             && client.depth("outbox.clock") > 20

@@ -49,8 +49,8 @@ fn aborting_its_task_stops_it() {
     let task = block_on(async { Some(tokio::spawn(run)) }).unwrap();
     sandbox.wait_for_count(HAS_THE_LEASE, 1);
     task.abort();
-    let connections =
-        "pg_stat_activity WHERE datname = current_database() AND application_name = 'outbox-relay'";
+    let connections = "pg_stat_activity WHERE datname = current_database() 
+        AND application_name LIKE 'outbox-relay%'";
     wait_until("its connections to close", || {
         sandbox.count(connections) == 0
     });

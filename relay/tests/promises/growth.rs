@@ -25,17 +25,19 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
     let id = saga.replace('\'', "\"");
     let call = "saga:00000000-0000-0000-0000-000000000001:s:do:0";
     let statements = [
-        "SELECT count(*) FROM outbox.read_page(false, '-infinity', 10000, pg_current_snapshot(),
-         NULL, '{}', 10, 9999)",
-        "SELECT count(*) FROM outbox.read_page(true, '-infinity', 9223372036854775807,
-         pg_current_snapshot(), NULL, '{}', 10, 9999)",
+        "SELECT count(*) FROM outbox.read_page('{-infinity,2020-01-01}', '{10000,0}', '{10,10}',
+         9999, pg_current_snapshot(), now())",
+        "SELECT count(*) FROM outbox.read_page('{-infinity,2020-01-01}', '{10000,0}', '{10,10}',
+         9999, pg_current_snapshot(), now(), skip_keys => '{k}')",
+        "SELECT outbox.put_off_parked(0, '{109000}', '{2020-01-01}', 'e')",
+        "SELECT outbox.oldest_in_inbox(), outbox.link_lines(0, 0)",
         "SELECT count(*) FROM outbox.read_parked('{}', 10, 9999)",
         "SELECT outbox.remove_sent(0, '{-infinity}', '{9000}', '{2020-01-01}')",
         "SELECT outbox.park(0, '{-infinity}', '{9000}', '{2020-01-01}')",
         "SELECT outbox.remove_parked(0, '{109000}', '{2020-01-01}')",
         "SELECT outbox.fail_parked(0, '{109000}', '{2020-01-01}', '{nacked}', '{e}')",
         "SELECT outbox.receive('s', 'new', 'n', '', '', 'k9000', NULL, NULL, NULL, '')",
-        "SELECT outbox.heartbeat('{n}'), outbox.runnable(10)",
+        "SELECT outbox.heartbeat('{n}'), outbox.count_inbox(0, 10)",
         "SELECT outbox.renew(ARRAY[id], ARRAY[claim]), outbox.complete(id, claim)
          FROM outbox.claim('{n}', 5, protocol => 2)",
         "SELECT outbox.fail(id, claim, 'e', max_attempts => 1)
@@ -150,8 +152,8 @@ fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
     assert!(
         rows_read(
             &sandbox,
-            "SELECT count(*) FROM outbox.read_page(false, '-infinity', 20000,
-             pg_current_snapshot(), NULL, '{}', 10, 9999)"
+            "SELECT count(*) FROM outbox.read_page('{-infinity,2020-01-01}', '{20000,0}',
+             '{10,10}', 9999, pg_current_snapshot(), now())"
         ) < 50
     );
 }
@@ -184,7 +186,7 @@ fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
         // A session reports its counts as it ends.
         sandbox.wait_for_count(
             "pg_stat_activity WHERE datname = current_database()
-             AND application_name = 'outbox-relay'",
+             AND application_name LIKE 'outbox-relay%'",
             0,
         );
         let read = sandbox

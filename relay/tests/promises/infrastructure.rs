@@ -147,6 +147,9 @@ fn the_documented_grants_are_enough_and_nobody_is_a_superuser() {
             .contains("CREATE SCHEMA outbox AUTHORIZATION")
     );
     sandbox.run(&block("-- As an administrator"));
+    sandbox.run(&format!(
+        "ALTER DEFAULT PRIVILEGES FOR ROLE {owner} REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC"
+    ));
     let script = output(
         sandbox
             .command(&["migrate", "--print-sql"])
@@ -166,7 +169,19 @@ fn the_documented_grants_are_enough_and_nobody_is_a_superuser() {
         outbox_lib::Message::enqueue(&crate::Tick(1), &mut pool(&url(&service), 1).get().unwrap())
             .unwrap();
         sandbox.wait_for_count("ticks", 1);
+        sandbox.cli(&["doctor", "--database-url", &url(&relay)]);
     }
+    sandbox.run(&format!(
+        "REVOKE EXECUTE ON FUNCTION outbox.store FROM {relay}"
+    ));
+    let report = sandbox
+        .command(&["doctor", "--database-url", &url(&relay)])
+        .output();
+    let report = String::from_utf8(report.unwrap().stdout).unwrap();
+    assert!(
+        report.contains("lacks EXECUTE on 1 functions, such as store"),
+        "{report}"
+    );
     sandbox.run(&format!(
         "DROP OWNED BY {owner}, {service}, {relay} CASCADE; DROP ROLE {owner}, {service}, {relay}"
     ));

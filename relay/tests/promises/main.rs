@@ -5,7 +5,9 @@ mod backups;
 mod barrier;
 mod cancellation;
 mod cli;
+mod clocks;
 mod clones;
+mod containment;
 mod deploys;
 mod embedded;
 mod foreign;
@@ -13,6 +15,7 @@ mod formats;
 mod frameworks;
 mod growth;
 mod guard;
+mod guest;
 mod identity;
 mod infrastructure;
 mod limits;
@@ -21,6 +24,7 @@ mod operators;
 mod ordering;
 mod outages;
 mod publishing;
+mod silence;
 mod suite;
 mod upgrades;
 mod version;
@@ -65,6 +69,16 @@ fn recorded(sandbox: &Sandbox) -> serde_json::Value {
 fn send(sandbox: &Sandbox, queue: &str, body: &str, more: &str) {
     sandbox.run(&format!(
         "SELECT outbox.enqueue('{queue}', '{body}', exchange => ''{more})"
+    ));
+}
+
+/// Puts ticks with the numbers 1 to `count` straight into the inbox.
+fn deliver_ticks(sandbox: &Sandbox, count: i64, key: &str) {
+    sandbox.run(&format!(
+        "SELECT outbox.receive_all(ARRAY(
+            SELECT ('s', NULL, 'tick', '', '', {key}, NULL, NULL, NULL, n::text::bytea)
+                ::outbox.delivery
+            FROM generate_series(1, {count}) n), NULL, NULL)"
     ));
 }
 

@@ -87,6 +87,7 @@ fn the_released_migrations_make_the_recorded_format_and_sql_has_every_function()
             .skip(1)
             .filter_map(|rest| rest.split('(').next()),
     );
+    defined.push("installed_version");
     defined.sort();
     // Triggers name their functions too.
     defined.dedup();
@@ -485,7 +486,7 @@ fn grants_ownership_and_protected_tables_survive() {
     assert!(
         String::from_utf8(doctor)
             .unwrap()
-            .contains("may use every table and sequence")
+            .contains("may use every table, sequence and function")
     );
     let ours = "pg_proc WHERE pronamespace = 'outbox'::regnamespace";
     let strays = [

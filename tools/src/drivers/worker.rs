@@ -126,6 +126,10 @@ impl AnyWorker {
         on_worker!(self, |w| w.retry_base(delay))
     }
 
+    pub fn timeout(self, limit: Duration) -> Self {
+        on_worker!(self, |w| w.timeout(limit))
+    }
+
     pub fn concurrency(self, most: usize) -> Self {
         on_worker!(self, |w| w.concurrency(most))
     }

@@ -55,6 +55,8 @@ pub struct Postgres {
     pub port: u16,
     password: String,
     settings: Vec<String>,
+    /// The library that shifts its clock, if it has one.
+    faketime: Option<String>,
     programs: PathBuf,
     folder: Folder,
 }
@@ -64,6 +66,24 @@ impl Postgres {
         let mut server = Self::create(programs(), password());
         server.boot();
         server
+    }
+
+    /// One whose clock [`shift_clock`](Self::shift_clock) moves. `None` without libfaketime.
+    pub fn start_with_shiftable_clock() -> Option<Self> {
+        is_installed("faketime").then_some(())?;
+        let library = output(Command::new("faketime").args(["-f", "+0", "printenv", "LD_PRELOAD"]));
+        let mut server = Self::create(programs(), password());
+        server.faketime = Some(library.trim().into());
+        server.shift_clock(0);
+        server.boot();
+        Some(server)
+    }
+
+    /// Sets its clock this far from the true time.
+    pub fn shift_clock(&self, seconds: i64) {
+        // Renamed into place, so that the server never reads half a file.
+        let next = self.folder.write("clock.next", format!("{seconds:+}\n"));
+        fs::rename(next, self.folder.path().join("clock")).expect("to set the clock");
     }
 
     /// Accepts only TLS connections that show a client certificate.
@@ -99,6 +119,7 @@ impl Postgres {
             password,
             programs,
             settings: Vec::new(),
+            faketime: None,
             folder: Folder::create(),
         };
         let file = server.folder.write("password", &server.password);
@@ -131,6 +152,7 @@ impl Postgres {
             password: self.password.clone(),
             programs: self.programs.clone(),
             settings: Vec::new(),
+            faketime: None,
             folder: Folder::create(),
         };
         let options = [
@@ -210,6 +232,15 @@ impl Postgres {
             .chain(self.settings.iter().map(String::as_str))
         {
             command.args(["-c", setting]);
+        }
+        if let Some(library) = &self.faketime {
+            command
+                .env("LD_PRELOAD", library)
+                .env("FAKETIME_TIMESTAMP_FILE", self.folder.path().join("clock"))
+                .envs([
+                    ("FAKETIME_NO_CACHE", "1"),
+                    ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+                ]);
         }
         let mut process = Process::spawn_ending_with(&mut command, Signal::SIGQUIT);
         wait_until("PostgreSQL to start", || {

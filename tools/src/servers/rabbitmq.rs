@@ -65,6 +65,11 @@ impl RabbitMq {
         Self::node(Cluster::start(), "")
     }
 
+    /// With these lines in its `rabbitmq.conf`.
+    pub fn start_with(settings: &str) -> Self {
+        Self::node(Cluster::start(), settings)
+    }
+
     /// Also listens with TLS on `port`, where it demands a client certificate.
     pub fn start_with_tls(certificates: &Certificates, port: u16) -> Self {
         let [ca, cert, key] =
@@ -171,6 +176,12 @@ impl RabbitMq {
         )
     }
 
+    /// Makes a quorum queue answer nothing, as one with no majority does, or answer again.
+    pub fn set_queue_frozen(&self, virtual_host: &str, queue: &str, is_frozen: bool) {
+        let action = if is_frozen { "suspend" } else { "resume" };
+        self.control(&["eval", &format!("sys:{action}('{virtual_host}_{queue}').")]);
+    }
+
     pub fn set_memory_alarm(&self, on: bool) {
         self.control(&[
             "set_vm_memory_high_watermark",
@@ -200,7 +211,7 @@ impl RabbitMq {
             .ok()
     }
 
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         format!("outbox-dev-{}@localhost", self.port)
     }
 

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::{
     row::{Row, StoredMessage},
-    stream::{Keys, Page, Room, Stream},
+    stream::{Authority, Keys, Page, Room, Stream},
     window::Window,
 };
 use crate::database::sql::{self, Timestamp};
@@ -26,6 +26,8 @@ const MAX_HOT_KEYS: usize = 32;
 /// A clean stop may have to wait this long.
 const MOST_IDLE_POLLING: Duration = Duration::from_millis(150);
 const PARKED_POLL: Duration = Duration::from_millis(100);
+/// The cheap look passes over the rows of open transactions that are newer than the last read.
+const READ_EVERY: Duration = Duration::from_secs(1);
 /// Reading from the start is a safety net, and slow while an old snapshot is open.
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 
@@ -36,6 +38,7 @@ pub struct Reader {
     turns: Vec<String>,
     next_parked: Instant,
     next_sweep: Instant,
+    last_read: Instant,
     parked_first: bool,
     /// The last read of all keys brought little, and left nothing behind.
     is_quiet: bool,
@@ -69,6 +72,7 @@ impl Reader {
             turns: Vec::new(),
             next_parked: now,
             next_sweep: now + SWEEP_EVERY,
+            last_read: now,
             parked_first: false,
             is_quiet: false,
         }
@@ -83,9 +87,10 @@ impl Reader {
                 caught_up: None,
             };
         };
-        if Instant::now() >= self.next_sweep {
+        // With a hot key, a sweep would keep the other keys waiting while it passes that backlog.
+        if Instant::now() >= self.next_sweep && self.hot.is_empty() {
             self.next_sweep = Instant::now() + SWEEP_EVERY;
-            self.main.rewind();
+            self.main = self.main.rewound();
         }
         // A hot key's stream may end only on a snapshot no older than the main one's, so it comes
         // later.
@@ -129,7 +134,7 @@ impl Reader {
     }
 
     pub fn is_quiet(&self) -> bool {
-        self.is_quiet && self.hot.is_empty()
+        self.is_quiet && self.hot.is_empty() && self.last_read.elapsed() < READ_EVERY
     }
 
     /// Returns whether any source has more to give at once.
@@ -140,6 +145,7 @@ impl Reader {
                 Fetched::Parked(rows) => rows,
                 Fetched::Main(mut page) => {
                     self.is_quiet = !page.more && page.rows.len() <= 1;
+                    self.last_read = Instant::now();
                     page.rows.retain(|row| !window.holds(row));
                     more |= self.split_hot_keys(window, &mut page.rows) | page.more;
                     self.main = page.next;
@@ -188,9 +194,9 @@ impl Reads {
 
     /// With a `pace`, nothing else is going on, so it keeps looking for a little while.
     pub fn fetch(
-        self,
+        &self,
         conn: &mut PgConnection,
-        fence: i64,
+        authority: Authority,
         mut pace: Option<Pace>,
     ) -> Result<Vec<Fetched>, Error> {
         let (mut fetched, began) = (Vec::new(), Instant::now());
@@ -204,28 +210,28 @@ impl Reads {
             }
         }
         let mut bytes = self.room.bytes;
-        for (source, rows) in self.sources {
+        for &(ref source, rows) in &self.sources {
             if bytes == 0 {
                 break;
             }
             let next = match source {
                 Source::Parked { in_hand } => {
-                    Fetched::Parked(read_parked(conn, &in_hand, Room { rows, bytes })?)
+                    Fetched::Parked(read_parked(conn, in_hand, Room { rows, bytes })?)
                 }
                 Source::Stream(stream, keys @ Keys::AllBut(_)) => {
-                    Fetched::Main(stream.read(conn, fence, &keys, Room { rows, bytes })?)
+                    Fetched::Main(stream.read(conn, authority, keys, Room { rows, bytes })?)
                 }
-                Source::Stream(stream, Keys::Only(key)) => {
+                Source::Stream(stream, keys @ Keys::Only(key)) => {
                     let page = stream.read(
                         conn,
-                        fence,
-                        &Keys::Only(key.clone()),
+                        authority,
+                        keys,
                         Room {
                             rows,
                             bytes: bytes.min(LANE.bytes / 2),
                         },
                     )?;
-                    Fetched::Hot(key, page)
+                    Fetched::Hot(key.clone(), page)
                 }
             };
             let (Fetched::Parked(rows)

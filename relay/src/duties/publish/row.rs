@@ -44,19 +44,21 @@ pub struct Place {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Route {
+pub enum Action {
     Send,
     /// Its key is blocked.
     Park,
     /// A person discarded it.
     Drop,
-    /// No message, but the place where those that are ready end.
+    /// No message. The read ended just before this place.
     End,
+    /// No message. The stream must be read again from its start.
+    Rewind,
 }
 
 pub struct Row {
     pub place: Place,
-    pub route: Route,
+    pub action: Action,
     pub size: usize,
     /// Boxed, since a row is moved many times.
     pub envelope: Box<Envelope>,
@@ -76,11 +78,12 @@ impl Row {
                 created_at: row.created_at,
                 parked,
             },
-            route: match row.route.as_str() {
-                "p" => Route::Park,
-                "d" => Route::Drop,
-                "e" => Route::End,
-                _ => Route::Send,
+            action: match row.route.as_str() {
+                "p" => Action::Park,
+                "d" => Action::Drop,
+                "e" => Action::End,
+                "r" => Action::Rewind,
+                _ => Action::Send,
             },
             size: row.size.unsigned_abs() as usize,
             envelope: Box::new(Envelope {
@@ -122,13 +125,14 @@ impl Row {
         if !self.is_saga_command() || self.age() < LATE {
             return;
         }
-        let age = *self.late_by.insert(self.age());
+        let age = self.age();
+        let since_last_time = age - self.late_by.replace(age).unwrap_or_default();
         if let Some(header) = self.envelope.headers.get_mut("outbox-expires")
             && let Some(expires) = header
                 .as_str()
                 .and_then(|time| time.parse::<DateTime<Utc>>().ok())
         {
-            *header = (expires + age)
+            *header = (expires + since_last_time)
                 .to_rfc3339_opts(chrono::SecondsFormat::Micros, true)
                 .into();
         }

@@ -1,10 +1,11 @@
 //! Reads the outbox forward, in the order of enqueueing, and misses no late commit.
 
+use chrono::{DateTime, Utc};
 use diesel::PgConnection;
 use outbox_core::Error;
 use tokio::time::Instant;
 
-use super::row::{Route, Row, StoredMessage};
+use super::row::{Action, Row, StoredMessage};
 use crate::database::sql::{self, Timestamp};
 
 /// The `due` of a message that is not delayed.
@@ -46,7 +47,16 @@ pub struct Page {
     pub more: bool,
 }
 
-type Header = (Option<String>, Timestamp, Timestamp);
+/// What a read must show, and may not go past.
+#[derive(Clone, Copy)]
+pub struct Authority {
+    pub fence: i64,
+    /// No message that is due after this is read, whatever the database's clock says.
+    pub not_after: Option<DateTime<Utc>>,
+}
+
+/// The snapshot, the time, when the server started, and the last position that it has issued.
+type Header = (Option<String>, Timestamp, Timestamp, i64);
 
 impl Stream {
     pub fn from_start() -> Self {
@@ -62,11 +72,11 @@ impl Stream {
         }
     }
 
-    pub fn rewind(&mut self) {
-        *self = Self {
+    pub fn rewound(&self) -> Self {
+        Self {
             server_started: self.server_started,
             ..Self::from_start()
-        };
+        }
     }
 
     /// Whether a read is worth making, if the last one left nothing behind.
@@ -81,7 +91,7 @@ impl Stream {
     pub fn read(
         &self,
         conn: &mut PgConnection,
-        fence: i64,
+        Authority { fence, not_after }: Authority,
         keys: &Keys,
         room: Room,
     ) -> Result<Page, Error> {
@@ -89,32 +99,32 @@ impl Stream {
             Keys::Only(key) => (Some(key.as_str()), &Vec::new()),
             Keys::AllBut(keys) => (None, keys),
         };
-        let limits = [self.immediate, self.delayed].map(|cursor| cursor.next_limit.min(room.rows));
+        let cursors = [self.immediate, self.delayed];
+        let limits = cursors.map(|cursor| cursor.next_limit.min(room.rows));
+        let (dues, positions): (Vec<_>, Vec<_>) = cursors.iter().map(|cursor| cursor.after).unzip();
         // One statement, so that both lists and the snapshot agree.
         let fetched: Vec<(Option<Header>, Option<StoredMessage>)> = sql::all(
             conn,
-            "SELECT outbox.snapshot_for($11), statement_timestamp(), pg_postmaster_start_time(),
-             (NULL::outbox.outgoing).*
-             UNION ALL SELECT NULL, NULL, NULL, *
-                 FROM outbox.read_page(false, $1, $2, $7::pg_snapshot, $8, $9, $3::integer, $10)
-             UNION ALL SELECT NULL, NULL, NULL, *
-                 FROM outbox.read_page(true, $4, $5, $7::pg_snapshot, $8, $9, $6::integer, $10)",
+            "SELECT outbox.snapshot_for($1), least(statement_timestamp(), $2),
+                 pg_postmaster_start_time(),
+                 coalesce(pg_sequence_last_value('outbox.message_position_seq'), 0),
+                 (NULL::outbox.outgoing).*
+             UNION ALL SELECT NULL, NULL, NULL, NULL, * FROM outbox.read_page($3, $4,
+                 $5::integer[], $6, $7::pg_snapshot, least(statement_timestamp(), $2), $8, $9)",
             &[
-                &self.immediate.after.0,
-                &self.immediate.after.1,
-                &(limits[0] as i64),
-                &self.delayed.after.0,
-                &self.delayed.after.1,
-                &(limits[1] as i64),
+                &fence,
+                &not_after,
+                &dues,
+                &positions,
+                &Vec::from(limits.map(|limit| limit as i64)),
+                &(room.bytes as i64),
                 &self.snapshot,
                 &only,
                 skip,
-                &(room.bytes as i64),
-                &fence,
             ],
         )?;
         let header = fetched.iter().find_map(|(header, _)| header.clone());
-        let (snapshot, now, started) = header.ok_or(Error::NoRow)?;
+        let (snapshot, now, started, last_position) = header.ok_or(Error::NoRow)?;
         if self.server_started.is_some_and(|before| before != started) {
             return Err(Error::Invalid(
                 "the database server has restarted or been replaced".into(),
@@ -125,9 +135,16 @@ impl Stream {
             .into_iter()
             .filter_map(|(_, row)| Some(Row::new(row?, false, now, read_at)));
         let (immediate, delayed): (Vec<_>, Vec<_>) = rows.partition(|row| row.place.due == AT_ONCE);
+        if delayed.iter().any(|row| row.action == Action::Rewind) {
+            return Ok(Page {
+                rows: Vec::new(),
+                next: self.rewound(),
+                more: true,
+            });
+        }
         let mut lists = [
-            List::new(immediate, limits[0], room, self.immediate),
-            List::new(delayed, limits[1], room, self.delayed),
+            List::new(immediate, limits[0], room, (AT_ONCE, last_position)),
+            List::new(delayed, limits[1], room, (now, i64::MAX)),
         ];
         let rows = merge(&mut lists);
         let more = lists
@@ -152,55 +169,49 @@ struct List {
     rows: std::iter::Peekable<std::vec::IntoIter<Row>>,
     /// A limit ended it, so more rows may follow.
     cut: bool,
-    before: Cursor,
     taken: usize,
-    last_taken: Option<(Timestamp, i64)>,
-    /// The last row that is ready, of any key, if some keys were skipped.
-    end: Option<(Timestamp, i64)>,
+    /// Where the read ended.
+    end: (Timestamp, i64),
 }
 
 impl List {
-    fn new(mut rows: Vec<Row>, limit: usize, room: Room, before: Cursor) -> Self {
-        let end = rows
-            .extract_if(.., |row| row.route == Route::End)
-            .last()
-            .map(|row| (row.place.due, row.place.position));
-        rows.sort_by_key(|row| (row.place.due, row.place.position));
-        let cut =
+    /// `end` is past every row that a read with no limit would have brought.
+    ///
+    /// The cursor may move that far, since a row that commits behind it is found by its
+    /// transaction. It then passes the rows of skipped keys and of open transactions only once.
+    fn new(mut rows: Vec<Row>, limit: usize, room: Room, end: (Timestamp, i64)) -> Self {
+        let place = |row: &Row| (row.place.due, row.place.position);
+        rows.sort_by_key(place);
+        let is_full =
             rows.len() >= limit || rows.iter().map(|row| row.size).sum::<usize>() >= room.bytes;
+        let early_end = match rows.pop_if(|row| row.action == Action::End) {
+            Some(row) => Some((row.place.due, row.place.position - 1)),
+            None => rows.last().filter(|_| is_full).map(place),
+        };
         Self {
             rows: rows.into_iter().peekable(),
-            cut,
-            before,
+            cut: early_end.is_some(),
             taken: 0,
-            last_taken: None,
-            end,
+            end: early_end.unwrap_or(end),
         }
     }
 
     fn take(&mut self) -> Option<Row> {
         let row = self.rows.next()?;
         self.taken += 1;
-        self.last_taken = Some((row.place.due, row.place.position));
         Some(row)
     }
 
     /// The new snapshot hides every late commit that was not taken, so the cursor may have to go
     /// back.
     fn cursor(mut self) -> Cursor {
-        match (self.rows.peek(), self.last_taken) {
-            (Some(left), _) => Cursor {
+        match self.rows.peek() {
+            Some(left) => Cursor {
                 after: (left.place.due, left.place.position - 1),
                 next_limit: 1 + 2 * self.taken,
             },
-            (None, Some(last)) if self.cut => Cursor {
-                after: last,
-                next_limit: usize::MAX,
-            },
-            (None, last) => Cursor {
-                after: last
-                    .max(self.end.filter(|_| !self.cut))
-                    .map_or(self.before.after, |last| last.max(self.before.after)),
+            None => Cursor {
+                after: self.end,
                 next_limit: usize::MAX,
             },
         }

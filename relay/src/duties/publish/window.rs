@@ -6,8 +6,9 @@ use std::collections::{VecDeque, hash_map::Entry};
 use foldhash::{HashMap, HashSet};
 
 use super::{
+    doubts::Doubts,
     ledger::Ledger,
-    row::{Route, Row},
+    row::{Action, Row},
     stream::Room,
 };
 use crate::transport::amqp::Outcome;
@@ -24,6 +25,13 @@ const BATCH: Room = Room {
     rows: 500,
     bytes: 1 << 20,
 };
+
+/// Rows that go out on one channel. They all have one exchange.
+pub struct Batch {
+    pub rows: Vec<Row>,
+    /// Set if this is a doubted route's trial: how many earlier ones that route has failed.
+    pub failed_trials: Option<u32>,
+}
 
 /// The rows of one key. Its first is ready or in flight, and is not in `behind`.
 #[derive(Default)]
@@ -42,6 +50,7 @@ pub struct Window {
     ready: VecDeque<VecDeque<Row>>,
     /// Keys whose failure has not been recorded in the database yet.
     failing: HashSet<String>,
+    doubts: Doubts,
     ledger: Ledger,
     /// How many rows have come in, in all.
     pub admitted: usize,
@@ -50,7 +59,9 @@ pub struct Window {
 impl Window {
     /// How much to read now, if a read is worth it.
     pub fn room(&self) -> Option<Room> {
-        let has_room = self.held.len() + PAGE.rows <= CAPACITY.rows && self.bytes < CAPACITY.bytes;
+        // A trial can take long, and one large message must not stop all others meanwhile.
+        let bytes = self.bytes - self.doubts.trial_bytes;
+        let has_room = self.held.len() + PAGE.rows <= CAPACITY.rows && bytes < CAPACITY.bytes;
         has_room.then_some(PAGE)
     }
 
@@ -65,6 +76,11 @@ impl Window {
 
     pub fn holds(&self, row: &Row) -> bool {
         self.held.contains_key(&row.place.position)
+    }
+
+    #[cfg(test)]
+    pub fn held_bytes(&self) -> usize {
+        self.bytes + self.doubts.trial_bytes
     }
 
     pub fn is_empty(&self) -> bool {
@@ -85,9 +101,9 @@ impl Window {
             Entry::Vacant(entry) => entry.insert(row.place.parked),
         };
         self.admitted += 1;
-        if row.route == Route::Park || row.key().is_some_and(|key| self.failing.contains(key)) {
+        if row.action == Action::Park || row.key().is_some_and(|key| self.failing.contains(key)) {
             return self.set_aside(&row);
-        } else if row.route == Route::Drop {
+        } else if row.action == Action::Drop {
             return self.ledger.done(&row);
         }
         self.bytes += row.size;
@@ -127,51 +143,125 @@ impl Window {
         }
     }
 
-    pub fn next_batch(&mut self) -> Option<Vec<Row>> {
-        let mut line = self.ready.pop_front()?;
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        while batch.len() < BATCH.rows
+    pub fn next_batch(&mut self) -> Option<Batch> {
+        while let Some(mut line) = self.ready.pop_front() {
+            let rows = self.take_batch(&mut line);
+            if !line.is_empty() {
+                self.ready.push_back(line);
+            }
+            if !rows.is_empty() {
+                return Some(Batch {
+                    rows,
+                    failed_trials: None,
+                });
+            }
+        }
+        None
+    }
+
+    fn take_batch(&mut self, line: &mut VecDeque<Row>) -> Vec<Row> {
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        while rows.len() < BATCH.rows
             && bytes < BATCH.bytes
             && let Some(row) = line.pop_front()
         {
+            let Some(row) = self.doubts.screen(row) else {
+                continue;
+            };
+            if self.doubts.must_go_alone(&row) {
+                if rows.is_empty() {
+                    return vec![row];
+                }
+                line.push_front(row);
+                break;
+            }
             bytes += row.size;
-            batch.push(row);
+            rows.push(row);
         }
-        if !line.is_empty() {
-            self.ready.push_back(line);
-        }
-        Some(batch)
+        rows
     }
 
-    pub fn settle(&mut self, row: Row, outcome: Outcome) {
+    pub fn next_trial(&mut self) -> Option<Batch> {
+        let (row, failed_trials) = self.doubts.next_trial()?;
+        Some(Batch {
+            rows: vec![row],
+            failed_trials: Some(failed_trials),
+        })
+    }
+
+    /// If the window is filling up, it gives the rows of stalled routes to the database to keep.
+    pub fn make_room(&mut self) {
+        if self.held.len() > CAPACITY.rows / 2 || self.bytes > CAPACITY.bytes / 2 {
+            for row in self.doubts.evict() {
+                self.put_off(&row);
+            }
+        }
+    }
+
+    /// An exchange and a routing key for which the broker confirms nothing.
+    pub fn stalled_route(&mut self) -> Option<&(String, String)> {
+        self.doubts.forget_idle_routes();
+        self.doubts.stalled_route()
+    }
+
+    pub fn settle(&mut self, batch: Batch, outcomes: Vec<Outcome>) {
+        let is_trial = batch.failed_trials.is_some();
+        for (row, outcome) in batch.rows.into_iter().zip(outcomes) {
+            let was_answered = !matches!(outcome, Outcome::Unconfirmed);
+            if is_trial {
+                for waiting in self.doubts.end_trial(&row, was_answered) {
+                    if was_answered {
+                        self.make_ready(waiting);
+                    } else {
+                        self.put_off(&waiting);
+                    }
+                }
+            }
+            self.doubts.learn(&row, &outcome);
+            match outcome {
+                Outcome::Sent => self.finish(&row),
+                Outcome::Unconfirmed if is_trial => self.put_off(&row),
+                Outcome::Unconfirmed => self.doubts.suspect(row),
+                Outcome::Failed { reason, error, .. } => {
+                    self.ledger.fail(&row, reason, error);
+                    self.block_key(&row);
+                }
+            }
+        }
+    }
+
+    /// The next row of its key may go.
+    fn finish(&mut self, row: &Row) {
         self.bytes -= row.size;
-        match outcome {
-            Outcome::Sent => {
-                self.ledger.done(&row);
-                let Some((key, lane)) = row
-                    .key()
-                    .and_then(|key| Some((key, self.lanes.get_mut(key)?)))
-                else {
-                    return;
-                };
-                lane.bytes -= row.size;
-                match lane.behind.pop_front() {
-                    Some(next) => self.make_ready(next),
-                    None => drop(self.lanes.remove(key)),
-                }
-            }
-            Outcome::Failed { reason, error } => {
-                self.ledger.fail(&row, reason, error);
-                let Some((key, lane)) = row.key().and_then(|key| self.lanes.remove_entry(key))
-                else {
-                    return;
-                };
-                self.failing.insert(key);
-                for follower in lane.behind {
-                    self.bytes -= follower.size;
-                    self.set_aside(&follower);
-                }
-            }
+        self.ledger.done(row);
+        let Some((key, lane)) = row
+            .key()
+            .and_then(|key| Some((key, self.lanes.get_mut(key)?)))
+        else {
+            return;
+        };
+        lane.bytes -= row.size;
+        match lane.behind.pop_front() {
+            Some(next) => self.make_ready(next),
+            None => drop(self.lanes.remove(key)),
+        }
+    }
+
+    fn put_off(&mut self, row: &Row) {
+        self.ledger.put_off(row);
+        self.block_key(row);
+    }
+
+    /// The row has left the window unsent, so the later rows of its key leave too.
+    fn block_key(&mut self, row: &Row) {
+        self.bytes -= row.size;
+        let Some((key, lane)) = row.key().and_then(|key| self.lanes.remove_entry(key)) else {
+            return;
+        };
+        self.failing.insert(key);
+        for follower in lane.behind {
+            self.bytes -= follower.size;
+            self.set_aside(&follower);
         }
     }
 

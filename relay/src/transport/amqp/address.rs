@@ -5,7 +5,7 @@ use std::{fmt, fs};
 use anyhow::{Context, Result, anyhow, bail};
 use lapin::{
     tcp::{OwnedIdentity, OwnedTLSConfig},
-    uri::{AMQPScheme, AMQPUri},
+    uri::{AMQPScheme, AMQPUri, SASLMechanism},
 };
 
 /// A silent link is given up after two of these.
@@ -41,10 +41,11 @@ impl Addresses {
         &self.0
     }
 
-    pub fn user(&self) -> &str {
-        self.0
-            .first()
-            .map_or("guest", |node| &node.uri.authority.userinfo.username)
+    /// `None` under a login by certificate. The broker's settings then decide the name.
+    pub fn user(&self) -> Option<&str> {
+        let uri = &self.0.first()?.uri;
+        (uri.query.auth_mechanism != Some(SASLMechanism::External))
+            .then_some(&uri.authority.userinfo.username)
     }
 
     pub fn virtual_host(&self) -> &str {

@@ -1,25 +1,27 @@
 //! Takes deliveries from the service's queue, on a connection that publishes nothing.
 
-use std::{sync::Mutex, time::Duration};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{FutureExt, StreamExt, stream::Fuse};
 use lapin::{
-    AsyncTcpStream, Channel, Connection,
+    AsyncTcpStream, Channel, Connection, ExchangeKind,
     options::{
         BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions,
-        QueueBindOptions, QueueDeclareOptions,
+        ExchangeDeclareOptions, QueueBindOptions,
     },
     tcp::AMQPUriTcpExt,
     types::FieldTable,
 };
 
-use super::{Broker, NOT_FOUND, code_of, convert, filter::FrameFilter, request};
+use super::{
+    ACCESS_REFUSED, Broker, NOT_FOUND, Topology, code_of, convert, filter::FrameFilter, inspect,
+    request,
+};
 use crate::transport::envelope::Envelope;
 
 const BATCH: usize = 500;
 const LARGE: usize = 1 << 20;
-const LOOK_EVERY: Duration = Duration::from_secs(5);
 const TAG: &str = "outbox-relay";
 
 /// Dropping it requeues, in order, whatever it has not acked.
@@ -94,34 +96,43 @@ impl Consumer {
             .with_context(|| format!("cannot consume the queue {:?}", self.queue))
     }
 
-    /// Returns once the queue has lost this consumer with no word. The broker does not always tell
-    /// a consumer that its queue has been deleted.
-    pub async fn forgotten(&self) -> anyhow::Error {
-        loop {
-            tokio::time::sleep(LOOK_EVERY).await;
-            let passive = QueueDeclareOptions {
-                passive: true,
-                ..Default::default()
-            };
-            let look = async {
-                let channel = request(self.connection.create_channel()).await?;
-                request(channel.queue_declare(
-                    self.queue.as_str().into(),
-                    passive,
-                    FieldTable::default(),
-                ))
-                .await
-            };
+    /// Whether the queue is gone, or says that it has no consumer.
+    pub async fn is_missing(&self) -> bool {
+        let look = async {
+            let channel = request(self.connection.create_channel()).await?;
+            inspect::look_at_queue(&channel, &self.queue).await
+        };
+        match look.await {
+            Ok(queue) => queue.consumers == 0 && !queue.was_slow,
             // Other errors say nothing of the queue: this user may not be allowed to look.
-            if look.await.map_or_else(
-                |error| code_of(&error) == Some(NOT_FOUND),
-                |queue| queue.consumer_count() == 0,
-            ) {
-                return anyhow!(
-                    "the queue {:?} has lost this consumer: it may have been deleted",
-                    self.queue
-                );
-            }
+            Err(error) => code_of(&error) == Some(NOT_FOUND),
+        }
+    }
+
+    pub fn lost(&self) -> String {
+        format!(
+            "the queue {:?} has lost this consumer: it may have been deleted",
+            self.queue
+        )
+    }
+
+    /// Restores the relay's own exchanges and bindings, if it declares them.
+    pub async fn rebind(&self, topology: &Topology) -> Result<()> {
+        topology.rebind(&self.connection).await
+    }
+
+    /// Fails if the exchange does not exist.
+    pub async fn check_exchange(&self, exchange: &str) -> Result<()> {
+        let channel = request(self.connection.create_channel()).await?;
+        let passive = ExchangeDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        let (name, kind) = (convert::short(exchange), ExchangeKind::Topic);
+        match request(channel.exchange_declare(name, kind, passive, FieldTable::default())).await {
+            // Newer brokers want a permission even to look.
+            Err(error) if code_of(&error) == Some(ACCESS_REFUSED) => Ok(()),
+            looked => looked,
         }
     }
 

@@ -3,7 +3,7 @@
 //! - It reads whatever the broker sends, so a prefetch of large messages has no bound in bytes.
 //!   The filter stops reading while too many bytes are unsettled.
 //! - It closes the connection on a name that is not UTF-8, or on headers that it cannot parse, and
-//!   would do so on every redelivery. The filter escapes those first.
+//!   would do so on every redelivery. The filter escapes those first: see `frames`.
 
 use std::{cell::RefCell, collections::VecDeque, io, os::fd::OwnedFd, rc::Rc, sync::Arc};
 
@@ -12,25 +12,18 @@ use futures_util::{
     AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt,
     io::{BufReader, BufWriter},
 };
-use lapin::types::parsing::parse_field_table;
-use sha2::{Digest, Sha256};
 use tokio::{
     net::{TcpStream, UnixStream},
     sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinSet,
 };
 
-use super::convert::{escape, short};
+use super::frames::{self, HEADER_FRAME};
 
 const BUDGET: usize = 12 << 20;
 /// Parsed headers take several times their size on the wire.
 const HEADER_WEIGHT: usize = 16;
 const LARGEST_FRAME: usize = 64 << 20;
-const METHOD_FRAME: u8 = 1;
-const HEADER_FRAME: u8 = 2;
-const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
-/// The header that holds, as bytes, headers that cannot be parsed.
-const UNREADABLE: &str = "outbox-unreadable-headers";
 
 type Unsettled = Rc<RefCell<VecDeque<OwnedSemaphorePermit>>>;
 
@@ -109,29 +102,25 @@ async fn pass_frames(
         body.resize(size + 1, 0);
         from.read_exact(&mut body).await?;
         let (content, end) = body.split_at(size);
-        let mended = match head[0] {
-            METHOD_FRAME if content.starts_with(&BASIC_DELIVER) => mend_deliver(content),
-            HEADER_FRAME => {
-                let payload = content
-                    .get(4..)
-                    .and_then(<[u8]>::first_chunk)
-                    .map_or(0, |size| u64::from_be_bytes(*size));
-                let weight = (payload as usize)
-                    .saturating_add(HEADER_WEIGHT * size)
-                    .min(BUDGET);
-                if budget.available_permits() < weight {
-                    to.flush().await?;
-                }
-                let permit = budget
-                    .clone()
-                    .acquire_many_owned(weight as u32)
-                    .await
-                    .map_err(io::Error::other)?;
-                unsettled.borrow_mut().push_back(permit);
-                mend_header(content)
+        if head[0] == HEADER_FRAME {
+            let payload = content
+                .get(4..)
+                .and_then(<[u8]>::first_chunk)
+                .map_or(0, |size| u64::from_be_bytes(*size));
+            let weight = (payload as usize)
+                .saturating_add(HEADER_WEIGHT * size)
+                .min(BUDGET);
+            if budget.available_permits() < weight {
+                to.flush().await?;
             }
-            _ => None,
-        };
+            let permit = budget
+                .clone()
+                .acquire_many_owned(weight as u32)
+                .await
+                .map_err(io::Error::other)?;
+            unsettled.borrow_mut().push_back(permit);
+        }
+        let mended = frames::mend(head[0], content);
         let content = mended.as_deref().unwrap_or(content);
         for part in [
             &head[..3],
@@ -152,85 +141,4 @@ fn holds_whole_frame(buffer: &[u8]) -> bool {
         .get(3..)
         .and_then(<[u8]>::first_chunk)
         .is_some_and(|size| buffer.len() >= u32::from_be_bytes(*size) as usize + 8)
-}
-
-/// Copies a frame's fields, mending those that need it.
-struct Mender<'a> {
-    rest: &'a [u8],
-    out: Vec<u8>,
-}
-
-impl<'a> Mender<'a> {
-    fn new(frame: &'a [u8]) -> Self {
-        Self {
-            rest: frame,
-            out: Vec::with_capacity(frame.len()),
-        }
-    }
-
-    fn fixed(&mut self, size: usize) -> Option<()> {
-        self.out.extend(self.rest.split_off(..size)?);
-        Some(())
-    }
-
-    fn short_string(&mut self) -> Option<()> {
-        let size = *self.rest.split_off_first()?;
-        let bytes = self.rest.split_off(..size.into())?;
-        if str::from_utf8(bytes).is_ok() {
-            self.out.push(size);
-            self.out.extend(bytes);
-            return Some(());
-        }
-        let mut text = escape(bytes);
-        if text.len() > 255 {
-            // Two long ids must stay different, or one would be dropped as a duplicate.
-            let digest = Sha256::digest(bytes);
-            text = String::from_iter(digest.iter().map(|byte| format!("{byte:02x}")));
-        }
-        let text = short(&text);
-        self.out.push(text.len() as u8);
-        self.out.extend(text.as_str().as_bytes());
-        Some(())
-    }
-
-    fn table(&mut self) -> Option<()> {
-        let size = u32::from_be_bytes(*self.rest.first_chunk()?) as usize;
-        let table = self.rest.split_off(..4 + size)?;
-        if parse_field_table(table).is_err() {
-            self.out
-                .extend(((1 + UNREADABLE.len() + 1 + table.len()) as u32).to_be_bytes());
-            self.out.push(UNREADABLE.len() as u8);
-            self.out.extend(UNREADABLE.as_bytes());
-            // A byte array has the same length prefix as a table.
-            self.out.push(b'x');
-        }
-        self.out.extend(table);
-        Some(())
-    }
-}
-
-fn mend_deliver(frame: &[u8]) -> Option<Vec<u8>> {
-    let mut mender = Mender::new(frame);
-    mender.fixed(BASIC_DELIVER.len())?;
-    mender.short_string()?; // consumer tag
-    mender.fixed(9)?; // delivery tag, redelivered
-    mender.short_string()?; // exchange
-    mender.short_string()?; // routing key
-    Some(mender.out)
-}
-
-fn mend_header(frame: &[u8]) -> Option<Vec<u8>> {
-    let flags = u16::from_be_bytes(*frame.get(12..)?.first_chunk()?);
-    let mut mender = Mender::new(frame);
-    mender.fixed(14)?; // class, weight, body size, flags
-    // The properties, in the order of their flags.
-    for property in (0..14).filter(|property| flags & (0x8000 >> property) != 0) {
-        match property {
-            2 => mender.table()?,      // headers
-            3 | 4 => mender.fixed(1)?, // delivery mode, priority
-            9 => mender.fixed(8)?,     // timestamp
-            _ => mender.short_string()?,
-        }
-    }
-    Some(mender.out)
 }

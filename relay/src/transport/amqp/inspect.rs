@@ -1,31 +1,40 @@
 //! Questions to the broker that change nothing.
 
-use anyhow::Result;
-use lapin::{BasicProperties, options::*, types::FieldTable};
+use std::time::Duration;
 
-use super::{Publisher, convert::short, request};
+use anyhow::Result;
+use lapin::{BasicProperties, Channel, options::*, types::FieldTable};
+use tokio::time::Instant;
+
+use super::{Publisher, Refusal, convert::short, request};
+
+/// The broker gives a quorum queue this long to answer, and then reports no consumers.
+const QUEUE_PATIENCE: Duration = Duration::from_millis(250);
 
 pub struct QueueLook {
     pub messages: u32,
     pub consumers: u32,
+    /// If so, a count of zero means nothing.
+    pub was_slow: bool,
+}
+
+pub(super) async fn look_at_queue(channel: &Channel, name: &str) -> Result<QueueLook> {
+    let passive = QueueDeclareOptions {
+        passive: true,
+        ..Default::default()
+    };
+    let began = Instant::now();
+    let queue = request(channel.queue_declare(short(name), passive, FieldTable::default())).await?;
+    Ok(QueueLook {
+        messages: queue.message_count(),
+        consumers: queue.consumer_count(),
+        was_slow: began.elapsed() >= QUEUE_PATIENCE,
+    })
 }
 
 impl Publisher {
     pub async fn look_at_queue(&self, name: &str) -> Result<QueueLook> {
-        let passive = QueueDeclareOptions {
-            passive: true,
-            ..Default::default()
-        };
-        let queue = request(self.spare_channel().await?.queue_declare(
-            short(name),
-            passive,
-            FieldTable::default(),
-        ))
-        .await?;
-        Ok(QueueLook {
-            messages: queue.message_count(),
-            consumers: queue.consumer_count(),
-        })
+        look_at_queue(&self.spare_channel().await?, name).await
     }
 
     /// The broker checks the exchange and the permission at once, and the rollback delivers
@@ -44,7 +53,11 @@ impl Publisher {
             )),
             request(channel.tx_rollback())
         );
-        rolled_back.and(published.map(drop))
+        match rolled_back.and(published.map(drop)) {
+            // Topic permissions are checked last, and need not allow this routing key.
+            Err(error) if error.downcast_ref().is_some_and(Refusal::is_about_a_topic) => Ok(()),
+            tried => tried,
+        }
     }
 
     /// Whatever this is given goes back to the head of the queue.

@@ -1,9 +1,11 @@
 //! The only code that speaks AMQP.
 
 mod address;
+mod batch;
 mod consumer;
 mod convert;
 mod filter;
+mod frames;
 mod inspect;
 mod publisher;
 mod topology;
@@ -13,10 +15,11 @@ use std::{cell::Cell, time::Duration};
 pub use address::Addresses;
 use address::Node;
 use anyhow::{Context, Result};
-pub use consumer::{Consumer, Deliveries};
+pub use batch::Outcome;
+pub use consumer::{Consumer, Deliveries, Delivery};
 pub use convert::escape;
 use lapin::{ConnectionProperties, ErrorKind, protocol::AMQPError};
-pub use publisher::{Outcome, Publisher};
+pub use publisher::Publisher;
 use tokio::time::timeout;
 pub use topology::{COMMANDS, DEAD, DLX, EVENTS, Topology};
 
@@ -108,11 +111,22 @@ fn refusal(error: &lapin::Error) -> Option<&AMQPError> {
 const ACCESS_REFUSED: u16 = 403;
 const NOT_FOUND: u16 = 404;
 const PRECONDITION_FAILED: u16 = 406;
+/// Lower codes close only a channel.
+const FIRST_CONNECTION_ERROR: u16 = 500;
+const RESOURCE_ERROR: u16 = 506;
+const NOT_ALLOWED: u16 = 530;
 
 #[derive(Debug)]
 pub struct Refusal {
     code: u16,
     text: String,
+}
+
+impl Refusal {
+    /// Topic permissions refuse a routing key, and not the exchange.
+    fn is_about_a_topic(&self) -> bool {
+        self.code == ACCESS_REFUSED && self.text.contains("access to topic")
+    }
 }
 
 impl From<&AMQPError> for Refusal {

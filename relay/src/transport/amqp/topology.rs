@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result, bail};
 use lapin::{
-    Connection, ExchangeKind,
+    Channel, Connection, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions},
     types::FieldTable,
 };
 use serde_json::{Value, json};
 
-use super::{ACCESS_REFUSED, PRECONDITION_FAILED, code_of, convert, request};
+use super::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, code_of, convert, request};
 use crate::{settings, transport::envelope::from_column};
 
 pub const EVENTS: &str = "outbox.events";
@@ -22,7 +22,8 @@ pub struct Topology {
     pub queue: String,
     /// Whether the relay creates what it needs.
     pub declares: bool,
-    own_queue: bool,
+    /// Whether the queue is the one that the relay would declare.
+    pub own_queue: bool,
     publish_only: bool,
 }
 
@@ -56,6 +57,8 @@ impl Topology {
             "x-queue-type": "quorum",
             "x-single-active-consumer": true,
             "x-delivery-limit": 1_000_000_000,
+            // From 4.3 on, a consumer on a lost node keeps its turn this long, by default a minute.
+            "x-consumer-disconnected-timeout": 10_000,
         });
         [(DEAD, dead)]
             .into_iter()
@@ -90,19 +93,6 @@ impl Topology {
 
     async fn declare_all(&self, connection: &Connection) -> Result<()> {
         let mut channel = request(connection.create_channel()).await?;
-        for (name, kind) in EXCHANGES {
-            let durable = ExchangeDeclareOptions {
-                durable: true,
-                ..Default::default()
-            };
-            request(channel.exchange_declare(
-                name.into(),
-                ExchangeKind::Custom(kind.into()),
-                durable,
-                FieldTable::default(),
-            ))
-            .await?;
-        }
         for (name, arguments) in self.queues() {
             let durable = QueueDeclareOptions {
                 durable: true,
@@ -125,6 +115,35 @@ impl Topology {
                 }
                 declared => drop(declared?),
             }
+        }
+        self.declare_routing(&channel).await
+    }
+
+    /// An exchange that is deleted takes its bindings along, and nobody is told.
+    pub(super) async fn rebind(&self, connection: &Connection) -> Result<()> {
+        if !self.declares {
+            return Ok(());
+        }
+        let channel = request(connection.create_channel()).await?;
+        match self.declare_routing(&channel).await {
+            Err(error) if code_of(&error) == Some(NOT_FOUND) => self.declare(connection).await,
+            declared => declared,
+        }
+    }
+
+    async fn declare_routing(&self, channel: &Channel) -> Result<()> {
+        for (name, kind) in EXCHANGES {
+            let durable = ExchangeDeclareOptions {
+                durable: true,
+                ..Default::default()
+            };
+            request(channel.exchange_declare(
+                name.into(),
+                ExchangeKind::Custom(kind.into()),
+                durable,
+                FieldTable::default(),
+            ))
+            .await?;
         }
         for (exchange, pattern, queue) in self.bindings() {
             request(channel.queue_bind(

@@ -85,7 +85,7 @@ fn a_batch_of_deliveries_drops_its_duplicates_and_joins_each_keys_line() {
         sandbox.run(&format!(
             "SELECT outbox.receive_all(ARRAY(
                  SELECT ('s', id, 'n', '', '', key, NULL, NULL, NULL, body::bytea)::outbox.delivery
-                 FROM (VALUES {messages}) m (id, key, body)))"
+                 FROM (VALUES {messages}) m (id, key, body)), NULL, NULL)"
         ));
     };
     deliver("('1', 'a', 'a1'), ('2', NULL, 'free')");

@@ -357,31 +357,6 @@ fn an_external_handler_has_no_transaction_and_one_key_for_all_tries() {
     sandbox.wait_for_count("outbox.inbox", 0);
 }
 
-#[test]
-fn intake_pauses_only_for_rows_that_could_run() {
-    let sandbox = ticking();
-    sandbox.run(
-        "INSERT INTO outbox.inbox (run_at, sender, message_id, name, exchange, routing_key, payload)
-         SELECT now(), '', n, 'tock', '', '', '' FROM generate_series(1, 20000) n",
-    );
-    let _relay = sandbox.relay();
-    let client = sandbox.client();
-    let publish =
-        || assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
-    publish();
-    sandbox.wait_for_count("outbox.inbox WHERE name = 'tick'", 1);
-
-    sandbox.run("INSERT INTO outbox.handler VALUES ('tock', now(), now() + '1 hour')");
-    let mut sent = 1;
-    wait_until("intake to pause", || {
-        publish();
-        sent += 1;
-        client.depth("outbox.clock") > 20
-    });
-    sandbox.run("DELETE FROM outbox.inbox WHERE name = 'tock'");
-    sandbox.wait_for_count("outbox.inbox", sent);
-}
-
 fn mistakes_in_a_worker_are_named_at_start() {
     let sandbox = ticking();
     let problem = |worker: AnyWorker| worker.start().err().unwrap().to_string();

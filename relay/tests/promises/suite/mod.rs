@@ -6,6 +6,7 @@ mod accounts;
 mod barrier;
 mod batches;
 pub mod handlers;
+mod hangs;
 mod kit;
 mod lifecycle;
 mod locks;

@@ -18,7 +18,7 @@ use outbox_lib::{Error, Lockable};
 use super::{
     Args, StopOnDrop,
     chaos::{CRASHES, Rig, keep_at},
-    finish_sagas, verdict,
+    finish_sagas,
 };
 
 const ACCOUNTS: i64 = 4;
@@ -135,7 +135,7 @@ pub fn run(args: &Args) -> bool {
         seen.len(),
         turned_away.load(SeqCst)
     );
-    verdict(&[
+    rig.verdict(&[
         ("sagas have not ended", unfinished),
         (
             "cents are missing or extra",

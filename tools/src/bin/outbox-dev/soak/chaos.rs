@@ -18,7 +18,10 @@ use outbox_dev::{
     wait_until,
 };
 
-use super::Args;
+use super::{
+    Args,
+    canary::{self, Canary},
+};
 
 static LOAD_WAITS: AtomicBool = AtomicBool::new(false);
 
@@ -30,6 +33,7 @@ struct Member {
 }
 
 pub struct Rig {
+    pub canary: Canary,
     members: Vec<Member>,
     /// The relays' links, one to each server. They must find the primary themselves.
     relay_database: [Proxy; 2],
@@ -43,6 +47,10 @@ pub struct Rig {
     pub nodes: Vec<RabbitMq>,
     pub random: Rng,
     first: Addresses,
+    canary_service: Option<Sandbox>,
+    pub missed_alerts: i64,
+    /// What the canaries and the lasting faults have found, once the faults are over.
+    findings: Vec<(&'static str, i64)>,
 }
 
 /// A fault strikes, lasts, and is mended.
@@ -54,18 +62,22 @@ pub const CRASHES: [Fault; 6] = [
     ("kill a service", &|rig| rig.kill("service")),
     ("pause a service", &|rig| rig.pause("service")),
     ("crash PostgreSQL", &|rig| {
-        rig.postgres.crash();
-        rig.linger(1);
-        rig.postgres.boot();
+        rig.outage(|rig| {
+            rig.postgres.crash();
+            rig.linger(1);
+            rig.postgres.boot();
+        });
     }),
     ("crash RabbitMQ", &|rig| {
-        rig.nodes.iter_mut().for_each(RabbitMq::crash);
-        // None can boot until a majority is starting.
-        thread::scope(|scope| {
-            for node in &mut rig.nodes {
-                scope.spawn(|| node.boot());
-                thread::sleep(Duration::from_millis(1500));
-            }
+        rig.outage(|rig| {
+            rig.nodes.iter_mut().for_each(RabbitMq::crash);
+            // None can boot until a majority is starting.
+            thread::scope(|scope| {
+                for node in &mut rig.nodes {
+                    scope.spawn(|| node.boot());
+                    thread::sleep(Duration::from_millis(1500));
+                }
+            });
         });
     }),
 ];
@@ -83,7 +95,7 @@ pub const INFRASTRUCTURE: [Fault; 7] = [
         )
     }),
     ("cut the broker links", &|rig| {
-        rig.disturb(|rig| rig.broker.iter().for_each(Proxy::cut), 2)
+        rig.disturb(Rig::cut_broker_links, 2)
     }),
     ("freeze the database links", &|rig| {
         rig.disturb(|rig| rig.relay_database.iter().for_each(Proxy::freeze), 12)
@@ -92,20 +104,19 @@ pub const INFRASTRUCTURE: [Fault; 7] = [
         rig.disturb(|rig| rig.broker.iter().for_each(Proxy::freeze), 16)
     }),
     ("raise a memory alarm", &|rig| {
-        rig.nodes[0].set_memory_alarm(true);
-        rig.linger(3);
-        rig.nodes[0].set_memory_alarm(false);
+        rig.outage(|rig| {
+            rig.nodes[0].set_memory_alarm(true);
+            rig.linger(3);
+            rig.nodes[0].set_memory_alarm(false);
+        });
     }),
     ("lose one broker node", &|rig| {
         let node = rig.random.usize(..rig.nodes.len());
         rig.nodes[node].crash();
         rig.linger(5);
-        // On a small machine, a node that boots under full load takes minutes.
-        LOAD_WAITS.store(true, SeqCst);
-        rig.nodes[node].boot();
-        LOAD_WAITS.store(false, SeqCst);
+        rig.boot_node(node);
     }),
-    ("promote a standby", &Rig::fail_over),
+    ("promote a standby", &|rig| rig.outage(Rig::fail_over)),
 ];
 
 impl Rig {
@@ -117,6 +128,10 @@ impl Rig {
         let ports = [postgres.port, free_port()];
         let link = |port| Proxy::to(&format!("postgres://127.0.0.1:{port}"));
         Self {
+            canary: Canary::new(),
+            canary_service: None,
+            missed_alerts: 0,
+            findings: Vec::new(),
             members: Vec::new(),
             relay_database: ports.map(link),
             service_database: link(postgres.port),
@@ -159,7 +174,7 @@ impl Rig {
         format!("{}@127.0.0.1:{port}/{}", self.login(), sandbox.database)
     }
 
-    /// Starts two relays for the service.
+    /// Starts two relays for the service, and its canaries.
     pub fn add_relays(&mut self, sandbox: &Sandbox, settings: &[(&str, &str)]) {
         let database = self.database_url(
             sandbox,
@@ -176,6 +191,8 @@ impl Rig {
             command
                 .env("DATABASE_URL", &database)
                 .env("AMQP_URL", brokers.join(","))
+                .env("OUTBOX_ALERT_URL", &self.canary.webhook.url)
+                .env("OUTBOX_ALERT_AGE", format!("{:?}", canary::ALERT_AGE))
                 .envs(settings.iter().copied());
             self.add("relay", command).wait_for_log(if relay == 0 {
                 "publishing"
@@ -183,6 +200,17 @@ impl Rig {
                 "started"
             });
         }
+        if self.canary_service.is_none() {
+            let service = self.sandbox(canary::SERVICE, Some(sandbox));
+            let mut command = service.command(&["run"]);
+            command.env("AMQP_URL", brokers.join(","));
+            self.add("canary's relay", command)
+                .wait_for_log("publishing");
+            self.canary.answer_at(&self.service_url(&service));
+            self.canary_service = Some(service);
+        }
+        self.canary
+            .fly_from(&sandbox.service, &self.service_url(sandbox));
     }
 
     pub fn add_service(&mut self, sandbox: &Sandbox, mut command: Command) -> &Process {
@@ -223,6 +251,41 @@ impl Rig {
             tally.values().sum::<u64>(),
             start.elapsed().as_secs()
         );
+        self.canary.hold(true);
+        // If one is lost, the findings say so.
+        for _ in 0..240 {
+            self.revive();
+            thread::sleep(Duration::from_millis(500));
+            if self.canary.have_all_landed() {
+                break;
+            }
+        }
+        self.findings = self.canary.finish();
+        self.findings
+            .push(("lasting faults raised no alert", self.missed_alerts));
+    }
+
+    /// Like [`verdict`](super::verdict), with the canaries' findings.
+    pub fn verdict(&self, wrongs: &[(&str, i64)]) -> bool {
+        super::verdict(&[wrongs, &self.findings].concat())
+    }
+
+    /// Runs a fault under which nothing can move, so that the canaries are not blamed.
+    pub fn outage(&mut self, fault: impl FnOnce(&mut Self)) {
+        let began = Instant::now();
+        fault(self);
+        self.canary.note_outage(began);
+    }
+
+    pub fn boot_node(&mut self, node: usize) {
+        // On a small machine, a node that boots under full load takes minutes.
+        LOAD_WAITS.store(true, SeqCst);
+        self.nodes[node].boot();
+        LOAD_WAITS.store(false, SeqCst);
+    }
+
+    pub fn cut_broker_links(&self) {
+        self.broker.iter().for_each(Proxy::cut);
     }
 
     /// Does what a supervisor would: a service that starts during an outage may give up.
@@ -269,8 +332,14 @@ impl Rig {
     }
 
     fn disturb(&mut self, harm: impl Fn(&Self), seconds: u64) {
-        harm(self);
-        self.linger(seconds);
+        self.outage(|rig| {
+            harm(rig);
+            rig.linger(seconds);
+            rig.mend_links();
+        });
+    }
+
+    pub fn mend_links(&self) {
         self.relay_database
             .iter()
             .chain([&self.service_database])

@@ -37,7 +37,7 @@ use serde_json::json;
 use super::{
     Args, StopOnDrop,
     chaos::{CRASHES, Fault, INFRASTRUCTURE, Rig, keep_at},
-    verdict,
+    lasting::Lasting,
 };
 
 const KEYS: i64 = 2000;
@@ -195,12 +195,14 @@ pub fn run(args: &Args) -> bool {
     // Whatever a deleted queue holds is gone, by no fault of ours. So it is deleted while empty.
     let delete_queue = |rig: &mut Rig| {
         shared.hold_writers.store(true, SeqCst);
+        rig.canary.hold(true);
         wait_up_to(Duration::from_secs(600), "a quiet moment", || {
             rig.revive();
             (sender.count(
                 "pg_stat_activity WHERE datname = current_database()
                  AND query LIKE 'BEGIN; UPDATE counters%' AND state <> 'idle'",
             ) == 0
+                && rig.canary.have_all_landed()
                 && drained())
             .then_some(())
         });
@@ -217,11 +219,34 @@ pub fn run(args: &Args) -> bool {
                 .contains("outbox.receiver")
         });
         shared.hold_writers.store(false, SeqCst);
+        rig.canary.hold(false);
     };
     let own: [Fault; 2] = [
         ("fill a queue", &fill_queue),
         ("delete a queue", &delete_queue),
     ];
+    let lasting = Lasting {
+        sender: &sender,
+        receiver: &receiver,
+    };
+    let lasting: [Fault; 4] = [
+        ("lose a queue's majority", &|rig| {
+            lasting.lose_a_queues_majority(rig)
+        }),
+        ("pause a SQL worker", &|rig| lasting.pause_a_sql_worker(rig)),
+        ("flood a slow handler", &|rig| {
+            lasting.flood_a_slow_handler(rig)
+        }),
+        ("lose the broker for long", &|rig| {
+            lasting.lose_the_broker(rig)
+        }),
+    ];
+    // Each takes about a minute, and the first needs three nodes.
+    let lasting = if args.seconds >= 60 && rig.nodes.len() >= 3 {
+        &lasting[..]
+    } else {
+        &[]
+    };
 
     thread::scope(|scope| {
         let _stop = (
@@ -242,7 +267,7 @@ pub fn run(args: &Args) -> bool {
         });
         rig.strike(
             args,
-            &[&CRASHES[..], &INFRASTRUCTURE, &own].concat(),
+            &[&CRASHES[..], &INFRASTRUCTURE, &own, lasting].concat(),
             || shared.written.load(SeqCst),
         );
         shared.stop_writers.store(true, SeqCst);
@@ -259,6 +284,7 @@ pub fn run(args: &Args) -> bool {
         }
     });
     check(
+        &rig,
         &sender,
         &receiver,
         &shared.arrivals.lock().expect("the arrivals"),
@@ -376,7 +402,7 @@ fn read_tap(url: &str, shared: &Shared) -> Result<(), outbox_lib::BoxError> {
     })
 }
 
-fn check(sender: &Sandbox, receiver: &Sandbox, arrivals: &Arrivals) -> bool {
+fn check(rig: &Rig, sender: &Sandbox, receiver: &Sandbox, arrivals: &Arrivals) -> bool {
     let counters: Vec<usize> =
         serde_json::from_value(sender.column("SELECT n FROM counters ORDER BY key"))
             .expect("the counters");
@@ -405,7 +431,7 @@ fn check(sender: &Sandbox, receiver: &Sandbox, arrivals: &Arrivals) -> bool {
         "{committed:>9} messages committed\n{:>9} duplicates seen at the broker",
         arrivals.duplicates
     );
-    verdict(&[
+    rig.verdict(&[
         ("never reached the queue", committed - arrived),
         ("reached it out of order", arrivals.early),
         ("reached it without a commit", arrivals.first - arrived),

@@ -12,7 +12,6 @@ use super::{
     chaos::{CRASHES, Fault, Rig},
     finish_sagas,
     orders::{START, Throttle, ids, number, print_endings, random_order},
-    verdict,
 };
 
 pub fn run(args: &Args) -> bool {
@@ -62,10 +61,10 @@ pub fn run(args: &Args) -> bool {
         });
     });
     let unfinished = finish_sagas(&mut rig, &[&orders, &warehouse]);
-    check(unfinished, [&orders, &warehouse, &provider])
+    check(&rig, unfinished, [&orders, &warehouse, &provider])
 }
 
-fn check(unfinished: i64, [orders, warehouse, provider]: [&Sandbox; 3]) -> bool {
+fn check(rig: &Rig, unfinished: i64, [orders, warehouse, provider]: [&Sandbox; 3]) -> bool {
     let approved = ids(
         orders,
         "SELECT key::bigint FROM outbox.saga WHERE state = 'completed'",
@@ -75,7 +74,7 @@ fn check(unfinished: i64, [orders, warehouse, provider]: [&Sandbox; 3]) -> bool 
     print_endings(orders);
     let paid = number(provider, "SELECT sum(cents) FROM payments WHERE paid");
     let hopeless = format!("(sku = 'piano' OR cents > {START} OR cents % 100 = 13)");
-    verdict(&[
+    rig.verdict(&[
         ("sagas have not ended", unfinished),
         ("runs approved no order", i64::from(approved.is_empty())),
         (

@@ -1,8 +1,10 @@
 //! `./dev soak`: seeded faults under load, and then a check of what the databases hold.
 
 mod bank;
+mod canary;
 mod chaos;
 pub mod delivery;
+mod lasting;
 mod marketplace;
 mod orders;
 mod sagas;

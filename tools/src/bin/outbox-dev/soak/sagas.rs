@@ -12,7 +12,6 @@ use super::{
     chaos::{CRASHES, Rig},
     finish_sagas,
     orders::{START, Throttle, ids, number, print_endings, random_order},
-    verdict,
 };
 
 pub fn run(args: &Args) -> bool {
@@ -51,10 +50,10 @@ pub fn run(args: &Args) -> bool {
         rig.strike(args, &CRASHES, || placed.load(SeqCst).unsigned_abs());
     });
     let unfinished = finish_sagas(&mut rig, &[&orders, &stock, &billing]);
-    check(unfinished, [&orders, &stock, &billing])
+    check(&rig, unfinished, [&orders, &stock, &billing])
 }
 
-fn check(unfinished: i64, [orders, stock, billing]: [&Sandbox; 3]) -> bool {
+fn check(rig: &Rig, unfinished: i64, [orders, stock, billing]: [&Sandbox; 3]) -> bool {
     let approved = ids(
         orders,
         "SELECT key::bigint FROM outbox.saga WHERE state = 'completed'",
@@ -66,7 +65,7 @@ fn check(unfinished: i64, [orders, stock, billing]: [&Sandbox; 3]) -> bool {
         orders,
         "SELECT sum(cents) FROM orders WHERE status = 'approved'",
     );
-    verdict(&[
+    rig.verdict(&[
         ("sagas have not ended", unfinished),
         ("runs approved no order", i64::from(approved.is_empty())),
         (

@@ -1,0 +1,211 @@
+//! Starts a worker's loops, and replaces those that hang.
+//!
+//! A link can go silent with its socket open, and a handler can wait for ever. Its claim would be
+//! renewed all the while, and nobody would be told. So every wait has a limit.
+//!
+//! At the limit the loop is abandoned, and a new one takes its place. A task is cancelled. A thread
+//! cannot be, so it is left behind, and ends when its call returns. It can record nothing wrong
+//! by then, since its message has gone on under another claim.
+//!
+//! The watchdog never uses the database, which may be what hangs. The dispatcher does that for it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_lite::future::or;
+
+use super::{
+    activity::{Activity, Wait, Work},
+    attempt::MIDDLEWARE_GRACE,
+    dispatch,
+    queue::{Overdue, Queue},
+    registry::Registry,
+    slot::{self, IDLED},
+};
+use crate::{Error, drivers::ConnectionPool};
+
+const POLL: Duration = Duration::from_millis(250);
+const STATEMENT_LIMIT: Duration = Duration::from_secs(20);
+/// r2d2 is told to give up sooner, so by then it is testing a silent connection.
+const BLOCKING_POOL_LIMIT: Duration = Duration::from_secs(5);
+/// Longer than sqlx waits for a busy pool by default.
+const ASYNC_POOL_LIMIT: Duration = Duration::from_secs(35);
+const MOST_ABANDONED: usize = 64;
+
+pub struct Watchdog {
+    pool: Arc<dyn ConnectionPool>,
+    registry: Arc<Registry>,
+    queue: Arc<Queue>,
+    slots: usize,
+    dispatcher: Option<Arc<Activity>>,
+    /// Loops that have been abandoned, and have yet to end.
+    abandoned: Vec<Arc<Activity>>,
+}
+
+impl Watchdog {
+    /// Returns once the dispatcher and the slots run.
+    pub fn start(
+        pool: Arc<dyn ConnectionPool>,
+        registry: Registry,
+        queue: Arc<Queue>,
+        slots: usize,
+    ) -> Result<(), Error> {
+        let mut watchdog = Self {
+            pool,
+            registry: Arc::new(registry),
+            queue: queue.clone(),
+            slots,
+            dispatcher: None,
+            abandoned: Vec::new(),
+        };
+        watchdog.start_missing_loops()?;
+        queue.spawn(watchdog.run())
+    }
+
+    async fn run(mut self) {
+        while !self.queue.ends_within(POLL).await {
+            // A loop holds the other reference to its activity.
+            self.abandoned
+                .retain(|activity| Arc::strong_count(activity) > 1);
+            self.check_dispatcher();
+            let slots = self.queue.lock().slots.clone();
+            slots.iter().for_each(|slot| self.check_slot(slot));
+            self.note_overdue_calls();
+            if self.abandoned.len() < MOST_ABANDONED
+                && let Err(error) = self.start_missing_loops()
+            {
+                tracing::warn!(%error, "cannot replace a part of the worker; trying again");
+            }
+            self.queue.lock().lacks_slots = self.abandoned.len() >= MOST_ABANDONED;
+        }
+    }
+
+    fn start_missing_loops(&mut self) -> Result<(), Error> {
+        let parts = || (self.pool.clone(), self.registry.clone(), self.queue.clone());
+        while self.queue.lock().slots.len() < self.slots {
+            let ((pool, registry, queue), activity) = (parts(), Activity::new());
+            self.spawn(
+                &activity,
+                slot::run(pool, registry, queue, activity.clone()),
+            )?;
+            self.queue.lock().slots.push(activity);
+        }
+        if self.dispatcher.is_none() {
+            let ((pool, registry, queue), activity) = (parts(), Activity::new());
+            let dispatcher = dispatch::run(pool, registry, queue, self.slots, activity.clone());
+            self.spawn(&activity, dispatcher)?;
+            self.dispatcher = Some(activity);
+        }
+        Ok(())
+    }
+
+    fn spawn(
+        &self,
+        activity: &Arc<Activity>,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<(), Error> {
+        let activity = activity.clone();
+        self.queue
+            .spawn(async move { or(work, activity.abandoned()).await })
+    }
+
+    /// Whether this is a wait for the database that has lasted too long.
+    fn is_silent(&self, (wait, since): (Wait, Instant)) -> bool {
+        let limit = match wait {
+            Wait::Statement => STATEMENT_LIMIT,
+            Wait::Pool if self.registry.runtime.is_async() => ASYNC_POOL_LIMIT,
+            Wait::Pool => BLOCKING_POOL_LIMIT,
+            _ => return false,
+        };
+        since.elapsed() > limit
+    }
+
+    fn check_dispatcher(&mut self) {
+        let wait = self
+            .dispatcher
+            .as_ref()
+            .and_then(|activity| activity.lock().wait);
+        if wait.is_some_and(|wait| self.is_silent(wait))
+            && let Some(activity) = self.dispatcher.take()
+        {
+            tracing::warn!("the database gives the worker no answer; trying another connection");
+            self.abandon(activity);
+            if self.queue.note_outage() {
+                self.queue.end();
+            }
+        }
+    }
+
+    fn check_slot(&mut self, slot: &Arc<Activity>) {
+        let mut doing = slot.lock();
+        let Some((wait, since)) = doing.wait else {
+            return;
+        };
+        let handler = doing.work.as_ref().map(|work| work.job.name());
+        let timeout = handler.and_then(|name| Some(self.registry.handlers.get(name)?.timeout));
+        // An async handler is cancelled at its timeout by its own slot.
+        let timeout = timeout.filter(|_| !self.registry.runtime.is_async());
+        let is_past =
+            |grace| timeout.is_some_and(|limit| since.elapsed() > limit.saturating_add(grace));
+        let error = match wait {
+            Wait::Pool | Wait::Statement if self.is_silent((wait, since)) => None,
+            // After an outage, it is the link that has idled, and not the handler.
+            Wait::EndedTransaction => {
+                let outages = doing.work.as_ref().map(|work| work.outages);
+                (outages == Some(self.queue.lock().outages)).then(|| IDLED.into())
+            }
+            Wait::Transaction if is_past(Duration::ZERO) => timeout.map(timed_out),
+            Wait::Middleware if is_past(MIDDLEWARE_GRACE) => timeout.map(timed_out),
+            Wait::Call if is_past(Duration::ZERO) => {
+                // It may yet have its effect, so it keeps its claim, and only its slot is replaced.
+                drop(doing);
+                return self.abandon_slot(slot);
+            }
+            _ => return,
+        };
+        let work = doing.work.take();
+        drop(doing);
+        self.abandon_slot(slot);
+        self.queue.lock().sessions_to_end.push(slot.tag);
+        match work {
+            Some(Work {
+                job,
+                reply: Some(reply),
+                ..
+            }) => self.queue.record_again(job, reply),
+            Some(Work { job, .. }) => self.queue.give_up(&job, error),
+            None => {}
+        }
+    }
+
+    fn abandon_slot(&mut self, slot: &Arc<Activity>) {
+        tracing::warn!("a handler or its connection hangs; another takes its place");
+        self.queue
+            .lock()
+            .slots
+            .retain(|other| !Arc::ptr_eq(other, slot));
+        self.abandon(slot.clone());
+    }
+
+    fn abandon(&mut self, activity: Arc<Activity>) {
+        activity.abandon();
+        self.abandoned.push(activity);
+    }
+
+    fn note_overdue_calls(&self) {
+        let overdue = self.abandoned.iter().filter_map(|activity| {
+            let doing = activity.lock();
+            let (_, since) = doing.wait.filter(|(wait, _)| *wait == Wait::Call)?;
+            let name = doing.work.as_ref()?.job.name().to_owned();
+            Some(Overdue { name, since })
+        });
+        let overdue = overdue.collect();
+        self.queue.lock().overdue = overdue;
+    }
+}
+
+fn timed_out(limit: Duration) -> String {
+    format!("its transaction was ended at its timeout of {limit:?}")
+}

@@ -1,0 +1,221 @@
+//! Keeps messages that may harm their batch away from the others.
+//!
+//! A route is an exchange and a routing key. A quorum queue that has lost its majority confirms
+//! nothing, and blocks every channel that uses it. We cannot see queues, only routes. So:
+//!
+//! 1. The route of an unconfirmed message is doubted. Its messages wait.
+//! 2. One of them goes on trial, alone on a channel. Any answer ends the doubt.
+//! 3. With no answer, the route is stalled. Its messages are put off in the database, and one at a
+//!    time goes on trial.
+//!
+//! Other routes may lead to the same queue. So while a route is suspect, another shares a batch
+//! only once the broker has answered for it.
+//!
+//! A message that the broker refuses closes its channel, and its neighbours are then sent twice. So
+//! a message also goes alone if it is larger than any that was taken, or if its route was refused.
+
+use std::{collections::VecDeque, time::Duration};
+
+use foldhash::{HashMap, HashSet};
+use tokio::time::Instant;
+
+use super::row::Row;
+use crate::transport::amqp::Outcome;
+
+const MOST_TRIALS: usize = 16;
+/// A stalled route's trial takes long, so those leave room for the others.
+const MOST_STALLED_TRIALS: usize = 8;
+const MOST_TRIAL_BYTES: usize = 16 << 20;
+const MOST_REMEMBERED_ROUTES: usize = 10_000;
+/// Longer than a message is put off for, so a route that is quiet this long has none left.
+const FORGET_AFTER: Duration = Duration::from_secs(400);
+/// No broker's limit is likely to be lower than this.
+const SMALL: usize = 4096;
+
+type Route = (String, String);
+
+fn route_of(row: &Row) -> Route {
+    let envelope = &row.envelope;
+    (envelope.exchange.clone(), envelope.routing_key.clone())
+}
+
+struct Doubt {
+    waiting: VecDeque<Row>,
+    /// One of its messages went unconfirmed. Otherwise it is merely untried.
+    is_suspect: bool,
+    /// How many of its trials had no answer. With any, it is stalled.
+    failed_trials: u32,
+    is_on_trial: bool,
+    last_trial: Instant,
+}
+
+/// A doubted route's message, and how many earlier trials that route has failed.
+pub type Trial = (Row, u32);
+
+pub struct Doubts {
+    doubted: HashMap<Route, Doubt>,
+    suspects: usize,
+    /// The routes that have had an answer since the first suspect.
+    proven: HashSet<Route>,
+    refused: HashSet<Route>,
+    largest_sent: usize,
+    trials: usize,
+    /// The size of the messages on trial.
+    pub trial_bytes: usize,
+}
+
+impl Default for Doubts {
+    fn default() -> Self {
+        Self {
+            doubted: HashMap::default(),
+            suspects: 0,
+            proven: HashSet::default(),
+            refused: HashSet::default(),
+            largest_sent: SMALL,
+            trials: 0,
+            trial_bytes: 0,
+        }
+    }
+}
+
+impl Doubts {
+    /// Gives the row back if it may go now, and otherwise keeps it for a trial.
+    pub fn screen(&mut self, row: Row) -> Option<Row> {
+        if self.doubted.is_empty() {
+            return Some(row);
+        }
+        let route = route_of(&row);
+        if !self.doubted.contains_key(&route)
+            && (self.suspects == 0 || self.proven.contains(&route))
+        {
+            return Some(row);
+        }
+        self.doubt(route).waiting.push_back(row);
+        None
+    }
+
+    pub fn must_go_alone(&self, row: &Row) -> bool {
+        row.envelope.payload.len() > self.largest_sent
+            || !self.refused.is_empty() && self.refused.contains(&route_of(row))
+    }
+
+    fn doubt(&mut self, route: Route) -> &mut Doubt {
+        self.doubted.entry(route).or_insert_with(|| Doubt {
+            waiting: VecDeque::new(),
+            is_suspect: false,
+            failed_trials: 0,
+            is_on_trial: false,
+            last_trial: Instant::now(),
+        })
+    }
+
+    /// Keeps a row that has gone unconfirmed.
+    pub fn suspect(&mut self, row: Row) {
+        let route = route_of(&row);
+        self.proven.remove(&route);
+        let doubt = self.doubt(route);
+        doubt.waiting.push_back(row);
+        self.suspects += usize::from(!std::mem::replace(&mut doubt.is_suspect, true));
+    }
+
+    /// Learns from an answer of the broker.
+    pub fn learn(&mut self, row: &Row, outcome: &Outcome) {
+        let size = row.envelope.payload.len();
+        if let Outcome::Failed {
+            is_culprit: true, ..
+        } = outcome
+        {
+            remember(&mut self.refused, route_of(row));
+            if size <= self.largest_sent {
+                // The broker's limit may be lower than we thought.
+                self.largest_sent = 0;
+            }
+        } else if let Outcome::Sent = outcome {
+            self.largest_sent = self.largest_sent.max(size);
+            if !self.refused.is_empty() {
+                self.refused.remove(&route_of(row));
+            }
+        }
+    }
+
+    pub fn next_trial(&mut self) -> Option<Trial> {
+        if self.trials >= MOST_TRIALS || self.trial_bytes >= MOST_TRIAL_BYTES {
+            return None;
+        }
+        let takes_stalled = self.trials < MOST_STALLED_TRIALS;
+        let doubt = self
+            .doubted
+            .values_mut()
+            .filter(|doubt| !doubt.is_on_trial && !doubt.waiting.is_empty())
+            .filter(|doubt| takes_stalled || doubt.failed_trials == 0)
+            .min_by_key(|doubt| (doubt.failed_trials > 0, doubt.last_trial))?;
+        let row = doubt.waiting.pop_front()?;
+        (doubt.is_on_trial, doubt.last_trial) = (true, Instant::now());
+        self.trials += 1;
+        self.trial_bytes += row.size;
+        Some((row, doubt.failed_trials))
+    }
+
+    /// Returns the rows that waited for this trial. They may go if it `was_answered`, and must be
+    /// put off if not.
+    pub fn end_trial(&mut self, row: &Row, was_answered: bool) -> VecDeque<Row> {
+        self.trials -= 1;
+        self.trial_bytes -= row.size;
+        let route = route_of(row);
+        let doubt = self.doubt(route.clone());
+        let waiting = std::mem::take(&mut doubt.waiting);
+        doubt.is_on_trial = false;
+        if was_answered {
+            self.doubted.remove(&route);
+            remember(&mut self.proven, route);
+        } else {
+            (doubt.is_suspect, doubt.failed_trials) = (true, doubt.failed_trials + 1);
+        }
+        self.forget_idle_routes();
+        waiting
+    }
+
+    /// Gives up the rows that are likely to wait long, to make room for others.
+    pub fn evict(&mut self) -> Vec<Row> {
+        if self.stalled_route().is_none() {
+            return Vec::new();
+        }
+        let has_free_trial = self.trials < MOST_TRIALS;
+        self.doubted
+            .values_mut()
+            .filter(|doubt| doubt.failed_trials > 0 || !doubt.is_on_trial && !has_free_trial)
+            .flat_map(|doubt| doubt.waiting.drain(..))
+            .collect()
+    }
+
+    /// Ends the doubt of routes that have no more messages.
+    pub fn forget_idle_routes(&mut self) {
+        self.doubted.retain(|_, doubt| {
+            let is_recent = doubt.failed_trials > 0 && doubt.last_trial.elapsed() < FORGET_AFTER;
+            doubt.is_on_trial || !doubt.waiting.is_empty() || is_recent
+        });
+        self.suspects = self
+            .doubted
+            .values()
+            .filter(|doubt| doubt.is_suspect)
+            .count();
+        if self.suspects == 0 {
+            self.proven.clear();
+        }
+    }
+
+    pub fn stalled_route(&self) -> Option<&Route> {
+        let stalled = self
+            .doubted
+            .iter()
+            .filter(|(_, doubt)| doubt.failed_trials > 0);
+        stalled.map(|(route, _)| route).min()
+    }
+}
+
+fn remember(routes: &mut HashSet<Route>, route: Route) {
+    if routes.len() >= MOST_REMEMBERED_ROUTES {
+        routes.clear();
+    }
+    routes.insert(route);
+}

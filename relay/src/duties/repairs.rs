@@ -1,0 +1,74 @@
+//! Repairs what a move of the database, or a jump of its clock, leaves behind. See
+//! `sql/repairs.sql`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use chrono::DateTime;
+use outbox_core::schema;
+
+use crate::{
+    database::{Database, sql},
+    term::Term,
+};
+
+pub const NAME: &str = "repair";
+const POLL: Duration = Duration::from_secs(1);
+/// Signs in the database itself are looked for once in this many polls.
+const POLLS_PER_LOOK: u64 = 30;
+
+pub async fn run(term: &Term) -> Result<()> {
+    let clock = &term.relay.clock;
+    let mut repaired_jumps = 0;
+    for poll in 0_u64.. {
+        let jump = clock.jump().map(|size| {
+            let direction = if size.num_seconds() > 0 {
+                "ahead"
+            } else {
+                "back"
+            };
+            format!("it jumped {} s {direction}", size.num_seconds().abs())
+        });
+        term.relay.failures.set("clock_jumped", "database", jump);
+
+        let past_jumps = clock.past_jumps();
+        if poll % POLLS_PER_LOOK == 0 || past_jumps > repaired_jumps {
+            sequences(&term.database).await?;
+            let look = "SELECT outbox.has_future_times()";
+            let is_needed = past_jumps > repaired_jumps
+                || term.database.call(|conn| sql::one(conn, look, &[])).await?;
+            if is_needed && future_times(term).await? {
+                repaired_jumps = past_jumps;
+            }
+            term.succeeded(NAME);
+        }
+        if !term.rest(POLL).await {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub async fn sequences(database: &Database) -> Result<()> {
+    database
+        .call(|conn| sql::on(conn, async |conn| schema::repair_sequences(conn).await))
+        .await
+}
+
+/// Returns whether it has finished. It does not go on by a clock that has jumped again.
+async fn future_times(term: &Term) -> Result<bool> {
+    let mut next_page = Some(0_i64);
+    while let Some(page) = next_page {
+        if term.relay.clock.jump().is_some() {
+            return Ok(false);
+        }
+        let repair = "SELECT outbox.repair_future_times($1)";
+        next_page = term
+            .database
+            .call(move |conn| sql::one(conn, repair, &[&page]))
+            .await?;
+    }
+    term.heard_until.send_replace(DateTime::UNIX_EPOCH);
+    tracing::warn!("the database's clock had been ahead; brought forward the work from that time");
+    Ok(true)
+}

@@ -1,0 +1,118 @@
+//! Handlers and links that hang.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use diesel::connection::SimpleConnection;
+use outbox_dev::{
+    drivers::{AnyPool, AnyWorker, Driver},
+    proxy::Proxy,
+    wait_until, wait_up_to,
+};
+use outbox_lib::{Unhealthy, Worker};
+use serde_json::json;
+
+use crate::{Tick, deliver_ticks, record, recorded, silence::Watched, start, ticking};
+
+#[test]
+fn a_blocking_transactional_handler_has_its_session_ended_at_its_timeout() {
+    let sandbox = ticking();
+    let gate = Arc::new(Mutex::new(()));
+    let (closed, inner_gate) = (gate.lock().unwrap(), gate.clone());
+    let worker = Worker::new(sandbox.pool())
+        .threads(1)
+        .event(move |conn, tick: Tick, cx| {
+            let n = tick.0;
+            record(conn, tick, cx)?;
+            match n {
+                1 => conn.batch_execute("SELECT pg_sleep(600)")?,
+                2 => drop(inner_gate.lock()),
+                _ => {}
+            }
+            Ok(())
+        })
+        .max_attempts(1)
+        .timeout(Duration::from_secs(2));
+    let _worker = start(worker);
+    deliver_ticks(&sandbox, 3, "NULL");
+    sandbox.wait_for_count(
+        "outbox.dead_letter WHERE error LIKE '%its timeout of 2s'",
+        2,
+    );
+    sandbox.wait_for_count("ticks", 1);
+    sandbox.run("BEGIN; SET LOCAL lock_timeout = '10s'; LOCK ticks; COMMIT");
+    drop(closed);
+    assert_eq!(recorded(&sandbox), json!([3]));
+}
+
+#[test]
+fn a_blocking_external_handler_that_is_overdue_keeps_its_claim_and_is_reported() {
+    let sandbox = ticking();
+    let watched = Watched::start(&sandbox, &[("OUTBOX_ALERT_AGE", "1h")]);
+    let (gate, calls) = (Arc::new(Mutex::new(())), Arc::new(Mutex::new(Vec::new())));
+    let closed = gate.lock().unwrap();
+    let (inner_gate, inner_calls) = (gate.clone(), calls.clone());
+    let worker = Worker::new(sandbox.pool())
+        .threads(1)
+        .external_event(move |Tick(n), _| {
+            inner_calls.lock().unwrap().push(n);
+            if n == 1 {
+                drop(inner_gate.lock());
+            }
+            Ok(())
+        })
+        .timeout(Duration::from_millis(500));
+    let health = worker.health();
+    let _worker = start(worker);
+    deliver_ticks(&sandbox, 2, "NULL");
+    watched.expect(&sandbox, "handler_overdue", "tick");
+    assert_eq!(health.check(), Err(Unhealthy::Overdue));
+    sandbox.wait_for_count("outbox.inbox", 1);
+    assert_eq!(
+        sandbox.count("outbox.inbox WHERE claim IS NOT NULL AND attempts = 0"),
+        1
+    );
+
+    drop(closed);
+    sandbox.wait_for_count("outbox.inbox", 0);
+    wait_until("the worker to be healthy", || health.check().is_ok());
+    assert_eq!(*calls.lock().unwrap(), [1, 2]);
+}
+
+/// The drivers run side by side, since each mostly waits.
+#[test]
+fn a_worker_whose_links_freeze_under_a_handler_goes_on_with_new_ones() {
+    std::thread::scope(|scope| {
+        for driver in Driver::ALL {
+            scope.spawn(move || goes_on_after_a_freeze(driver));
+        }
+    });
+}
+
+fn goes_on_after_a_freeze(driver: Driver) {
+    let sandbox = ticking();
+    let link = Arc::new(Proxy::to(&sandbox.database_url));
+    let (inner_link, has_frozen) = (link.clone(), AtomicBool::new(false));
+    let worker = AnyWorker::new(AnyPool::new(driver, &link.url, 10))
+        .slots(1)
+        .event(move |conn, Tick(n), _| {
+            conn.run(&format!("INSERT INTO ticks (n) VALUES ({n})"))?;
+            if !has_frozen.swap(true, SeqCst) {
+                inner_link.freeze();
+            }
+            Ok(())
+        })
+        .max_attempts(1);
+    let _worker = start(worker);
+    deliver_ticks(&sandbox, 2, "'k'");
+    wait_up_to(Duration::from_secs(120), driver.name(), || {
+        (sandbox.count("ticks") == 2).then_some(())
+    });
+    link.mend();
+    assert_eq!(recorded(&sandbox), json!([1, 2]));
+}
