@@ -37,11 +37,13 @@ BEGIN
 END $$;
 
 -- Each name that unclaimed rows have, and when its first may run. It skips through the index.
+--
+-- It stops after 5,000 names. No service has that many handlers, so some of those raise an alert anyway.
 CREATE OR REPLACE FUNCTION @schema@.ready_names()
 RETURNS TABLE (name text, since timestamptz) LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
     name := '';
-    LOOP
+    FOR count IN 1 .. 5000 LOOP
         SELECT i.name, run_at INTO name, since FROM @schema@.inbox i
         WHERE i.name >= ready_names.name AND run_at IS NOT NULL AND claim IS NULL AND NOT suspect
         ORDER BY i.name, run_at LIMIT 1;

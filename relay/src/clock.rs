@@ -15,7 +15,7 @@ const SLACK: Duration = Duration::from_secs(5);
 const PROMPT: Duration = Duration::from_secs(1);
 const BELIEVE_AFTER: Duration = Duration::from_secs(120);
 /// Deleting cannot be taken back, and is in no hurry.
-const DELETE_AFTER: Duration = Duration::from_secs(3600);
+const SETTLE_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub struct Clock {
@@ -23,7 +23,7 @@ pub struct Clock {
     trusted: Cell<Option<(DateTime<Utc>, Instant)>>,
     /// Since when the readings have been off, and by how much.
     jump: Cell<Option<(Instant, TimeDelta)>>,
-    no_deleting_until: Cell<Option<Instant>>,
+    unsettled_until: Cell<Option<Instant>>,
     /// How many jumps have ended, by being believed or by the clock's return.
     past_jumps: Cell<u64>,
 }
@@ -34,8 +34,8 @@ impl Clock {
         let now = Instant::now();
         let Some((trusted, at)) = self.trusted.get() else {
             // A relay that starts during a jump has only its host's clock to compare with.
-            if reading > Utc::now() + DELETE_AFTER {
-                self.no_deleting_until.set(Some(now + DELETE_AFTER));
+            if (reading - Utc::now()).abs() > TimeDelta::hours(1) {
+                self.unsettled_until.set(Some(now + SETTLE_AFTER));
             }
             return self.trusted.set(Some((reading, now)));
         };
@@ -47,9 +47,9 @@ impl Clock {
             if now - since < BELIEVE_AFTER {
                 return;
             }
-            if reading > *expected.end() {
-                self.no_deleting_until.set(Some(now + DELETE_AFTER));
-            }
+            let is_ahead = reading > *expected.end();
+            self.unsettled_until
+                .set(is_ahead.then(|| now + SETTLE_AFTER));
         } else if now - asked > PROMPT {
             return;
         }
@@ -65,6 +65,11 @@ impl Clock {
         Some(trusted + at.elapsed() + SLACK)
     }
 
+    /// The earliest that it can really be.
+    pub fn not_before(&self) -> Option<DateTime<Utc>> {
+        Some(self.not_after()? - 2 * SLACK)
+    }
+
     /// How far the clock is from the time that the relay goes by, if it has jumped.
     pub fn jump(&self) -> Option<TimeDelta> {
         self.jump.get().map(|(_, size)| size)
@@ -74,9 +79,10 @@ impl Clock {
         self.past_jumps.get()
     }
 
-    pub fn allows_deleting(&self) -> bool {
+    /// Whether rows may be deleted, or rewritten, by this clock.
+    pub fn is_settled(&self) -> bool {
         let is_over = |until| Instant::now() > until;
-        self.jump.get().is_none() && self.no_deleting_until.get().is_none_or(is_over)
+        self.jump.get().is_none() && self.unsettled_until.get().is_none_or(is_over)
     }
 }
 
@@ -103,9 +109,9 @@ mod tests {
         watch(clock, time, TimeDelta::zero(), 5).await;
         watch(clock, time, YEAR, 100).await;
         assert_eq!(clock.not_after(), Some(*time + SLACK));
-        assert_eq!((clock.jump(), clock.allows_deleting()), (Some(YEAR), false));
+        assert_eq!((clock.jump(), clock.is_settled()), (Some(YEAR), false));
         watch(clock, time, TimeDelta::zero(), 1).await;
-        assert_eq!((clock.past_jumps(), clock.allows_deleting()), (1, true));
+        assert_eq!((clock.past_jumps(), clock.is_settled()), (1, true));
     }
 
     #[tokio::test(start_paused = true)]
@@ -114,9 +120,9 @@ mod tests {
         watch(clock, time, TimeDelta::zero(), 5).await;
         watch(clock, time, YEAR, 130).await;
         assert_eq!(clock.not_after(), Some(*time + YEAR + SLACK));
-        assert_eq!((clock.jump(), clock.allows_deleting()), (None, false));
+        assert_eq!((clock.jump(), clock.is_settled()), (None, false));
         watch(clock, time, YEAR, 3600).await;
-        assert!(clock.allows_deleting());
+        assert!(clock.is_settled());
     }
 
     #[tokio::test(start_paused = true)]

@@ -250,18 +250,15 @@ impl Process {
 
     /// The most memory that it has had, in MiB. Linux only.
     pub fn peak_memory(&self) -> Option<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
-        Some(
-            status
-                .split("VmHWM:")
-                .nth(1)?
-                .split_whitespace()
-                .next()?
-                .parse::<f64>()
-                .ok()?
-                / 1024.0,
-        )
+        peak_memory_of(self.id())
     }
+}
+
+/// The same for any process.
+pub fn peak_memory_of(pid: u32) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kibibytes = status.split("VmHWM:").nth(1)?.split_whitespace().next()?;
+    Some(kibibytes.parse::<f64>().ok()? / 1024.0)
 }
 
 impl Drop for Process {

@@ -59,14 +59,18 @@ pub async fn sequences(database: &Database) -> Result<()> {
 async fn future_times(term: &Term) -> Result<bool> {
     let mut next_page = Some(0_i64);
     while let Some(page) = next_page {
-        if term.relay.clock.jump().is_some() {
+        let clock = &term.relay.clock;
+        if !clock.is_settled() {
             return Ok(false);
         }
-        let repair = "SELECT outbox.repair_future_times($1)";
-        next_page = term
-            .database
-            .call(move |conn| sql::one(conn, repair, &[&page]))
-            .await?;
+        // The clock may have jumped since its last reading.
+        let repair = "SELECT outbox.repair_future_times($1) WHERE now() BETWEEN $2 AND $3";
+        let (earliest, latest) = (clock.not_before(), clock.not_after());
+        let repair = move |conn: &mut _| sql::all(conn, repair, &[&page, &earliest, &latest]);
+        let Some(next) = term.database.call(repair).await?.pop() else {
+            return Ok(false);
+        };
+        next_page = next;
     }
     term.heard_until.send_replace(DateTime::UNIX_EPOCH);
     tracing::warn!("the database's clock had been ahead; brought forward the work from that time");

@@ -17,7 +17,7 @@ const REST_BETWEEN_BATCHES: Duration = Duration::from_millis(5);
 
 pub async fn run(term: &Term) -> Result<()> {
     loop {
-        let has_more = term.relay.clock.allows_deleting() && sweep(term).await?;
+        let has_more = term.relay.clock.is_settled() && sweep(term).await?;
         term.succeeded(NAME);
         let rest = if has_more { REST_BETWEEN_BATCHES } else { REST };
         if !term.rest(rest).await {

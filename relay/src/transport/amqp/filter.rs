@@ -25,7 +25,7 @@ const BUDGET: usize = 12 << 20;
 const HEADER_WEIGHT: usize = 16;
 const LARGEST_FRAME: usize = 64 << 20;
 
-type Unsettled = Rc<RefCell<VecDeque<OwnedSemaphorePermit>>>;
+pub type Unsettled = Rc<RefCell<VecDeque<OwnedSemaphorePermit>>>;
 
 /// Dropping it cuts the connection.
 pub struct FrameFilter {
@@ -82,7 +82,7 @@ async fn copy_flushing(
     Ok(())
 }
 
-async fn pass_frames(
+pub async fn pass_frames(
     from: impl AsyncRead + Unpin,
     to: impl AsyncWrite + Unpin,
     unsettled: Unsettled,

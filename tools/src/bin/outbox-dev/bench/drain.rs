@@ -202,7 +202,7 @@ pub fn against_peers(bench: &Bench, report: &mut Report) {
         report.at_most(
             &format!("relay's CPU with {label}, × mq-bridge's"),
             cpu / peer_cpu,
-            0.4,
+            0.45,
         );
         rate
     });

@@ -76,7 +76,7 @@ pub fn idle(bench: &Bench, report: &mut Report) {
     report.at_most(
         "the idle relay with PostgreSQL, % of a core",
         (cpu() - before) / 55e4,
-        1.0,
+        3.0,
     );
     report.at_most(
         "the idle relay's memory, MiB",

@@ -9,6 +9,7 @@ mod latency;
 mod migration;
 mod peers;
 mod report;
+mod strain;
 mod wide;
 mod writer;
 
@@ -34,7 +35,7 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 14] = [
+const BENCHMARKS: [(&str, Benchmark); 16] = [
     ("drain", drain::against_peers),
     ("latency", latency::steady),
     ("idle", latency::idle),
@@ -44,6 +45,8 @@ const BENCHMARKS: [(&str, Benchmark); 14] = [
     ("sagas", handling::sagas),
     ("drivers", drivers::run),
     ("neighbours", latency::neighbours),
+    ("large", strain::large_payloads),
+    ("strain", strain::run),
     ("failover", latency::failover),
     ("growth", growth::rates),
     ("operator", growth::operator),
