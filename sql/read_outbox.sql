@@ -1,7 +1,8 @@
 -- How the active relay reads the outbox. docs/architecture.md explains the cursor and the snapshot.
 --
 -- These return `outgoing` rows. Their `route` is what the relay does with the row: 's'end it, 'p'ark
--- it, or 'd'rop it. Two more routes are no messages, and keep each statement's work bounded:
+-- it, or 'd'rop it. An 'l' is sent too, but is so large that its payload is left out until its turn.
+-- Two more routes are no messages, and keep each statement's work bounded:
 --
 --   'e'  the read ended just before this row, since it had passed over too many rows of other keys
 --   'r'  too many rows are new to look at each of them, so read again from the start
@@ -15,6 +16,23 @@ RETURN CASE WHEN only_key IS NULL THEN key IS NULL OR key <> ALL (skip_keys) ELS
 CREATE OR REPLACE FUNCTION @schema@.weight(payload bytea, headers jsonb) RETURNS integer LANGUAGE sql STABLE
 RETURN octet_length(payload)
     + CASE WHEN headers IS NULL THEN 0 ELSE 8 * octet_length(headers::text) END;
+
+CREATE OR REPLACE FUNCTION @schema@.is_large(payload bytea) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN octet_length(payload) > 2097152;
+
+-- A large message's payload, in order. libpq would keep a buffer as large as the largest row.
+CREATE OR REPLACE FUNCTION @schema@.read_payload(is_parked boolean, its_due timestamptz, its_position bigint, created timestamptz)
+RETURNS SETOF bytea LANGUAGE plpgsql STABLE @indexes_only@ @brief_waits@ AS $$
+DECLARE
+    piece CONSTANT integer := 100000;
+    -- The concatenation decompresses it, once.
+    whole bytea := ''::bytea || CASE WHEN is_parked
+        THEN (SELECT payload FROM @schema@.parked WHERE position = its_position AND (created_at = created) IS TRUE)
+        ELSE (SELECT payload FROM @schema@.message WHERE due = its_due AND position = its_position AND created_at = created)
+    END;
+BEGIN
+    RETURN QUERY SELECT substring(whole FROM first FOR piece) FROM generate_series(1, octet_length(whole), piece) first;
+END $$;
 
 -- Reads two lists, the immediate messages and then the delayed ones that are due by `until`. Each list has
 -- its own cursor and its own limit. In order, it has what has committed behind the cursor since the snapshot
@@ -60,9 +78,10 @@ BEGIN
         last_due := CASE list WHEN 1 THEN '-infinity' ELSE until END;
         max_rows := limits[list];
         RETURN QUERY
-        SELECT CASE WHEN is_end THEN 'e' WHEN blocked THEN 'p' ELSE 's' END, due, page.position, created_at, mandatory,
-            message_id, name, exchange, routing_key, ordering_key, content_type, headers, properties, size,
-            CASE WHEN is_end OR blocked THEN '' ELSE payload END
+        SELECT CASE WHEN is_end THEN 'e' WHEN blocked THEN 'p' WHEN @schema@.is_large(payload) THEN 'l' ELSE 's' END,
+            due, page.position, created_at, mandatory, message_id, name, exchange, routing_key, ordering_key,
+            content_type, headers, properties, size,
+            CASE WHEN is_end OR blocked OR @schema@.is_large(payload) THEN '' ELSE payload END
         FROM (
             SELECT m.*, sum(size) OVER (ORDER BY due, m.position ROWS UNBOUNDED PRECEDING) AS total,
                 ordering_key IS NOT NULL AND (SELECT true FROM @schema@.blocked_key LIMIT 1) IS NOT NULL AND EXISTS (
@@ -124,9 +143,11 @@ BEGIN
              ORDER BY turn LIMIT CASE head.attempts WHEN 0 THEN 63 ELSE 0 END)
         LOOP
             size := @schema@.weight(p.payload, p.headers);
-            RETURN NEXT (CASE p.state WHEN 'discarded' THEN 'd' ELSE 's' END, p.due, p.position, p.created_at,
-                p.mandatory, p.message_id, p.name, p.exchange, p.routing_key, p.ordering_key, p.content_type,
-                p.headers, p.properties, size, p.payload)::@schema@.outgoing;
+            RETURN NEXT (
+                CASE WHEN p.state = 'discarded' THEN 'd' WHEN @schema@.is_large(p.payload) THEN 'l' ELSE 's' END,
+                p.due, p.position, p.created_at, p.mandatory, p.message_id, p.name, p.exchange, p.routing_key,
+                p.ordering_key, p.content_type, p.headers, p.properties, size,
+                CASE WHEN @schema@.is_large(p.payload) THEN '' ELSE p.payload END)::@schema@.outgoing;
             max_rows := max_rows - 1;
             max_bytes := max_bytes - size;
             IF max_rows <= 0 OR max_bytes <= 0 THEN

@@ -108,6 +108,30 @@ fn whatever_is_just_within_the_limits_is_delivered() {
 }
 
 #[test]
+fn a_large_payload_arrives_whole_also_after_a_retry() {
+    let sandbox = Sandbox::new("orders");
+    let (_relay, client) = (
+        sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1000")]),
+        sandbox.client(),
+    );
+    let payload = Vec::from_iter((0..800_001_u32).flat_map(u32::to_be_bytes));
+    client.queue("there");
+    for queue in ["there", "later"] {
+        sandbox.run(&format!(
+            "SELECT outbox.enqueue('{queue}', string_agg(int4send(n), '' ORDER BY n), '')
+             FROM generate_series(0, 800000) n"
+        ));
+    }
+    sandbox.wait_for_count("outbox.parked WHERE attempts > 0", 1);
+    client.queue("later");
+    assert!(
+        ["there", "later"]
+            .iter()
+            .all(|queue| client.get(queue).0.data == payload)
+    );
+}
+
+#[test]
 fn enqueue_uses_no_savepoint() {
     let sandbox = Sandbox::new("orders");
     sandbox.run(

@@ -19,7 +19,7 @@ use std::{collections::VecDeque, time::Duration};
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use super::row::Row;
+use super::row::{Action, Row};
 use crate::transport::amqp::Outcome;
 
 const MOST_TRIALS: usize = 16;
@@ -95,7 +95,8 @@ impl Doubts {
     }
 
     pub fn must_go_alone(&self, row: &Row) -> bool {
-        row.envelope.payload.len() > self.largest_sent
+        row.action == Action::SendLarge
+            || row.payload_size() > self.largest_sent
             || !self.refused.is_empty() && self.refused.contains(&route_of(row))
     }
 
@@ -120,7 +121,7 @@ impl Doubts {
 
     /// Learns from an answer of the broker.
     pub fn learn(&mut self, row: &Row, outcome: &Outcome) {
-        let size = row.envelope.payload.len();
+        let size = row.payload_size();
         if let Outcome::Failed {
             is_culprit: true, ..
         } = outcome

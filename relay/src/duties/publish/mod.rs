@@ -40,16 +40,17 @@ use std::{
 use anyhow::Result;
 use futures_util::{
     FutureExt, StreamExt,
-    future::{Fuse, FusedFuture},
+    future::{Fuse, FusedFuture, OptionFuture},
     stream::FuturesUnordered,
 };
 use ledger::Ledger;
 use outbox_core::{ErrorClass, policy::pace::Pace};
 use reader::{Fetched, Reader, Reads};
-use row::Row;
+use row::{Action, Row};
 use stream::Authority;
 use tokio::{
     select,
+    sync::Semaphore,
     time::{Instant, sleep, sleep_until, timeout},
 };
 use window::{Batch, Window};
@@ -101,6 +102,7 @@ pub async fn run(term: &Term) -> Result<()> {
 
 async fn publish(term: &Term, database: &Database) -> Result<()> {
     let (mut window, mut reader) = (Window::default(), Reader::new());
+    let large_turn = Semaphore::new(1);
     let (mut in_flight, mut trials) = (FuturesUnordered::new(), FuturesUnordered::new());
     let mut call = std::pin::pin!(Fuse::terminated());
     let (mut pace, mut next_read) = (Pace::new(IDLE_POLL), Instant::now());
@@ -113,10 +115,11 @@ async fn publish(term: &Term, database: &Database) -> Result<()> {
             while in_flight.len() < MOST_IN_FLIGHT
                 && let Some(batch) = window.next_batch()
             {
-                in_flight.push(send(term, batch));
+                in_flight.push(send(term, batch, Some(&large_turn)));
             }
-            trials
-                .extend(std::iter::from_fn(|| window.next_trial()).map(|batch| send(term, batch)));
+            trials.extend(
+                std::iter::from_fn(|| window.next_trial()).map(|batch| send(term, batch, None)),
+            );
             window.make_room();
         }
         if Instant::now() >= next_report {
@@ -220,7 +223,28 @@ async fn record_and_read(
     }
 }
 
-async fn send(term: &Term, mut batch: Batch) -> Result<(Batch, Vec<Outcome>)> {
+/// On its way, a payload is in memory several times over. So large ones take turns, and are loaded
+/// only then. A trial can take long, so it has no `large_turn`, but a limit of its own.
+async fn send(
+    term: &Term,
+    mut batch: Batch,
+    large_turn: Option<&Semaphore>,
+) -> Result<(Batch, Vec<Outcome>)> {
+    let place = match &batch.rows[..] {
+        [row] if row.action == Action::SendLarge => row.place,
+        _ => return publish_batch(term, batch).await,
+    };
+    let _turn = OptionFuture::from(large_turn.map(Semaphore::acquire)).await;
+    batch.rows[0].envelope.payload = term
+        .database
+        .call(move |conn| place.read_payload(conn))
+        .await?;
+    let (mut batch, outcomes) = publish_batch(term, batch).await?;
+    batch.rows[0].envelope.payload = Vec::new();
+    Ok((batch, outcomes))
+}
+
+async fn publish_batch(term: &Term, mut batch: Batch) -> Result<(Batch, Vec<Outcome>)> {
     batch.rows.iter_mut().for_each(Row::put_off_expiry);
     let messages = Vec::from_iter(batch.rows.iter().map(|row| &*row.envelope));
     let times = batch.failed_trials.unwrap_or(0);

@@ -53,7 +53,7 @@ impl Run {
         let (count, size) = match self.random.u8(..40) {
             0 if key.is_none() => (1500, 1),
             1 => (150, 1),
-            2 => (4, 1_500_000),
+            2 => (3, self.random.usize(1_000_000..3_000_000)),
             _ => (self.random.usize(1..5), self.random.usize(..6000)),
         };
         let earlier = self.committed.iter().chain(&writer.uncommitted);

@@ -1,12 +1,13 @@
 //! A message that has been read from the outbox.
 
 use chrono::{DateTime, TimeDelta, Utc};
-use outbox_core::row;
+use diesel::PgConnection;
+use outbox_core::{Error, row};
 use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::{
-    database::sql::Timestamp,
+    database::sql::{self, Timestamp},
     transport::envelope::{Envelope, from_column},
 };
 
@@ -43,9 +44,28 @@ pub struct Place {
     pub parked: bool,
 }
 
+impl Place {
+    pub fn read_payload(self, conn: &mut PgConnection) -> Result<Vec<u8>, Error> {
+        let read = "SELECT outbox.read_payload($1, $2, $3, $4)";
+        let Self {
+            parked,
+            due,
+            position,
+            created_at,
+        } = self;
+        let pieces: Vec<Vec<u8>> = sql::all(conn, read, &[&parked, &due, &position, &created_at])?;
+        if pieces.is_empty() {
+            return Err(Error::Invalid("a message has gone from the outbox".into()));
+        }
+        Ok(pieces.concat())
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
     Send,
+    /// Its payload has been left in the database, until it is about to be sent.
+    SendLarge,
     /// Its key is blocked.
     Park,
     /// A person discarded it.
@@ -79,6 +99,7 @@ impl Row {
                 parked,
             },
             action: match row.route.as_str() {
+                "l" => Action::SendLarge,
                 "p" => Action::Park,
                 "d" => Action::Drop,
                 "e" => Action::End,
@@ -109,6 +130,14 @@ impl Row {
 
     pub fn key(&self) -> Option<&String> {
         self.envelope.ordering_key.as_ref()
+    }
+
+    /// For a large one, this includes its headers.
+    pub fn payload_size(&self) -> usize {
+        match self.action {
+            Action::SendLarge => self.size,
+            _ => self.envelope.payload.len(),
+        }
     }
 
     /// How long it has been ready to go.
