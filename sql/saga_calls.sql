@@ -14,6 +14,9 @@ DECLARE
     my_queue text;
 BEGIN
     SELECT s.name, s.queue INTO me, my_queue FROM @schema@.service s;
+    IF NOT FOUND THEN
+        RAISE 'outbox: the schema has lost its own rows, as after a TRUNCATE: call migrate' USING ERRCODE = 'OB004';
+    END IF;
     IF pg_column_size(payloads) > 1024 THEN
         PERFORM @schema@.check_payload(p) FROM unnest(payloads) p WHERE octet_length(p) > 1024;
     END IF;

@@ -29,26 +29,41 @@ BEGIN
     ) candidate (due_since, name, routing_key, state) WHERE due_since <= now() ORDER BY due_since LIMIT 1;
 END $$;
 
--- The same for the inbox. A row is in one of three indexes: ready, claimed, or else waiting with a `due_at`.
-CREATE OR REPLACE FUNCTION @schema@.oldest_in_inbox(OUT since timestamptz, OUT cause text)
+-- For each name in the inbox, since when its oldest message has been due, and what that waits for.
+-- A row is in one of three indexes: ready, claimed, or else waiting with a `due_at`.
+CREATE OR REPLACE FUNCTION @schema@.oldest_in_inbox() RETURNS TABLE (its_name text, since timestamptz, cause text)
 LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
-    SELECT due_since, format('the oldest, %s, %s', name, coalesce(state, CASE
-        WHEN (SELECT seen_at > now() - interval '15 seconds' FROM @schema@.handler h WHERE h.name = candidate.name)
-        THEN 'waits for its turn' ELSE 'has no live worker' END))
-    INTO since, cause FROM (
-        SELECT ready.since, ready.name, NULL FROM @schema@.ready_names() ready
+    RETURN QUERY
+    SELECT DISTINCT ON (name) name, due_since, 'the oldest ' || coalesce(state, CASE
+        WHEN (SELECT seen_at > now() - interval '5 seconds' FROM @schema@.handler h WHERE h.name = candidate.name)
+        THEN 'waits for its turn' ELSE 'has no live worker' END)
+        || CASE WHEN has_followers THEN ', and more of its key wait behind it' ELSE '' END
+    FROM (
+        SELECT ready.since, ready.name, NULL, false FROM @schema@.ready_names() ready
         UNION ALL
-        (SELECT coalesce(due_at, received_at), name, CASE WHEN run_at > now() THEN 'is in its handler' END
-         FROM @schema@.inbox WHERE claim IS NOT NULL OR suspect ORDER BY 1 LIMIT 1)
+        SELECT coalesce(due_at, received_at), name, CASE WHEN run_at > now() THEN 'is in its handler' END,
+            next IS NOT NULL
+        FROM @schema@.inbox WHERE claim IS NOT NULL OR suspect
         UNION ALL
         (SELECT due_at, name, CASE
              WHEN run_at IS NULL THEN 'is behind an earlier message of its key'
              WHEN error IS NOT NULL THEN 'is being retried'
-             WHEN run_at > now() THEN 'waits for a lock or another transaction' END
-         FROM @schema@.inbox WHERE due_at IS NOT NULL AND claim IS NULL AND NOT dead ORDER BY due_at LIMIT 1)
-    ) candidate (due_since, name, state) WHERE due_since <= now() ORDER BY due_since LIMIT 1;
+             WHEN run_at > now() THEN 'waits for a lock or another transaction' END,
+             next IS NOT NULL AND run_at IS NOT NULL
+         FROM @schema@.inbox WHERE due_at IS NOT NULL AND claim IS NULL AND NOT dead ORDER BY due_at LIMIT 200)
+    ) candidate (due_since, name, state, has_followers)
+    WHERE due_since <= now() ORDER BY name, due_since, state LIKE 'is behind%' NULLS FIRST;
 END $$;
+
+-- Who has locked one of our tables against readers, as VACUUM FULL does.
+CREATE OR REPLACE FUNCTION @schema@.table_lock() RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT format('the process %s has locked the table %s', pid, relation::regclass)
+    FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+    WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND relnamespace = '@schema@'::regnamespace AND relkind = 'r' AND mode = 'AccessExclusiveLock'
+    ORDER BY granted DESC LIMIT 1
+$$;
 
 -- Says that something has been failing for `lasting`. Repeat it every few seconds, or it counts as over.
 CREATE OR REPLACE FUNCTION @schema@.report_failure(reason text, name text, error text, lasting interval)
@@ -80,12 +95,16 @@ BEGIN
               -- A duty may fail for a moment, as in a failover. The other failures have lasted already.
               AND (f.reason <> 'duty_failing' OR since < now() - least(alert_age / 2, '1 minute'))
               -- The duties that fail for want of the broker are one trouble.
-              AND error IS DISTINCT FROM (SELECT broker_error FROM @schema@.lease)
+              AND NOT (starts_with(error, 'cannot connect to AMQP_URL')
+                  AND (SELECT broker_error IS NOT NULL FROM @schema@.lease))
             LIMIT 50);
     WHEN 'outbox' THEN
         RETURN QUERY SELECT 'old_outbox', '', cause FROM @schema@.oldest_in_outbox() WHERE since < now() - alert_age;
     WHEN 'inbox' THEN
-        RETURN QUERY SELECT 'old_inbox', '', cause FROM @schema@.oldest_in_inbox() WHERE since < now() - alert_age
+        -- Each name is a trouble of its own, so that one that is known hides no other.
+        RETURN QUERY (
+            SELECT 'old_inbox', its_name COLLATE "default", cause FROM @schema@.oldest_in_inbox()
+            WHERE since < now() - alert_age LIMIT 20)
         UNION ALL (
             SELECT 'outdated_worker', ready.name, NULL FROM @schema@.ready_names() ready
             JOIN @schema@.handler h ON h.name = ready.name
@@ -111,13 +130,8 @@ BEGIN
         BEGIN
             RETURN QUERY SELECT * FROM @schema@.troubles_of(name);
         EXCEPTION WHEN OTHERS THEN
-            RETURN QUERY SELECT 'unchecked', name, coalesce((
-                SELECT format('the process %s has locked the table %s', pid, relation::regclass)
-                FROM pg_locks JOIN pg_class ON pg_class.oid = relation
-                WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
-                  AND relnamespace = '@schema@'::regnamespace AND relkind = 'r' AND mode = 'AccessExclusiveLock'
-                  AND SQLSTATE = '55P03'
-                ORDER BY granted DESC LIMIT 1), SQLERRM);
+            RETURN QUERY
+            SELECT 'unchecked', name, coalesce(CASE SQLSTATE WHEN '55P03' THEN @schema@.table_lock() END, SQLERRM);
         END;
     END LOOP;
 END $$;

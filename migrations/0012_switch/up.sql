@@ -58,6 +58,11 @@ CREATE TABLE @schema@.failure (
     PRIMARY KEY (reason, name)
 );
 
+-- A schema-only dump or a TRUNCATE loses the service's row, and keeps this comment with its name.
+DO $$ BEGIN
+    EXECUTE format('COMMENT ON COLUMN @schema@.service.name IS %L', (SELECT name FROM @schema@.service));
+END $$;
+
 -- More about the cause. It never holds a payload, or a handler's error.
 ALTER TABLE @schema@.alert ADD COLUMN detail text;
 

@@ -13,6 +13,7 @@ use crate::{
     database::{Database, sql},
     duties::{alerts, troubles},
     failures::{DUTY_FAILING, Failure},
+    lease,
     term::Shared,
 };
 
@@ -21,12 +22,14 @@ const DEADLINE: Duration = Duration::from_secs(4);
 /// As in `outbox.troubles_of`.
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
 
-type Subjects = BTreeSet<(&'static str, &'static str)>;
+/// A failure's reason and name.
+type Subject = (&'static str, &'static str);
+type Subjects = BTreeSet<Subject>;
 
 pub async fn run(relay: Rc<Shared>) {
     let patience = LONGEST_PATIENCE.min(relay.settings.alert_age / 2);
     let (mut database, mut stored) = (None, Subjects::new());
-    let (mut logged, mut posted) = (Subjects::new(), Subjects::new());
+    let (mut logged, mut posted) = (None, None);
     loop {
         sleep(POLL).await;
         let failures = relay.failures.list();
@@ -39,24 +42,31 @@ pub async fn run(relay: Rc<Shared>) {
             is_stored = store(database, &failures, &mut stored).await.is_ok();
         }
 
-        let lasting = Vec::from_iter(failures.iter().filter(|failure| {
+        let is_lasting = |failure: &&Failure| {
             failure.reason != DUTY_FAILING || failure.since.elapsed() > patience
-        }));
-        let can_alert = is_stored
-            && !lasting
-                .iter()
-                .any(|failure| [alerts::NAME, troubles::NAME].contains(&failure.name));
-        let (groups, told) = changes(&lasting, &logged, can_alert);
-        alert::log(&relay, &groups);
-        logged = told;
-        let (groups, told) = changes(&lasting, &posted, can_alert);
-        if groups.is_empty() || alert::post(&relay, groups).await.is_ok() {
+        };
+        let breaks_alerts = |failure: &&Failure| {
+            [lease::NAME, alerts::NAME, troubles::NAME].contains(&failure.name)
+        };
+        let can_alert = is_stored && !failures.iter().any(|failure| breaks_alerts(&failure));
+        // When the database fails, so does every duty. That is one trouble, so one is named.
+        let lasting = failures.iter().filter(is_lasting);
+        let cause = lasting
+            .filter(|failure| !is_stored || breaks_alerts(failure))
+            .max_by_key(|failure| failure.name == lease::NAME);
+        if let Some((group, told)) = change(logged, cause, can_alert) {
+            alert::log(&relay, &[group]);
+            logged = told;
+        }
+        if let Some((group, told)) = change(posted, cause, can_alert)
+            && alert::post(&relay, vec![group]).await.is_ok()
+        {
             posted = told;
         }
     }
 }
 
-fn subject(failure: &Failure) -> (&'static str, &'static str) {
+fn subject(failure: &Failure) -> Subject {
     (failure.reason, failure.name)
 }
 
@@ -87,17 +97,21 @@ async fn store(database: &Database, failures: &[Failure], stored: &mut Subjects)
         .await
 }
 
-/// The alerts to give, after those in `told`. Also returns what will have been told then.
-fn changes(lasting: &[&Failure], told: &Subjects, can_alert: bool) -> (Vec<Group>, Subjects) {
-    let ours = lasting
-        .iter()
-        .filter(|failure| !can_alert || told.contains(&subject(failure)));
-    let now_told = Subjects::from_iter(ours.clone().map(|failure| subject(failure)));
-    let begun = ours
-        .filter(|failure| !told.contains(&subject(failure)))
-        .map(|failure| Group::one(failure.reason, failure.name, Some(&failure.error)));
-    let ended = told
-        .difference(&now_told)
-        .map(|(reason, name)| Group::one("recovered", &format!("{reason} {name}"), None));
-    (begun.chain(ended).collect(), now_told)
+/// The alert to give next, if any, and what will have been told then.
+fn change(
+    told: Option<Subject>,
+    cause: Option<&Failure>,
+    can_alert: bool,
+) -> Option<(Group, Option<Subject>)> {
+    match (told, cause) {
+        (None, Some(failure)) => {
+            let group = Group::one(failure.reason, failure.name, Some(&failure.error));
+            Some((group, Some(subject(failure))))
+        }
+        (Some((reason, name)), _) if can_alert => Some((
+            Group::one("recovered", &format!("{reason} {name}"), None),
+            None,
+        )),
+        _ => None,
+    }
 }

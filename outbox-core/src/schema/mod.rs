@@ -3,7 +3,7 @@
 mod migrations;
 mod upgrade;
 
-pub use upgrade::{all_at_once, restore_rows, rows_script, script};
+pub use upgrade::{all_at_once, name_to_restore, restore_rows, rows_script, script};
 
 use crate::{
     Error,

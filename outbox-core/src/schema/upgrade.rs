@@ -155,6 +155,9 @@ fn one_transaction(applied: usize, service: &str) -> Result<String, Error> {
     }
     if applied == 0 {
         sql += &rows_script(MIGRATIONS.len(), service)?;
+        sql += &expand(&format!(
+            "COMMENT ON COLUMN @schema@.service.name IS '{service}';\n"
+        ));
     }
     Ok(sql)
 }
@@ -167,6 +170,14 @@ pub fn rows_script(version: usize, service: &str) -> Result<String, Error> {
         .replace("@service@", service))
 }
 
+/// The service's name for a schema that may have lost it. A comment on its column remembers it.
+pub async fn name_to_restore(conn: &mut dyn Driver, given: Option<&str>) -> Result<String, Error> {
+    let name = "SELECT coalesce((SELECT name FROM outbox.service), $1,
+            col_description(attrelid, attnum), current_database())
+        FROM pg_attribute WHERE attrelid = 'outbox.service'::regclass AND attname = 'name'";
+    database::one(conn, name, &[&given]).await
+}
+
 /// Puts those rows back, if the schema is there and they are not.
 pub async fn restore_rows(conn: &mut dyn Driver, service: Option<&str>) -> Result<(), Error> {
     if !lacks_rows(conn).await? {
@@ -176,8 +187,7 @@ pub async fn restore_rows(conn: &mut dyn Driver, service: Option<&str>) -> Resul
     let transaction = Transaction::begin(conn, IDLE_LIMIT).await?;
     let work = async {
         conn.batch(LOCK).await?;
-        let name = "SELECT coalesce((SELECT name FROM outbox.service), $1, current_database())";
-        let name: String = database::one(conn, name, &[&service]).await?;
+        let name = name_to_restore(conn, service).await?;
         let script = rows_script(version(conn).await?, &name)?;
         run(conn, &script).await
     };

@@ -19,6 +19,8 @@ use crate::{drivers::ConnectionPool, handler::erased::Reply};
 pub struct Activity {
     /// Marks each of a slot's transactions.
     pub tag: TransactionTag,
+    /// This slot works only while slow handlers have all the others.
+    pub is_spare: bool,
     doing: Mutex<Doing>,
     on_abandon: Event,
 }
@@ -35,6 +37,7 @@ pub struct Doing {
 /// The message that a slot has.
 pub struct Work {
     pub job: Job,
+    pub since: Instant,
     /// How many outages the dispatcher had seen when it began.
     pub outages: u64,
     /// Set once an external handler has succeeded. That must not be lost with the slot.
@@ -58,7 +61,12 @@ pub enum Wait {
 
 impl Activity {
     pub fn new() -> Arc<Self> {
+        Self::of_slot(false)
+    }
+
+    pub fn of_slot(is_spare: bool) -> Arc<Self> {
         Arc::new(Self {
+            is_spare,
             tag: TransactionTag::random(),
             doing: Mutex::default(),
             on_abandon: Event::new(),

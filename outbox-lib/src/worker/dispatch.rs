@@ -152,6 +152,7 @@ impl Group {
         database: &mut OwnConnection,
         most: usize,
         with_calls: bool,
+        stuck_names: &[String],
     ) -> Result<Vec<Claimed>, Error> {
         let began = Instant::now();
         let since = self
@@ -163,6 +164,16 @@ impl Group {
         } else {
             &self.names_without_calls
         };
+        let fewer = (!stuck_names.is_empty()).then(|| Names {
+            all: names
+                .all
+                .iter()
+                .filter(|name| !stuck_names.contains(name))
+                .cloned()
+                .collect(),
+            commands: names.commands.clone(),
+        });
+        let names = fewer.as_ref().unwrap_or(names);
         let jobs = database.claim(names, Wanted::Batch { most, since }).await?;
         if since.is_none() && began.elapsed() > SLOW_SWEEP {
             self.next_sweep = began + began.elapsed() * 10;
@@ -184,6 +195,7 @@ struct Snapshot {
     busy: Vec<usize>,
     calls: Calls,
     has_suspect: bool,
+    stuck_names: Vec<String>,
 }
 
 struct Dispatcher<'a> {
@@ -349,7 +361,7 @@ impl<'a> Dispatcher<'a> {
     fn take_snapshot(&mut self) -> Result<Snapshot, bool> {
         let mut state = self.queue.lock();
         let load = Load {
-            slots: self.slots,
+            slots: self.slots + usize::from(!state.stuck_names.is_empty()),
             since_last_claim: self.last_claim.elapsed(),
             ..state.load()
         };
@@ -370,6 +382,7 @@ impl<'a> Dispatcher<'a> {
             busy: vec![0; self.groups.len()],
             calls: Calls::default(),
             has_suspect: false,
+            stuck_names: state.stuck_names.clone(),
         };
         for held in state.held.values() {
             snapshot.busy[held.group] += 1;
@@ -392,6 +405,7 @@ impl<'a> Dispatcher<'a> {
             busy,
             calls,
             has_suspect,
+            stuck_names,
         } = match self.take_snapshot() {
             Ok(snapshot) => snapshot,
             Err(has_work) => return Ok(has_work),
@@ -409,7 +423,7 @@ impl<'a> Dispatcher<'a> {
                 continue;
             }
             let jobs = group
-                .claim(database, room, calls.have_room_for(room))
+                .claim(database, room, calls.have_room_for(room), &stuck_names)
                 .await?;
             // Each row of a key is ready only once the last is done, so waiting would gather
             // nothing.

@@ -33,8 +33,8 @@ pub enum Unhealthy {
     /// It has not been started, or it waits for the schema.
     #[error("the worker has not started: it may be waiting for the database or its schema")]
     Starting,
-    /// It has not reached the database for 10 s. It keeps trying.
-    #[error("the worker has not reached the database for 10 s")]
+    /// It has not been able to use the database for 10 s. It keeps trying.
+    #[error("the worker has not been able to use the database for 10 s: its log says why")]
     Stalled,
     /// For 10 s, its handlers have got no connection from the pool.
     #[error("the worker's handlers have got no connection for 10 s: enlarge the pool")]

@@ -75,7 +75,9 @@ impl Setup {
             return Ok(());
         }
         self.queue.lock().last_heartbeat = Some(Instant::now());
-        Watchdog::start(self.pool, self.registry, self.queue, slots)?;
+        // A number that the user has set is a limit. The dispatcher needs a connection too.
+        let may_use_spare = self.slots.is_none() && self.pool.max_connections() >= slots + 2;
+        Watchdog::start(self.pool, self.registry, self.queue, slots, may_use_spare)?;
         tracing::info!(slots, "the worker is ready");
         Ok(())
     }

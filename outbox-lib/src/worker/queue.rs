@@ -74,6 +74,8 @@ pub struct State {
     pub is_stopping: bool,
     pub is_outdated: bool,
     pub slots: Vec<Arc<Activity>>,
+    /// The names whose slow handlers have every slot. Empty while any slot is free, or quick.
+    pub stuck_names: Vec<String>,
     pub overdue: Vec<Overdue>,
     /// So many threads hang that no more are replaced.
     pub lacks_slots: bool,
@@ -122,6 +124,7 @@ impl State {
 
     /// Results come first, so that the outside world's work is soon safe.
     fn next_task(&mut self) -> Option<Task> {
+        self.stuck_names.clear();
         if let Some((job, result)) = self.results.pop_front() {
             Some(Task::Record(job, result))
         } else if self.is_stopping {
@@ -130,12 +133,26 @@ impl State {
             self.waiting.pop_front().map(Task::Handle)
         }
     }
+
+    fn next_spare_task(&mut self) -> Option<Task> {
+        if self.is_stopping {
+            return Some(Task::Exit);
+        } else if self.stuck_names.is_empty() {
+            return None;
+        } else if let Some((job, result)) = self.results.pop_front() {
+            return Some(Task::Record(job, result));
+        }
+        let is_free = |job: &Job| !self.stuck_names.iter().any(|name| name == job.name());
+        let index = self.waiting.iter().position(is_free)?;
+        self.waiting.remove(index).map(Task::Handle)
+    }
 }
 
 pub struct Queue {
     pub runtime: Runtime,
     state: Mutex<State>,
     for_slots: Event,
+    for_spare: Event,
     for_dispatcher: Event,
     on_stop_or_end: Event,
 }
@@ -146,6 +163,7 @@ impl Queue {
             runtime,
             state: Mutex::default(),
             for_slots: Event::new(),
+            for_spare: Event::new(),
             for_dispatcher: Event::new(),
             on_stop_or_end: Event::new(),
         }
@@ -197,12 +215,31 @@ impl Queue {
             );
             state.waiting.push_back(job);
         }
+        let wakes_spare = !state.stuck_names.is_empty();
         drop(state);
         self.for_slots.notify_additional(count);
+        if wakes_spare {
+            self.for_spare.notify(1);
+        }
+    }
+
+    /// Every slot has a slow handler. Waiting messages of those names go to other processes.
+    pub fn note_stuck(&self, names: Vec<String>) {
+        let mut state = self.lock();
+        state.hand_back(|held| {
+            !held.job.0.suspect && names.iter().any(|name| name == held.job.name())
+        });
+        state.stuck_names = names;
+        self.for_spare.notify(1);
     }
 
     /// A slot's next task, or `None` if none comes within `limit`.
-    pub async fn pop(&self, limit: Option<Duration>) -> Option<Task> {
+    pub async fn pop(&self, is_spare: bool, limit: Option<Duration>) -> Option<Task> {
+        if is_spare {
+            return self
+                .wait(&self.for_spare, limit, State::next_spare_task)
+                .await;
+        }
         self.wait(&self.for_slots, limit, State::next_task).await
     }
 
@@ -394,6 +431,7 @@ impl Queue {
     pub fn stop(&self) {
         self.lock().is_stopping = true;
         self.for_slots.notify(usize::MAX);
+        self.for_spare.notify(usize::MAX);
         self.on_stop_or_end.notify(usize::MAX);
     }
 

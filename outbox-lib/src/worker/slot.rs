@@ -32,7 +32,7 @@ pub async fn run(
     queue: Arc<Queue>,
     activity: Arc<Activity>,
 ) {
-    let has_more = || queue.has_tasks();
+    let has_more = || !activity.is_spare && queue.has_tasks();
     let session = Session::on_pool(&*pool, activity.clone(), &has_more);
     let mut slot = Slot {
         registry: &registry,
@@ -40,13 +40,13 @@ pub async fn run(
         session,
     };
     while !activity.is_abandoned() {
-        let mut task = queue.pop(Some(SHORT_GAP)).await;
+        let mut task = queue.pop(activity.is_spare, Some(SHORT_GAP)).await;
         if task.is_none() {
             slot.session.release().await;
             if activity.is_abandoned() {
                 return;
             }
-            task = queue.pop(None).await;
+            task = queue.pop(activity.is_spare, None).await;
         }
         match task {
             Some(Task::Handle(job)) => slot.handle(job).await,
@@ -92,6 +92,7 @@ impl Slot<'_> {
         let outages = self.queue.lock().outages;
         self.session.activity.lock().work = Some(Work {
             job: job.clone(),
+            since: Instant::now(),
             outages,
             reply: None,
         });

@@ -7,6 +7,9 @@
 //! cannot be, so it is left behind, and ends when its call returns. It can record nothing wrong
 //! by then, since its message has gone on under another claim.
 //!
+//! Long before any limit, one name's slow handlers can take every slot. A spare slot then handles
+//! the other names.
+//!
 //! The watchdog never uses the database, which may be what hangs. The dispatcher does that for it.
 
 use std::{
@@ -32,6 +35,7 @@ const STATEMENT_LIMIT: Duration = Duration::from_secs(20);
 const BLOCKING_POOL_LIMIT: Duration = Duration::from_secs(5);
 /// Longer than sqlx waits for a busy pool by default.
 const ASYNC_POOL_LIMIT: Duration = Duration::from_secs(35);
+const SLOW: Duration = Duration::from_secs(1);
 const MOST_ABANDONED: usize = 64;
 
 pub struct Watchdog {
@@ -39,6 +43,7 @@ pub struct Watchdog {
     registry: Arc<Registry>,
     queue: Arc<Queue>,
     slots: usize,
+    may_use_spare: bool,
     dispatcher: Option<Arc<Activity>>,
     /// Loops that have been abandoned, and have yet to end.
     abandoned: Vec<Arc<Activity>>,
@@ -51,12 +56,14 @@ impl Watchdog {
         registry: Registry,
         queue: Arc<Queue>,
         slots: usize,
+        may_use_spare: bool,
     ) -> Result<(), Error> {
         let mut watchdog = Self {
             pool,
             registry: Arc::new(registry),
             queue: queue.clone(),
             slots,
+            may_use_spare,
             dispatcher: None,
             abandoned: Vec::new(),
         };
@@ -73,6 +80,7 @@ impl Watchdog {
             let slots = self.queue.lock().slots.clone();
             slots.iter().for_each(|slot| self.check_slot(slot));
             self.note_overdue_calls();
+            self.note_stuck_names(&slots);
             if self.abandoned.len() < MOST_ABANDONED
                 && let Err(error) = self.start_missing_loops()
             {
@@ -84,13 +92,21 @@ impl Watchdog {
 
     fn start_missing_loops(&mut self) -> Result<(), Error> {
         let parts = || (self.pool.clone(), self.registry.clone(), self.queue.clone());
-        while self.queue.lock().slots.len() < self.slots {
-            let ((pool, registry, queue), activity) = (parts(), Activity::new());
-            self.spawn(
-                &activity,
-                slot::run(pool, registry, queue, activity.clone()),
-            )?;
-            self.queue.lock().slots.push(activity);
+        let wants_spare = !self.queue.lock().stuck_names.is_empty();
+        for (is_spare, wanted) in [(false, self.slots), (true, wants_spare.into())] {
+            let slots = self.queue.lock().slots.clone();
+            for _ in slots
+                .iter()
+                .filter(|slot| slot.is_spare == is_spare)
+                .count()..wanted
+            {
+                let ((pool, registry, queue), activity) = (parts(), Activity::of_slot(is_spare));
+                self.spawn(
+                    &activity,
+                    slot::run(pool, registry, queue, activity.clone()),
+                )?;
+                self.queue.lock().slots.push(activity);
+            }
         }
         if self.dispatcher.is_none() {
             let ((pool, registry, queue), activity) = (parts(), Activity::new());
@@ -192,6 +208,22 @@ impl Watchdog {
     fn abandon(&mut self, activity: Arc<Activity>) {
         activity.abandon();
         self.abandoned.push(activity);
+    }
+
+    fn note_stuck_names(&self, slots: &[Arc<Activity>]) {
+        let slow_name = |slot: &Arc<Activity>| {
+            let doing = slot.lock();
+            let work = doing
+                .work
+                .as_ref()
+                .filter(|work| work.since.elapsed() > SLOW)?;
+            Some(work.job.name().to_owned())
+        };
+        let regular = slots.iter().filter(|slot| !slot.is_spare);
+        match regular.map(slow_name).collect() {
+            Some(names) if self.may_use_spare => self.queue.note_stuck(names),
+            _ => self.queue.lock().stuck_names.clear(),
+        }
     }
 
     fn note_overdue_calls(&self) {

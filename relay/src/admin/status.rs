@@ -98,7 +98,8 @@ fn counts(conn: &mut PgConnection) -> Result<Status, Error> {
         ",",
         count!("outbox.lock", size_of!("outbox.lock")),
         ", coalesce(extract(epoch FROM now() - (outbox.oldest_in_outbox()).since), 0)::float8,
-            coalesce(extract(epoch FROM now() - (outbox.oldest_in_inbox()).since), 0)::float8
+            (SELECT coalesce(extract(epoch FROM now() - min(since)), 0)::float8
+             FROM outbox.oldest_in_inbox())
          FROM outbox.lease, outbox.is_unexpired(expires_at) is_active"
     );
     sql::one(conn, status, &[&COUNT_LIMIT])
@@ -133,7 +134,22 @@ pub fn troubles(conn: &mut PgConnection) -> Result<Vec<Trouble>, Error> {
         UNION ALL SELECT 'broker_unreachable', '', broker_error FROM outbox.lease
             WHERE outbox.is_unexpired(expires_at) AND broker_error IS NOT NULL
         UNION ALL SELECT * FROM outbox.troubles() WHERE reason <> 'broker_unreachable'";
-    sql::all(conn, troubles, &[])
+    if let Some(troubles) = unless_locked(conn, |conn| sql::all(conn, troubles, &[]))? {
+        return Ok(troubles);
+    }
+    sql::all(conn, "SELECT 'unchecked', '', outbox.table_lock()", &[])
+}
+
+/// For a read that nothing can go on without. It fails if it has to wait long for a lock.
+pub fn or_name_the_lock<T>(
+    conn: &mut PgConnection,
+    read: impl FnOnce(&mut PgConnection) -> Result<T, Error>,
+) -> Result<T, Error> {
+    unless_locked(conn, read)?.ok_or_else(|| {
+        let lock = sql::one::<String>(conn, "SELECT outbox.table_lock()", &[]);
+        let lock = lock.unwrap_or("a table of the outbox schema is locked".into());
+        Error::Schema(format!("{lock}: let that end, or end it"))
+    })
 }
 
 /// `None` while a table is locked, as by `VACUUM FULL`. [`troubles`] then names the lock.
@@ -151,10 +167,7 @@ pub fn unless_locked<T>(
     conn: &mut PgConnection,
     read: impl FnOnce(&mut PgConnection) -> Result<T, Error>,
 ) -> Result<Option<T>, Error> {
-    let read = sql::atomically(conn, |conn| {
-        sql::run(conn, "SET LOCAL lock_timeout = '1s'", &[])?;
-        read(conn)
-    });
+    let read = sql::with_brief_waits(conn, read);
     match read {
         Err(error) if error.class() == Some(ErrorClass::Contention) => Ok(None),
         read => read.map(Some),

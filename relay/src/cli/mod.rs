@@ -185,7 +185,9 @@ fn run() -> Result<ExitCode> {
 
 fn open(connections: &Connections) -> Result<PgConnection> {
     let mut conn = connections.database()?.connect()?;
-    schema::check(&mut conn, connections.service())?;
+    crate::admin::status::or_name_the_lock(&mut conn, |conn| {
+        schema::check(conn, connections.service())
+    })?;
     Ok(conn)
 }
 
@@ -211,7 +213,10 @@ fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
         connections.service().unwrap_or(&database),
     );
     if schema::lacks_rows(conn)? {
-        say(&outbox_core::schema::rows_script(version, service)?)?;
+        let name = sql::on(conn, async |conn| {
+            outbox_core::schema::name_to_restore(conn, connections.service()).await
+        })?;
+        say(&outbox_core::schema::rows_script(version, &name)?)?;
     }
     say(&outbox_core::schema::script(version, service)?)
 }

@@ -140,8 +140,10 @@ impl Console {
         let _turn = self.turns.acquire().await;
         let database = Database::with_deadline(&self.address, std::time::Duration::from_secs(120));
         // A newer release may have migrated the schema since the console started.
-        let body =
-            |conn: &mut PgConnection, _| schema::too_new(conn)?.map_or_else(|| body(conn), Err);
+        let body = |conn: &mut PgConnection, _| {
+            crate::admin::status::or_name_the_lock(conn, schema::too_new)?
+                .map_or_else(|| body(conn), Err)
+        };
         database.call_as_it_is(body).await.map_err(|error| {
             let status = if matches!(
                 error.downcast_ref(),

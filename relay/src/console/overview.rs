@@ -45,12 +45,18 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, P
             status::status(conn)?,
             status::troubles(conn)?,
             status::retrying(conn)?,
-            sagas::stuck_summary(conn)?
+            status::unless_locked(conn, sagas::stuck_summary)?.unwrap_or_default()
         ))),
-        console.ask(move |conn| Ok((
-            dead_letters::summary(conn, &Filter::default(), 20)?,
-            status::activity(conn, seconds / f64::from(SLICES), SLICES)?
-        ))),
+        console.ask(move |conn| {
+            let read = status::unless_locked(conn, |conn| {
+                let groups = dead_letters::summary(conn, &Filter::default(), 20)?;
+                Ok((
+                    groups,
+                    status::activity(conn, seconds / f64::from(SLICES), SLICES)?,
+                ))
+            });
+            read.map(Option::unwrap_or_default)
+        }),
     )?;
     let groups = Vec::from_iter(
         groups

@@ -55,6 +55,18 @@ pub fn atomically<T>(
     finish(conn, transaction, body)
 }
 
+/// Runs `body` in a transaction that waits no more than 2 s for a lock. It needs no schema.
+pub fn with_brief_waits<T>(
+    conn: &mut PgConnection,
+    body: impl FnOnce(&mut PgConnection) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let setup = "SET LOCAL lock_timeout = '2s'";
+    let transaction = on(conn, async |conn| {
+        Transaction::begin_with(conn, setup).await
+    })?;
+    finish(conn, transaction, body)
+}
+
 fn finish<T>(
     conn: &mut PgConnection,
     transaction: Transaction,

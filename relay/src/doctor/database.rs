@@ -186,7 +186,7 @@ pub fn check(connections: &Connections, findings: &mut Findings) -> Option<Known
             Level::Problem,
             "schema",
             error,
-            "as the error says; if it is about permission, GRANT USAGE ON SCHEMA outbox,
+            "as the error says; if it is about permission, GRANT USAGE ON SCHEMA outbox, \
              and the rights on its tables",
         );
     }
@@ -216,16 +216,15 @@ pub fn check(connections: &Connections, findings: &mut Findings) -> Option<Known
 
 /// Reports the work that has stopped, or keeps failing.
 fn check_work(conn: &mut PgConnection, findings: &mut Findings) {
-    // These have a check of their own, or wait for a person and not for a repair.
-    const ELSEWHERE: [&str; 7] = [
+    // These have a check of their own.
+    const ELSEWHERE: [&str; 4] = [
         "no_relay",
         "name_in_use",
         "unserved_plan",
-        "dead_letters",
-        "stuck_sagas",
-        "old_lock",
         "broker_unreachable",
     ];
+    // These wait for a decision, and not for a repair.
+    const FOR_A_PERSON: [&str; 3] = ["dead_letters", "stuck_sagas", "old_lock"];
     const REMEDY: &str = "see the troubleshooting guide, under";
     let read = status::troubles(conn).and_then(|troubles| Ok((troubles, status::retrying(conn)?)));
     let (troubles, retrying) = match read {
@@ -235,7 +234,13 @@ fn check_work(conn: &mut PgConnection, findings: &mut Findings) {
     for trouble in troubles {
         if !ELSEWHERE.contains(&trouble.reason.as_str()) {
             let remedy = format!("{REMEDY} {}", trouble.reason);
-            findings.add(Level::Problem, "work", trouble.text(), remedy);
+            let is_for_a_person = FOR_A_PERSON.contains(&trouble.reason.as_str());
+            let level = if is_for_a_person {
+                Level::Warning
+            } else {
+                Level::Problem
+            };
+            findings.add(level, "work", trouble.text(), remedy);
         }
     }
     for Retrying {
@@ -269,7 +274,12 @@ fn learn(
             &[],
         )?,
     );
-    let service = schema::check(conn, connections.service())?;
+    let (service, subscriptions) = status::or_name_the_lock(conn, |conn| {
+        Ok((
+            schema::check(conn, connections.service())?,
+            subscriptions::wanted(conn)?,
+        ))
+    })?;
     findings.ok(
         "schema",
         format!("it serves this relay, and belongs to {service}"),
@@ -287,6 +297,6 @@ fn learn(
     }
     Ok(Known {
         service,
-        subscriptions: subscriptions::wanted(conn)?,
+        subscriptions,
     })
 }

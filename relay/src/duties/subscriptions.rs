@@ -44,7 +44,7 @@ pub fn wanted(conn: &mut PgConnection) -> Result<Vec<(String, String)>, outbox_c
 /// Returns only with an error.
 pub async fn keep_bound(term: &Term, consumer: &Consumer) -> Result<()> {
     let mut tries = HashMap::<Subscription, Try>::new();
-    let mut next_repair = Instant::now() + REBIND_EVERY;
+    let (mut next_repair, mut repair_error) = (Instant::now() + REBIND_EVERY, None);
     loop {
         let subscriptions = term.database.call(list).await?;
         tries.retain(|subscription, last| {
@@ -52,7 +52,9 @@ pub async fn keep_bound(term: &Term, consumer: &Consumer) -> Result<()> {
         });
         if Instant::now() >= next_repair {
             next_repair = Instant::now() + REBIND_EVERY;
-            consumer.rebind(&term.relay.broker.topology).await?;
+            // The queue may be fine all the same, so this must not end its consumer.
+            let rebound = consumer.rebind(&term.relay.broker.topology).await;
+            repair_error = rebound.err().map(|error| format!("{error:#}"));
         }
         for subscription in subscriptions {
             if let Entry::Vacant(entry) = tries.entry(subscription.clone()) {
@@ -60,6 +62,7 @@ pub async fn keep_bound(term: &Term, consumer: &Consumer) -> Result<()> {
             }
         }
         let error = tries.values().filter_map(|last| last.error.clone()).min();
+        let error = error.or_else(|| repair_error.clone());
         term.relay.failures.set(DUTY_FAILING, "subscribe", error);
         term.subscribed.send_replace(true);
         sleep(POLL).await;

@@ -83,6 +83,20 @@ fn a_test_cleaner_may_truncate_every_table_even_of_the_first_release() {
 }
 
 #[test]
+fn a_truncated_schema_says_what_to_do_and_remembers_its_services_name() {
+    let sandbox = Sandbox::new("orders");
+    truncate_everything(&sandbox);
+    let saga = outbox_lib::Saga::<Vec<i64>>::named("s").step("a", crate::suite::sagas::says("a"));
+    let error = sandbox
+        .with_conn(|conn| saga.start(conn, 1, &vec![]))
+        .unwrap_err();
+    assert!(error.to_string().contains("call migrate"), "{error}");
+    let name = sandbox.with_conn(|conn| outbox_lib::migrate(conn, None));
+    name.unwrap();
+    assert_eq!(sandbox.value("SELECT name FROM outbox.service"), "orders");
+}
+
+#[test]
 fn sequences_that_a_move_has_left_behind_are_raised_and_order_holds() {
     let sandbox = ticking();
     let client = sandbox.client();

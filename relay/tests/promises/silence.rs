@@ -119,7 +119,7 @@ fn messages_behind_a_busy_key_have_an_age_and_a_count() {
     watched.expect(
         &sandbox,
         "old_inbox",
-        "tick, is behind an earlier message of its key",
+        "tick: the oldest is behind an earlier message of its key",
     );
     wait_until("an estimate of the count", || {
         let status = sandbox.cli_json(&["status"]);
@@ -179,6 +179,15 @@ fn another_databases_read_only_error_is_shown_and_raises_an_alert() {
     deliver_ticks(&sandbox, 1, "NULL");
     watched.expect(&sandbox, "old_inbox", "tick");
     assert!(sandbox.cli(&["status"]).contains("read-only transaction"));
+
+    // The worker logs a line whenever this says that the error is new.
+    deliver_ticks(&other, 1, "NULL");
+    let put_back = "SELECT outbox.put_back(id, claim, '0', 'read-only')
+        FROM outbox.claim('{tick}', protocol => 2)";
+    assert_eq!(
+        [other.value(put_back), other.value(put_back)],
+        [true, false]
+    );
 }
 
 #[test]
@@ -196,7 +205,7 @@ fn saga_data_that_no_longer_decodes_is_reported_while_it_is_retried() {
     watched.expect(
         &sandbox,
         "old_inbox",
-        "outbox.saga:order:1, is being retried",
+        "outbox.saga:order:1: the oldest is being retried",
     );
     for report in [sandbox.cli(&["status"]), doctor(&sandbox)] {
         assert!(report.contains("cannot decode"), "{report}");
@@ -246,6 +255,29 @@ fn a_locked_table_is_named_and_leaves_no_sessions_behind_and_intake_goes_on() {
         watched.relay.log().matches("this relay is active").count(),
         1
     );
+}
+
+#[test]
+fn status_and_the_doctor_name_a_lock_on_any_table() {
+    let sandbox = ticking();
+    let _vacuum = sandbox.hold("BEGIN; LOCK outbox.lease, outbox.migration");
+    for report in [sandbox.cli_error(&["status", "--check"]), doctor(&sandbox)] {
+        assert!(report.contains("has locked the table outbox."), "{report}");
+    }
+}
+
+#[test]
+fn an_old_message_that_is_known_hides_no_other_names() {
+    let sandbox = ticking();
+    let watched = Watched::start(&sandbox, &[]);
+    deliver_ticks(&sandbox, 1, "NULL");
+    watched
+        .webhook
+        .wait_for("`tick`: `the oldest has no live worker`");
+    send(&sandbox, "outbox.clock", "1", "");
+    watched
+        .webhook
+        .wait_for("`outbox.clock`: `the oldest has no live worker`");
 }
 
 #[test]

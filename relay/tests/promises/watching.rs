@@ -64,6 +64,10 @@ fn lasting_troubles_are_announced_when_they_begin_and_end_and_probes_stay_up() {
         );
         sandbox.cli(&["probe", "--http", address]);
     }
+    assert!(
+        !sandbox.cli(&["status"]).contains("keeps failing"),
+        "one cause is one trouble"
+    );
     link.mend();
     [
         "`broker_unreachable` is over",
@@ -144,7 +148,8 @@ fn diagnose(sandbox: &Sandbox) -> Vec<String> {
     );
     let bad = findings
         .iter()
-        .filter(|finding| finding["level"] != "ok")
+        // The tests' own server may run without fsync.
+        .filter(|finding| finding["level"] != "ok" && finding["check"] != "durability")
         .inspect(|finding| assert!(finding["remedy"].is_string()));
     bad.map(|finding| {
         format!(

@@ -76,6 +76,16 @@ pub struct Servers {
 
 impl Servers {
     pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    /// Each test drops its database, which waits for a checkpoint of all the others' writes. No
+    /// test crashes this server, so it need not wait for the disk.
+    pub fn start_for_tests() -> Self {
+        Self::start_with(&["fsync=off"])
+    }
+
+    fn start_with(postgres_settings: &[&str]) -> Self {
         let [database, amqp, management] = VARIABLES.map(|name| env::var(name).ok());
         assert_eq!(
             amqp.is_some(),
@@ -85,7 +95,11 @@ impl Servers {
             VARIABLES[2]
         );
         let (postgres, rabbitmq) = thread::scope(|scope| {
-            let postgres = scope.spawn(|| database.is_none().then(Postgres::start));
+            let postgres = scope.spawn(|| {
+                database
+                    .is_none()
+                    .then(|| Postgres::start_with(postgres_settings))
+            });
             let rabbitmq = amqp.is_none().then(RabbitMq::start);
             (postgres.join().expect("PostgreSQL to start"), rabbitmq)
         });

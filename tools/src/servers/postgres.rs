@@ -63,7 +63,14 @@ pub struct Postgres {
 
 impl Postgres {
     pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    pub fn start_with(settings: &[&str]) -> Self {
         let mut server = Self::create(programs(), password());
+        server
+            .settings
+            .extend(settings.iter().map(|setting| setting.to_string()));
         server.boot();
         server
     }

@@ -116,3 +116,36 @@ fn goes_on_after_a_freeze(driver: Driver) {
     link.mend();
     assert_eq!(recorded(&sandbox), json!([1, 2]));
 }
+
+fn a_name_whose_handlers_all_wait_does_not_hold_up_another() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Other(i64);
+
+    impl outbox_lib::Message for Other {
+        const NAME: &str = "other";
+    }
+
+    let sandbox = ticking();
+    let mut lock = sandbox.hold("BEGIN; LOCK ticks");
+    let worker = AnyWorker::new(AnyPool::new(Driver::current(), &sandbox.database_url, 10))
+        .event(|conn, Tick(n), _| {
+            conn.run(&format!("INSERT INTO ticks (n) VALUES ({n})"))?;
+            Ok(())
+        })
+        .event(|_, _: Other, _| Ok(()));
+    let _worker = start(worker);
+    deliver_ticks(&sandbox, 20, "NULL");
+    let blocked =
+        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    sandbox.wait_for_count(blocked, 4);
+    for _ in 0..3 {
+        sandbox
+            .run("SELECT outbox.receive('s', NULL, 'other', '', '', NULL, NULL, NULL, NULL, '1')");
+        sandbox.wait_for_count("outbox.inbox WHERE name = 'other'", 0);
+    }
+    assert_eq!(sandbox.count(blocked), 4);
+    lock.batch_execute("COMMIT").unwrap();
+    sandbox.wait_for_count("ticks", 20);
+}
+
+outbox_dev::on_each_driver!(a_name_whose_handlers_all_wait_does_not_hold_up_another);

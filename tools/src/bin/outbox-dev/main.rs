@@ -72,7 +72,7 @@ fn main() {
 }
 
 fn test(arguments: &[String]) -> bool {
-    let servers = Servers::start();
+    let servers = Servers::start_for_tests();
     let mut cargo = Command::new("cargo");
     cargo
         .args(["test", "--workspace"])
