@@ -1,7 +1,8 @@
 -- How workers claim inbox rows, and give them back.
 --
 -- A claim is a token and an expiry on the row, committed before the handler runs. Whatever a worker
--- records later must show that token, so a worker that has lost its claim can change nothing.
+-- records later must show that token, so a worker that has lost its claim can change nothing. Once the row
+-- is given back, `claimed_at` says when that was. The repair after a jump of the clock needs it.
 --
 -- If a worker dies, we do not know which of its messages caused that. So they all become suspects, at
 -- no cost, and each is retried by itself. Only a death under a suspect counts as an attempt.
@@ -16,6 +17,15 @@ BEGIN
     INSERT INTO @schema@.handler (name)
     SELECT n FROM unnest(names) n WHERE (SELECT true FROM @schema@.handler WHERE name = n) IS NULL ORDER BY n
     ON CONFLICT DO NOTHING;
+    -- After an outage, or a jump of the clock, live claims have run out too. Their holders get 2 s to renew them.
+    IF EXISTS (SELECT FROM @schema@.handler WHERE name = ANY (names) AND seen_at < now() - interval '5 seconds') THEN
+        UPDATE @schema@.inbox SET run_at = now() + interval '2 seconds' WHERE id = ANY (ARRAY(
+            SELECT id FROM @schema@.inbox i
+            WHERE claim IS NOT NULL AND run_at < now() + interval '2 seconds' AND name = ANY (names)
+              -- A claim that has had its 2 s is too close to the last heartbeat for this.
+              AND (run_at > (SELECT seen_at + interval '3 seconds' FROM @schema@.handler h WHERE h.name = i.name)) IS TRUE
+            FOR UPDATE SKIP LOCKED));
+    END IF;
     UPDATE @schema@.handler
     SET seen_at = now(), is_outdated = false,
         since = CASE WHEN seen_at > now() - interval '1 minute' THEN since ELSE now() END
@@ -202,7 +212,7 @@ DECLARE
     m @schema@.inbox;
 BEGIN
     UPDATE @schema@.inbox i
-    SET claim = NULL, suspect = false, run_at = clock_timestamp() + delay,
+    SET claim = NULL, suspect = false, claimed_at = clock_timestamp(), run_at = clock_timestamp() + delay,
         error = coalesce(left(put_back.error, 2000), i.error)
     WHERE i.id = put_back.id AND (i.claim = put_back.claim) IS TRUE RETURNING * INTO m;
     IF m.waits_for IS NOT NULL THEN
@@ -233,7 +243,7 @@ BEGIN
     END IF;
     UPDATE @schema@.inbox i
     SET claim = NULL, suspect = false, attempts = attempts + 1, error = left(coalesce(fail.error, ''), 2000),
-        run_at = clock_timestamp() + @schema@.backoff(attempts + 1, retry_base)
+        claimed_at = clock_timestamp(), run_at = clock_timestamp() + @schema@.backoff(attempts + 1, retry_base)
     WHERE i.id = fail.id AND (i.claim = fail.claim) IS TRUE RETURNING * INTO m;
     IF m.waits_for IS NOT NULL THEN
         PERFORM @schema@.leave_line(m);

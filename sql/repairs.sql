@@ -33,6 +33,13 @@ BEGIN
     LOOP
         issued := coalesce(pg_sequence_last_value(counter.name), 0);
         CONTINUE WHEN (counter.sample > issued) IS NOT TRUE;
+        IF counter.name = '@schema@.message_position_seq'::regclass THEN
+            -- An open transaction may have a low position, which could not be renumbered. Writers wait
+            -- behind this request, so it gives up soon.
+            PERFORM set_config('lock_timeout', '200ms', true);
+            LOCK @schema@.message IN SHARE ROW EXCLUSIVE MODE;
+            issued := coalesce(pg_sequence_last_value(counter.name), 0);
+        END IF;
         EXECUTE format('SELECT max(value) FROM (%s) v (value)', counter.all_values) INTO highest;
         PERFORM setval(counter.name, highest + issued + margin);
         IF counter.name = '@schema@.message_position_seq'::regclass THEN
@@ -72,7 +79,8 @@ $$;
 -- Work that was scheduled while the clock was ahead would wait until the clock gets there again. This brings it
 -- forward, in one range of each table's pages. Returns where the next range starts, or NULL after the last.
 --
--- A time that a caller chose, such as a `deliver_at`, stays as it is.
+-- A time that a caller chose, such as a `deliver_at`, stays as it is. It fails if it finds a row locked,
+-- since waiting could deadlock with a user's transaction.
 CREATE OR REPLACE FUNCTION @schema@.repair_future_times(first_page bigint) RETURNS bigint
 LANGUAGE plpgsql SET plan_cache_mode = force_custom_plan @brief_waits@ AS $$
 DECLARE
@@ -84,12 +92,12 @@ DECLARE
 BEGIN
     UPDATE @schema@.inbox
     SET run_at = CASE
-            WHEN run_at IS NULL THEN NULL
-            WHEN claimed_at > future THEN run_at - (claimed_at - now())
+            WHEN run_at IS NULL OR run_at <= future THEN run_at
             -- Its worker may be alive, and then renews the claim within this time.
             WHEN claim IS NOT NULL THEN least(run_at, now() + interval '1 minute')
+            WHEN waits_for IS NOT NULL THEN now()
+            WHEN claimed_at > future AND run_at >= claimed_at THEN run_at - (claimed_at - now())
             WHEN claimed_at IS NULL AND (due_at IS NOT NULL OR run_at < received_at + interval '1 second') THEN now()
-            WHEN due_at IS NOT NULL THEN least(run_at, now() + longest_backoff)
             ELSE run_at END,
         received_at = least(received_at, now()),
         claimed_at = CASE WHEN claimed_at > future THEN now() ELSE claimed_at END,
@@ -97,10 +105,11 @@ BEGIN
     WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM @schema@.inbox
         WHERE ctid >= low AND ctid < high
-          AND greatest(received_at, claimed_at, due_at, CASE WHEN due_at IS NOT NULL THEN run_at END) > future
-        FOR UPDATE SKIP LOCKED));
+          AND greatest(received_at, claimed_at, due_at,
+              CASE WHEN waits_for IS NOT NULL OR claimed_at IS NULL AND due_at IS NOT NULL THEN run_at END) > future
+        FOR UPDATE NOWAIT));
 
-    UPDATE @schema@.parked SET retry_at = now() WHERE ctid >= low AND ctid < high AND retry_at > future;
+    UPDATE @schema@.parked SET retry_at = now() WHERE ctid >= low AND ctid < high AND retry_at > future + longest_backoff;
     -- These are plain consumers' retries, whose delay is ours.
     UPDATE @schema@.message SET due = future, xact = DEFAULT
     WHERE ctid >= low AND ctid < high AND created_at > future AND due > future AND headers ? 'outbox-attempt';
@@ -108,7 +117,7 @@ BEGIN
 
     WITH ahead AS (
         SELECT id, created_at, updated_at FROM @schema@.saga
-        WHERE ctid >= low AND ctid < high AND greatest(created_at, updated_at) > future FOR UPDATE SKIP LOCKED
+        WHERE ctid >= low AND ctid < high AND greatest(created_at, updated_at) > future FOR UPDATE NOWAIT
     ), waits AS (
         -- The whole saga's deadline was set at its start, and any other at its last move.
         UPDATE @schema@.saga_call c SET deadline = deadline - (set_at - now())
@@ -124,7 +133,7 @@ BEGIN
     WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM @schema@.saga_call
         WHERE ctid >= low AND ctid < high AND deadline > future + CASE WHEN held_since IS NULL THEN timeout ELSE '0' END
-        FOR UPDATE SKIP LOCKED));
+        FOR UPDATE NOWAIT));
 
     IF EXISTS (
         SELECT FROM unnest('{inbox,parked,message,dead_letter,saga,saga_call}'::text[]) name

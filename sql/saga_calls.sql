@@ -156,16 +156,17 @@ LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
 DECLARE
     c @schema@.saga_call;
     since timestamptz;
+    moment timestamptz := least(now(), not_after);
 BEGIN
     FOR c IN
         SELECT * FROM @schema@.saga_call
-        WHERE ctid = ANY (ARRAY(SELECT place FROM @schema@.earliest_calls(max_rows, least(now(), not_after))))
+        WHERE ctid = ANY (ARRAY(SELECT place FROM @schema@.earliest_calls(max_rows, moment)))
         ORDER BY deadline FOR UPDATE SKIP LOCKED
     LOOP
         held := @schema@.is_held(c);
         since := coalesce(c.held_since,
-            CASE WHEN held THEN now() WHEN c.deadline < now() - interval '5 minutes' THEN c.deadline END);
-        IF since < now() - interval '5 minutes' THEN
+            CASE WHEN held THEN moment WHEN c.deadline < moment - interval '5 minutes' THEN c.deadline END);
+        IF since < moment - interval '5 minutes' THEN
             INSERT INTO @schema@.alert (reason, name, saga_id)
             SELECT 'saga_delayed', name, id FROM @schema@.saga WHERE id = c.saga_id AND state <> 'stuck';
             since := 'infinity';
@@ -173,8 +174,8 @@ BEGIN
         UPDATE @schema@.saga_call
         SET held_since = since, deadline = CASE
             WHEN NOT held THEN deadline
-            WHEN since = 'infinity' THEN now() + interval '1 minute'
-            ELSE now() + least(greatest(now() - since, '200 milliseconds'), '10 seconds') END
+            WHEN since = 'infinity' THEN moment + interval '1 minute'
+            ELSE moment + least(greatest(moment - since, '200 milliseconds'), '10 seconds') END
         WHERE saga_id = c.saga_id AND step = c.step AND (held OR since IS DISTINCT FROM c.held_since);
         RETURN QUERY SELECT c.saga_id, c.step, c.deadline, c.position IS NOT NULL, held;
     END LOOP;

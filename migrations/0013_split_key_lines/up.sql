@@ -25,3 +25,7 @@ UPDATE @schema@.dead_letter SET name = exchange WHERE name = '' AND origin = 'in
 DROP FUNCTION @schema@.acting;
 -- The old `receive` depended on this one until migration 12 replaced it.
 DROP FUNCTION @schema@.receive_all(@schema@.delivery[], timestamptz);
+
+-- The second row of each line is the oldest of those that wait behind another. It gives them their age.
+UPDATE @schema@.inbox SET due_at = received_at
+WHERE id IN (SELECT next FROM @schema@.inbox WHERE run_at IS NOT NULL OR dead);

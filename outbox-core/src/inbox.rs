@@ -361,9 +361,15 @@ impl TransactionTag {
         format!("SELECT pg_advisory_xact_lock_shared({})", self.0)
     }
 
-    pub async fn is_open(self, conn: &mut dyn Driver) -> Result<bool, Error> {
-        let is_open = "SELECT NOT pg_try_advisory_xact_lock($1)";
-        database::one(conn, is_open, &[&self.0]).await
+    /// How long the tagged transaction has been idle, or `None` if it has ended.
+    pub async fn idle_time(self, conn: &mut dyn Driver) -> Result<Option<Duration>, Error> {
+        let idle_time = "SELECT CASE WHEN state = 'idle in transaction'
+                THEN extract(epoch FROM clock_timestamp() - state_change)::float8 ELSE 0 END
+            FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
+            WHERE locktype = 'advisory' AND objsubid = 1
+              AND (classid::bigint << 32 | objid::bigint) = $1";
+        let seconds = database::optional(conn, idle_time, &[&self.0]).await?;
+        Ok(seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default()))
     }
 
     /// Ends the sessions of the tagged transactions that are still open.

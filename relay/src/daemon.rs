@@ -243,7 +243,7 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
             )
         })
         .await?;
-    // This must come before the first row is published. If it fails, its duty says so.
+    // This comes before intake, which takes ids from a sequence. If it fails, its duty says so.
     drop(repairs::sequences(&database).await);
     Ok(Some(Term {
         relay: relay.clone(),

@@ -15,12 +15,17 @@ use std::{
 struct Link {
     ends: [TcpStream; 2],
     frozen: AtomicBool,
+    /// Shared by all links. The link freezes once the client has sent each of these, in order.
+    trigger: Trigger,
 }
+
+type Trigger = Arc<Mutex<Vec<&'static [u8]>>>;
 
 #[derive(Default)]
 struct State {
     links: Vec<Arc<Link>>,
     target: (String, u16),
+    trigger: Trigger,
     down: bool,
     closed: bool,
 }
@@ -84,6 +89,7 @@ impl Proxy {
                 let link = Arc::new(Link {
                     ends: [client, server],
                     frozen: AtomicBool::new(false),
+                    trigger: state.trigger.clone(),
                 });
                 pump(link.clone(), 0, delay, edit);
                 pump(link.clone(), 1, delay, |_| {});
@@ -118,6 +124,12 @@ impl Proxy {
             .for_each(|link| link.frozen.store(true, SeqCst));
     }
 
+    /// Freezes the first connection that sends each of these texts in turn. The server still gets
+    /// the last one.
+    pub fn hold_answer_to(&self, texts: &[&'static [u8]]) {
+        *self.state().trigger.lock().expect("the trigger") = texts.into();
+    }
+
     /// Accepts connections again, and lets through whatever frozen ones held back.
     pub fn mend(&self) {
         let mut state = self.state();
@@ -143,6 +155,20 @@ impl Link {
             .iter()
             .for_each(|end| drop(end.shutdown(Shutdown::Both)));
         self.frozen.store(false, SeqCst);
+    }
+
+    /// `seen` counts the trigger's texts that this link has sent.
+    fn is_triggered(&self, chunk: &[u8], seen: &mut usize) -> bool {
+        let mut texts = self.trigger.lock().expect("the trigger");
+        let is_in_chunk = |text: &&[u8]| chunk.windows(text.len()).any(|part| part == *text);
+        if !texts.get(*seen).is_some_and(is_in_chunk) {
+            return false;
+        }
+        *seen += 1;
+        if *seen == texts.len() {
+            texts.clear();
+        }
+        texts.is_empty()
     }
 
     /// An empty chunk is the end of the stream. Returns whether the link is still open.
@@ -172,10 +198,15 @@ fn pump(link: Arc<Link>, from: usize, delay: Duration, edit: impl Fn(&mut [u8]) 
         sender
     });
     thread::spawn(move || {
-        let mut buffer = vec![0; 1 << 16];
+        let (mut buffer, mut seen) = (vec![0; 1 << 16], 0);
         loop {
             let count = (&link.ends[from]).read(&mut buffer).unwrap_or(0);
             edit(&mut buffer[..count]);
+            if from == 0 && link.is_triggered(&buffer[..count], &mut seen) {
+                link.frozen.store(true, SeqCst);
+                drop((&link.ends[1]).write_all(&buffer[..count]));
+                continue;
+            }
             let open = match &delayed {
                 Some(sender) => {
                     sender

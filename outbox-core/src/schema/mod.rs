@@ -6,7 +6,7 @@ mod upgrade;
 pub use upgrade::{all_at_once, name_to_restore, restore_rows, rows_script, script};
 
 use crate::{
-    Error,
+    Error, ErrorClass,
     database::{self, Driver},
 };
 
@@ -26,7 +26,12 @@ pub async fn migrate(conn: &mut dyn Driver, service: Option<&str>) -> Result<Str
         upgrade::step_by_step(conn).await?;
     }
     let name = check(conn, service).await?;
-    repair_sequences(conn).await?;
+    match repair_sequences(conn).await {
+        Err(error) if error.class() == Some(ErrorClass::Contention) && conn.depth() == 0 => {
+            tracing::warn!(%error, "cannot check the sequences now; the relay will");
+        }
+        repaired => repaired?,
+    }
     Ok(name)
 }
 

@@ -51,8 +51,12 @@ pub enum Wait {
     Statement,
     /// A transactional handler with its middleware, up to the end of its commit.
     Transaction,
-    /// The same, and the database has ended that transaction.
+    /// The same, and the database is about to end that transaction for idling.
+    IdleTransaction,
+    /// The database has ended it.
     EndedTransaction,
+    /// It has ended with no sign that the database did that. So the handler may have committed it.
+    LostTransaction,
     /// Middleware whose handler's transaction is over.
     Middleware,
     /// A blocking external handler.
@@ -87,13 +91,15 @@ impl Activity {
         Waiting(is_outermost.then_some(self))
     }
 
-    /// Changes what a wait is for, and keeps its start.
-    pub fn change_wait(&self, from: Wait, to: Wait) {
-        if let Some((wait, _)) = &mut self.lock().wait
-            && *wait == from
-        {
-            *wait = to;
+    /// The handler is done, and only its middleware is left.
+    pub fn leave_handler(&self) {
+        if let Some((wait, _)) = &mut self.lock().wait {
+            *wait = Wait::Middleware;
         }
+    }
+
+    pub fn has_lost_transaction(&self) -> bool {
+        matches!(self.lock().wait, Some((Wait::LostTransaction, _)))
     }
 
     pub fn abandon(&self) {

@@ -66,6 +66,10 @@ impl Handling<'_> {
             return Ok(None);
         }
         session.release().await;
+        // The database may have answered so late that the message has gone on without this thread.
+        if session.activity.is_abandoned() {
+            return Ok(None);
+        }
         let result = {
             let _waiting = session.activity.waiting(Wait::Call);
             self.call().await
@@ -101,6 +105,7 @@ impl Handling<'_> {
                 handling: self,
                 session,
                 stage: Stage::NotRun,
+                was_lost: false,
             };
             let result = self.through_middleware(&mut attempt).await;
             drop(waiting);
@@ -335,7 +340,7 @@ impl Handling<'_> {
     }
 }
 
-const ENDED: &str = "the handler ended its own transaction, so its writes may have committed: \
+pub const ENDED: &str = "the handler ended its own transaction, so its writes may have committed: \
     check them before it runs again, and replace its COMMIT or ROLLBACK with the driver's own \
     nested transaction";
 
@@ -355,6 +360,8 @@ struct InTransaction<'a, 's> {
     handling: Handling<'a>,
     session: &'a mut Session<'s>,
     stage: Stage,
+    /// Its transaction was found to be gone while the handler still ran.
+    was_lost: bool,
 }
 
 impl InTransaction<'_, '_> {
@@ -375,7 +382,11 @@ impl InTransaction<'_, '_> {
     async fn roll_back(&mut self, failure: &Failure) -> TransactionState {
         if failure.kind() == FailureKind::Timeout {
             self.session.abort().await;
-            return TransactionState::Open;
+            return if self.was_lost {
+                TransactionState::Ended
+            } else {
+                TransactionState::Open
+            };
         }
         let state = match self.session.open_transaction() {
             Some(conn) => inbox::transaction_state(conn).await,
@@ -425,9 +436,8 @@ impl Innermost for InTransaction<'_, '_> {
         Box::pin(async {
             self.stage = Stage::Running;
             let result = self.handle_and_commit().await;
-            self.session
-                .activity
-                .change_wait(Wait::Transaction, Wait::Middleware);
+            self.was_lost = self.session.activity.has_lost_transaction();
+            self.session.activity.leave_handler();
             // Middleware that reports a failure must not hold the handler's locks meanwhile.
             self.stage = match &result {
                 Ok(_) => Stage::Committed,

@@ -14,7 +14,7 @@ use std::{
 
 use chrono::{DateTime, Utc};
 use outbox_core::{
-    Error,
+    Error, ErrorClass,
     database::{Driver, ReadCommitted},
     inbox::{self, Claimed, Names, RetryPolicy, TransactionTag, Wanted},
     policy::{
@@ -27,7 +27,8 @@ use outbox_core::{
 
 use super::{
     activity::{Activity, Wait, Watched},
-    queue::{Job, Queue},
+    attempt::ENDED,
+    queue::{Job, Queue, Verdict},
     registry::Registry,
     session::IDLE_LIMIT,
 };
@@ -43,6 +44,8 @@ const IDLE_POLL: Duration = Duration::from_millis(20);
 const RECONNECT_AFTER: Duration = Duration::from_millis(250);
 /// This keeps a database that is full or read-only for the handlers from being hammered.
 const HAND_BACK_DELAY: Duration = Duration::from_millis(200);
+/// A transaction that was idle for this long when it was last seen has been ended for that.
+const NEARLY_IDLED_OUT: Duration = IDLE_LIMIT.saturating_sub(Duration::from_secs(5));
 const SLOW_SWEEP: Duration = Duration::from_millis(10);
 /// A row that commits this long after it became ready is still found from the bookmark.
 const BOOKMARK_MARGIN: Duration = Duration::from_millis(50);
@@ -98,18 +101,26 @@ impl OwnConnection {
         transaction.end(conn, claimed).await
     }
 
-    /// With an error, it uses an attempt.
     async fn hand_back(
         &mut self,
         job: &Claimed,
-        error: Option<&str>,
+        verdict: &Verdict,
         retries: RetryPolicy,
     ) -> Result<(), Error> {
         let conn = &mut self.conn;
         let transaction = self.isolation.begin(conn).await?;
-        let handed_back = match error {
-            Some(error) => inbox::fail(conn, job, "handler_failed", error, retries).await,
-            None => inbox::put_back(conn, job, HAND_BACK_DELAY).await,
+        let handed_back = match verdict {
+            Verdict::NoFault => inbox::put_back(conn, job, HAND_BACK_DELAY).await,
+            Verdict::Failed(error) => {
+                inbox::fail(conn, job, "handler_failed", error, retries).await
+            }
+            Verdict::Unknown => match inbox::mark_unknown(conn, job).await {
+                Ok(()) => {
+                    inbox::fail(conn, job, "handler_failed", ENDED, RetryPolicy::NO_RETRY).await
+                }
+                Err(error) if error.class() == Some(ErrorClass::ClaimLost) => Ok(()),
+                Err(error) => Err(error),
+            },
         };
         transaction.end(conn, handed_back).await
     }
@@ -289,7 +300,7 @@ impl<'a> Dispatcher<'a> {
                     .sessions_to_end
                     .retain(|tag| !tags.contains(tag));
             }
-            let (job, error): (Job, _) = {
+            let (job, verdict): (Job, _) = {
                 let mut state = self.queue.lock();
                 if state.is_stopping {
                     state.hand_back(|_| true);
@@ -301,8 +312,8 @@ impl<'a> Dispatcher<'a> {
             };
             let handler = self.registry.handlers.get(job.name());
             let retries = handler.map(|handler| handler.retries).unwrap_or_default();
-            if let Err(failed) = database.hand_back(&job.0, error.as_deref(), retries).await {
-                self.queue.lock().to_hand_back.push((job, error));
+            if let Err(failed) = database.hand_back(&job.0, &verdict, retries).await {
+                self.queue.lock().to_hand_back.push((job, verdict));
                 return Err(failed);
             }
         }
@@ -338,20 +349,38 @@ impl<'a> Dispatcher<'a> {
         Ok(())
     }
 
-    /// The database ends a transaction that idles, as it does on a link that has gone silent. Its
-    /// handler can never commit, and may never find out. So the watchdog is told.
+    /// Follows the transactions of slow handlers, for the watchdog.
+    ///
+    /// The database ends one that idles, as it does on a link that has gone silent. Its handler can
+    /// then never commit, and may never find out. But a handler can also end it with a `COMMIT` of
+    /// its own, and must then not run again.
     async fn find_ended_transactions(&self, conn: &mut dyn Driver) -> Result<(), Error> {
-        let slots = self.queue.lock().slots.clone();
+        let (slots, outages) = {
+            let state = self.queue.lock();
+            (state.slots.clone(), state.outages)
+        };
         for slot in slots {
-            let wait = slot.lock().wait;
-            if let Some((Wait::Transaction, since)) = wait
-                && since.elapsed() > IDLE_LIMIT
-                && !slot.tag.is_open(conn).await?
-            {
-                let mut doing = slot.lock();
-                if doing.wait == wait {
-                    doing.wait = Some((Wait::EndedTransaction, since));
-                }
+            let before = slot.lock().wait;
+            let Some((wait @ (Wait::Transaction | Wait::IdleTransaction), since)) = before else {
+                continue;
+            };
+            if since.elapsed() < HEARTBEAT {
+                continue;
+            }
+            let idle_time = slot.tag.idle_time(conn).await?;
+            let mut doing = slot.lock();
+            let had_outage = doing
+                .work
+                .as_ref()
+                .is_some_and(|work| work.outages != outages);
+            let now = match idle_time {
+                Some(time) if time > NEARLY_IDLED_OUT => Wait::IdleTransaction,
+                Some(_) => Wait::Transaction,
+                None if had_outage || wait == Wait::IdleTransaction => Wait::EndedTransaction,
+                None => Wait::LostTransaction,
+            };
+            if doing.wait == before {
+                doing.wait = Some((now, since));
             }
         }
         Ok(())

@@ -42,6 +42,15 @@ pub struct Held {
     since: Instant,
 }
 
+/// What a message that is handed back has done.
+pub enum Verdict {
+    NoFault,
+    /// It uses an attempt.
+    Failed(String),
+    /// Its handler's writes may have committed, so it must not run again.
+    Unknown,
+}
+
 /// A blocking external handler that has run past its timeout.
 #[derive(Clone)]
 pub struct Overdue {
@@ -59,8 +68,8 @@ pub struct State {
     shared: Vec<(Arc<[Job]>, Instant)>,
     /// Every message from its claim to its end, by inbox id.
     pub held: HashMap<i64, Held>,
-    /// Claims to hand back once the database is in reach. One with an error uses an attempt.
-    pub to_hand_back: Vec<(Job, Option<String>)>,
+    /// Claims to hand back once the database is in reach.
+    pub to_hand_back: Vec<(Job, Verdict)>,
     /// The transactions of abandoned slots, which may hold locks.
     pub sessions_to_end: Vec<TransactionTag>,
     /// See [`Load`] for these two.
@@ -98,7 +107,7 @@ impl State {
             let goes = held.get(&job.0.id).is_none_or(&chosen);
             if goes {
                 held.remove(&job.0.id);
-                to_hand_back.push((job.clone(), None));
+                to_hand_back.push((job.clone(), Verdict::NoFault));
             }
             !goes
         });
@@ -340,9 +349,9 @@ impl Queue {
         self.for_slots.notify_additional(1);
     }
 
-    /// For the message of an abandoned slot. With an error, it uses an attempt.
-    pub fn give_up(&self, job: &Job, error: Option<String>) {
-        self.lock().to_hand_back.push((job.clone(), error));
+    /// For the message of an abandoned slot.
+    pub fn give_up(&self, job: &Job, verdict: Verdict) {
+        self.lock().to_hand_back.push((job.clone(), verdict));
         self.finish(job, false);
     }
 
@@ -365,7 +374,7 @@ impl Queue {
             state.held.remove(&job.0.id);
         }
         if hand_back {
-            state.to_hand_back.push((job.clone(), None));
+            state.to_hand_back.push((job.clone(), Verdict::NoFault));
         }
         self.note_progress(state);
     }

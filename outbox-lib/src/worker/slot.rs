@@ -8,7 +8,7 @@ use std::{
 use outbox_core::{Error, ErrorClass};
 
 use super::{
-    activity::{Activity, Work},
+    activity::{Activity, Wait, Work},
     attempt::{Failed, Handling},
     queue::{Job, Queue, Task},
     registry::Registry,
@@ -107,17 +107,20 @@ impl Slot<'_> {
         let Some(handling) = handling(registry, &job) else {
             return;
         };
+        let before = self.begin(&job);
         if let Some(saga) = registry.sagas.get(job.name())
             && let Some(jobs) = self.queue.gather(&job)
         {
+            let activity = self.session.activity.clone();
+            let waiting = activity.waiting(Wait::Transaction);
             let done = saga_moves::apply_together(&mut self.session, saga, &jobs).await;
+            drop(waiting);
             if done.is_err() {
                 self.session.release().await;
             }
             // After an error, each message is tried alone, and that finds the one at fault.
             return self.queue.end_sharing(&jobs, &done.unwrap_or_default());
         }
-        let before = self.begin(&job);
         let recorded = if handling.handler.is_external() && registry.runtime.is_async() {
             match handling.begin_call(&mut self.session, true).await {
                 Ok(true) => return self.spawn_call(job),

@@ -23,7 +23,7 @@ use super::{
     activity::{Activity, Wait, Work},
     attempt::MIDDLEWARE_GRACE,
     dispatch,
-    queue::{Overdue, Queue},
+    queue::{Overdue, Queue, Verdict},
     registry::Registry,
     slot::{self, IDLED},
 };
@@ -165,15 +165,20 @@ impl Watchdog {
         let timeout = timeout.filter(|_| !self.registry.runtime.is_async());
         let is_past =
             |grace| timeout.is_some_and(|limit| since.elapsed() > limit.saturating_add(grace));
-        let error = match wait {
-            Wait::Pool | Wait::Statement if self.is_silent((wait, since)) => None,
-            // After an outage, it is the link that has idled, and not the handler.
-            Wait::EndedTransaction => {
-                let outages = doing.work.as_ref().map(|work| work.outages);
-                (outages == Some(self.queue.lock().outages)).then(|| IDLED.into())
+        let verdict = match wait {
+            Wait::Pool | Wait::Statement if self.is_silent((wait, since)) => Verdict::NoFault,
+            Wait::EndedTransaction => match &doing.work {
+                Some(work) if work.outages == self.queue.lock().outages => {
+                    Verdict::Failed(IDLED.into())
+                }
+                // After an outage, it is the link that has idled, and not the handler.
+                _ => Verdict::NoFault,
+            },
+            Wait::Transaction | Wait::IdleTransaction if is_past(Duration::ZERO) => {
+                timed_out(timeout)
             }
-            Wait::Transaction if is_past(Duration::ZERO) => timeout.map(timed_out),
-            Wait::Middleware if is_past(MIDDLEWARE_GRACE) => timeout.map(timed_out),
+            Wait::Middleware if is_past(MIDDLEWARE_GRACE) => timed_out(timeout),
+            Wait::LostTransaction if is_past(Duration::ZERO) => Verdict::Unknown,
             Wait::Call if is_past(Duration::ZERO) => {
                 // It may yet have its effect, so it keeps its claim, and only its slot is replaced.
                 drop(doing);
@@ -181,6 +186,8 @@ impl Watchdog {
             }
             _ => return,
         };
+        // Under the same lock as the decision, so that the slot cannot go on unaware.
+        doing.is_abandoned = true;
         let work = doing.work.take();
         drop(doing);
         self.abandon_slot(slot);
@@ -191,7 +198,7 @@ impl Watchdog {
                 reply: Some(reply),
                 ..
             }) => self.queue.record_again(job, reply),
-            Some(Work { job, .. }) => self.queue.give_up(&job, error),
+            Some(Work { job, .. }) => self.queue.give_up(&job, verdict),
             None => {}
         }
     }
@@ -238,6 +245,9 @@ impl Watchdog {
     }
 }
 
-fn timed_out(limit: Duration) -> String {
-    format!("its transaction was ended at its timeout of {limit:?}")
+fn timed_out(limit: Option<Duration>) -> Verdict {
+    let limit = limit.unwrap_or_default();
+    Verdict::Failed(format!(
+        "its transaction was ended at its timeout of {limit:?}"
+    ))
 }

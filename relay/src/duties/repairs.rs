@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use chrono::DateTime;
-use outbox_core::schema;
+use outbox_core::{ErrorClass, schema};
 
 use crate::{
-    database::{Database, sql},
+    database::{Database, class_of, sql},
     term::Term,
 };
 
 pub const NAME: &str = "repair";
+const LOCK_POLL: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_secs(1);
 /// Signs in the database itself are looked for once in this many polls.
 const POLLS_PER_LOOK: u64 = 30;
@@ -67,10 +68,19 @@ async fn future_times(term: &Term) -> Result<bool> {
         let repair = "SELECT outbox.repair_future_times($1) WHERE now() BETWEEN $2 AND $3";
         let (earliest, latest) = (clock.not_before(), clock.not_after());
         let repair = move |conn: &mut _| sql::all(conn, repair, &[&page, &earliest, &latest]);
-        let Some(next) = term.database.call(repair).await?.pop() else {
-            return Ok(false);
-        };
-        next_page = next;
+        match term.database.call(repair).await {
+            Ok(pages) => match pages[..] {
+                [next] => next_page = next,
+                _ => return Ok(false),
+            },
+            Err(error) if class_of(&error) == Some(ErrorClass::Contention) => {
+                term.relay.failures.note(NAME, error);
+                if !term.rest(LOCK_POLL).await {
+                    return Ok(false);
+                }
+            }
+            Err(error) => return Err(error),
+        }
     }
     term.heard_until.send_replace(DateTime::UNIX_EPOCH);
     tracing::warn!("the database's clock had been ahead; brought forward the work from that time");

@@ -126,3 +126,53 @@ fn after_a_step_back_a_delayed_message_waits_and_a_standby_takes_over() {
     send(&sandbox, "q", "from the standby", "");
     assert_eq!(client.get("q").text(), "from the standby");
 }
+
+#[test]
+fn the_repair_moves_only_what_was_set_during_the_jump_and_waits_for_a_locked_saga() {
+    let Some((postgres, sandbox)) = on_a_shiftable_clock() else {
+        return;
+    };
+    let _relay = sandbox.relay();
+    let saga = nap("nap", Duration::from_secs(1));
+    let _worker = start(Worker::new(sandbox.pool()).saga(&saga));
+    deliver_ticks(&sandbox, 3, "NULL");
+    sandbox.run("SELECT outbox.claim('{tick}', protocol => 2)");
+    postgres.shift_clock(YEAR);
+    sandbox.wait_for_trouble("clock_jumped", "ahead");
+    sandbox.run(
+        "SELECT outbox.postpone(id, claim, '1 hour') FROM outbox.inbox WHERE payload = '1';
+         SELECT outbox.claim('{tick}', 2, protocol => 2)",
+    );
+    sandbox.with_conn(|conn| saga.start(conn, 1, &1)).unwrap();
+    let mut lock = sandbox.hold("BEGIN; SELECT FROM outbox.saga FOR UPDATE");
+    postgres.shift_clock(0);
+    sandbox.run(
+        "SELECT outbox.renew(ARRAY[id], ARRAY[claim]) FROM outbox.inbox WHERE payload = '2';
+         SELECT outbox.postpone(id, claim, '1 day') FROM outbox.inbox WHERE payload = '3'",
+    );
+    sandbox.wait_for_count("outbox.failure WHERE name = 'repair'", 1);
+    diesel::connection::SimpleConnection::batch_execute(&mut lock, "COMMIT").unwrap();
+    sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 1);
+    let hours =
+        "SELECT round(extract(epoch FROM run_at - now()) / 3600) FROM outbox.inbox ORDER BY id";
+    assert_eq!(sandbox.column(hours), serde_json::json!([1, 0, 24]));
+}
+
+#[test]
+fn a_claim_that_ran_out_with_no_worker_looking_gets_one_chance_to_be_renewed() {
+    let sandbox = Sandbox::new("plain");
+    deliver_ticks(&sandbox, 1, "NULL");
+    sandbox.run("SELECT outbox.claim('{tick}', protocol => 2)");
+    for claims_left in [1, 0] {
+        // To these rows, it is as if the clock had jumped an hour ahead.
+        sandbox.run(
+            "UPDATE outbox.handler SET seen_at = seen_at - interval '1 hour';
+             UPDATE outbox.inbox SET run_at = run_at - interval '1 hour';
+             SELECT outbox.heartbeat('{tick}'), outbox.heartbeat('{tick}')",
+        );
+        assert_eq!(
+            sandbox.count("outbox.inbox WHERE claim IS NOT NULL"),
+            claims_left
+        );
+    }
+}

@@ -50,10 +50,16 @@ fn a_queue_that_confirms_nothing_holds_up_only_its_own(rabbitmq: &RabbitMq, sand
     let client = sandbox.client();
     client
         .queue("healthy")
+        .queue_with("devices", table([("x-queue-type", text("quorum"))]))
         .queue_with("down", table([("x-queue-type", text("quorum"))]));
     let settings = [("OUTBOX_MAX_ATTEMPTS", "1"), ("OUTBOX_ALERT_AGE", "1s")];
     let _relay = sandbox.relay_with(&settings);
-    rabbitmq.set_queue_frozen(&sandbox.host.name, "down", true);
+    let set_frozen = |is_frozen| {
+        for queue in ["down", "devices"] {
+            rabbitmq.set_queue_frozen(&sandbox.host.name, queue, is_frozen);
+        }
+    };
+    set_frozen(true);
     // More than the relay can keep in memory, and mixed in every batch.
     let queue = "CASE n % 10 WHEN 0 THEN 'healthy' ELSE 'down' END";
     let key = ", ordering_key => CASE WHEN n % 10 = 1 THEN (n % 1000)::text END";
@@ -64,11 +70,18 @@ fn a_queue_that_confirms_nothing_holds_up_only_its_own(rabbitmq: &RabbitMq, sand
         0,
     );
     sandbox.wait_for_trouble("duty_failing", "confirms nothing for \"down\"");
+    // Each of these routes is a doubt of its own, and they may not keep a new one waiting.
+    client
+        .exchange("devices", lapin::ExchangeKind::Topic)
+        .bind("devices", "devices", "#");
+    sandbox.run(
+        "SELECT count(outbox.enqueue('device.' || n, '', 'devices')) FROM generate_series(1, 300) n",
+    );
     client.queue("new");
     send(sandbox, "new", "prompt", "");
     assert_eq!(client.get("new").text(), "prompt");
 
-    rabbitmq.set_queue_frozen(&sandbox.host.name, "down", false);
+    set_frozen(false);
     wait_until_sent(sandbox);
     assert_eq!(sandbox.count("outbox.dead_letter"), 0);
     let mut first_arrivals = Vec::new();

@@ -113,7 +113,11 @@ fn sequences_that_a_move_has_left_behind_are_raised_and_order_holds() {
         FROM pg_sequences WHERE schemaname = 'outbox'";
     sandbox.run(sandbox.value(restart).as_str().unwrap());
     send(&sandbox, "nowhere", "dead too", "");
-    send(&sandbox, "q", "after it", keyed);
+    let mut writer = sandbox.hold(&format!(
+        "BEGIN; SELECT outbox.enqueue('q', 'after it', ''{keyed})"
+    ));
+    sandbox.cli(&["migrate"]);
+    writer.batch_execute("COMMIT").unwrap();
 
     let _relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1")]);
     send(&sandbox, "outbox.clock", "new", "");

@@ -14,17 +14,23 @@
 //! A message that the broker refuses closes its channel, and its neighbours are then sent twice. So
 //! a message also goes alone if it is larger than any that was taken, or if its route was refused.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::VecDeque,
+    hash::{BuildHasher, Hash},
+    time::Duration,
+};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::{HashMap, HashSet, fast::FixedState};
 use tokio::time::Instant;
 
 use super::row::{Action, Row};
 use crate::transport::amqp::Outcome;
 
 const MOST_TRIALS: usize = 16;
-/// A stalled route's trial takes long, so those leave room for the others.
-const MOST_STALLED_TRIALS: usize = 8;
+/// One queue may be behind thousands of routes, and each of their trials takes long. So one
+/// exchange leaves room for the others, and its unlikely routes for its likely ones.
+const MOST_TRIALS_OF_EXCHANGE: usize = 12;
+const MOST_UNLIKELY_TRIALS_OF_EXCHANGE: usize = 6;
 const MOST_TRIAL_BYTES: usize = 16 << 20;
 const MOST_REMEMBERED_ROUTES: usize = 10_000;
 /// Longer than a message is put off for, so a route that is quiet this long has none left.
@@ -45,6 +51,8 @@ struct Doubt {
     is_suspect: bool,
     /// How many of its trials had no answer. With any, it is stalled.
     failed_trials: u32,
+    /// The broker has confirmed it before, and it has failed no trial. So it is tried first.
+    is_likely: bool,
     is_on_trial: bool,
     last_trial: Instant,
 }
@@ -57,6 +65,8 @@ pub struct Doubts {
     suspects: usize,
     /// The routes that have had an answer since the first suspect.
     proven: HashSet<Route>,
+    /// The hashes of routes that the broker has confirmed lately.
+    confirmed: HashSet<u64>,
     refused: HashSet<Route>,
     largest_sent: usize,
     trials: usize,
@@ -70,6 +80,7 @@ impl Default for Doubts {
             doubted: HashMap::default(),
             suspects: 0,
             proven: HashSet::default(),
+            confirmed: HashSet::default(),
             refused: HashSet::default(),
             largest_sent: SMALL,
             trials: 0,
@@ -101,7 +112,9 @@ impl Doubts {
     }
 
     fn doubt(&mut self, route: Route) -> &mut Doubt {
+        let is_likely = self.confirmed.contains(&hash(&route.0, &route.1));
         self.doubted.entry(route).or_insert_with(|| Doubt {
+            is_likely,
             waiting: VecDeque::new(),
             is_suspect: false,
             failed_trials: 0,
@@ -133,6 +146,10 @@ impl Doubts {
             }
         } else if let Outcome::Sent = outcome {
             self.largest_sent = self.largest_sent.max(size);
+            remember(
+                &mut self.confirmed,
+                hash(&row.envelope.exchange, &row.envelope.routing_key),
+            );
             if !self.refused.is_empty() {
                 self.refused.remove(&route_of(row));
             }
@@ -143,13 +160,31 @@ impl Doubts {
         if self.trials >= MOST_TRIALS || self.trial_bytes >= MOST_TRIAL_BYTES {
             return None;
         }
-        let takes_stalled = self.trials < MOST_STALLED_TRIALS;
-        let doubt = self
+        let mut running = HashMap::<String, usize>::default();
+        for ((exchange, _), _) in self.doubted.iter().filter(|(_, doubt)| doubt.is_on_trial) {
+            *running.entry(exchange.clone()).or_default() += 1;
+        }
+        let has_room = |exchange: &str, doubt: &Doubt| {
+            let most = if doubt.is_likely {
+                MOST_TRIALS_OF_EXCHANGE
+            } else {
+                MOST_UNLIKELY_TRIALS_OF_EXCHANGE
+            };
+            running.get(exchange).is_none_or(|count| *count < most)
+        };
+        let (_, doubt) = self
             .doubted
-            .values_mut()
-            .filter(|doubt| !doubt.is_on_trial && !doubt.waiting.is_empty())
-            .filter(|doubt| takes_stalled || doubt.failed_trials == 0)
-            .min_by_key(|doubt| (doubt.failed_trials > 0, doubt.last_trial))?;
+            .iter_mut()
+            .filter(|(_, doubt)| !doubt.is_on_trial && !doubt.waiting.is_empty())
+            .filter(|((exchange, _), doubt)| has_room(exchange, doubt))
+            .min_by_key(|(_, doubt)| {
+                (
+                    !doubt.is_likely,
+                    doubt.failed_trials > 0,
+                    doubt.is_suspect,
+                    doubt.last_trial,
+                )
+            })?;
         let row = doubt.waiting.pop_front()?;
         (doubt.is_on_trial, doubt.last_trial) = (true, Instant::now());
         self.trials += 1;
@@ -171,6 +206,7 @@ impl Doubts {
             remember(&mut self.proven, route);
         } else {
             (doubt.is_suspect, doubt.failed_trials) = (true, doubt.failed_trials + 1);
+            doubt.is_likely = false;
         }
         self.forget_idle_routes();
         waiting
@@ -181,10 +217,9 @@ impl Doubts {
         if self.stalled_route().is_none() {
             return Vec::new();
         }
-        let has_free_trial = self.trials < MOST_TRIALS;
         self.doubted
             .values_mut()
-            .filter(|doubt| doubt.failed_trials > 0 || !doubt.is_on_trial && !has_free_trial)
+            .filter(|doubt| doubt.failed_trials > 0 || !doubt.is_on_trial)
             .flat_map(|doubt| doubt.waiting.drain(..))
             .collect()
     }
@@ -214,7 +249,11 @@ impl Doubts {
     }
 }
 
-fn remember(routes: &mut HashSet<Route>, route: Route) {
+fn hash(exchange: &str, routing_key: &str) -> u64 {
+    FixedState::default().hash_one((exchange, routing_key))
+}
+
+fn remember<T: Hash + Eq>(routes: &mut HashSet<T>, route: T) {
     if routes.len() >= MOST_REMEMBERED_ROUTES {
         routes.clear();
     }

@@ -57,6 +57,7 @@ use window::{Batch, Window};
 
 use crate::{
     database::{Database, class_of, is_refusal, sql},
+    duties::repairs,
     failures::DUTY_FAILING,
     lease,
     retry::Retry,
@@ -95,7 +96,8 @@ pub async fn run(term: &Term) -> Result<()> {
     );
 
     let database = Database::new(&term.relay.address);
-    database.call(|_| Ok(())).await?;
+    // Positions from a sequence that is behind would be out of order.
+    repairs::sequences(&database).await?;
     tracing::info!("publishing");
     publish(term, &database).await
 }

@@ -84,6 +84,65 @@ fn a_blocking_external_handler_that_is_overdue_keeps_its_claim_and_is_reported()
     assert_eq!(*calls.lock().unwrap(), [1, 2]);
 }
 
+fn a_handler_that_commits_by_itself_and_then_hangs_is_not_run_again() {
+    async fn commit_and_hang(tx: &mut sqlx::PgConnection, _: Tick) -> sqlx::Result<()> {
+        let sql = "INSERT INTO ticks (n) VALUES (1); COMMIT; SELECT pg_sleep(20)";
+        sqlx::raw_sql(sql).execute(tx).await.map(drop)
+    }
+    let sandbox = ticking();
+    let worker = match sandbox.worker() {
+        AnyWorker::Sqlx(worker) => AnyWorker::Sqlx(worker.event(commit_and_hang)),
+        worker => worker.event(|conn, _: Tick, _| {
+            conn.run("INSERT INTO ticks (n) VALUES (1); COMMIT")?;
+            conn.run("SELECT pg_sleep(20)")?;
+            Ok(())
+        }),
+    };
+    let _worker = start(worker.timeout(Duration::from_secs(5)));
+    deliver_ticks(&sandbox, 1, "NULL");
+    sandbox.wait_for_count(
+        "outbox.dead_letter WHERE error LIKE '%its own transaction%'",
+        1,
+    );
+    assert_eq!(recorded(&sandbox), json!([1]));
+}
+
+#[test]
+fn blocking_and_async_handlers_that_commit_and_hang() {
+    std::thread::scope(|scope| {
+        for driver in [Driver::Diesel, Driver::Sqlx] {
+            scope.spawn(move || {
+                driver.make_current();
+                a_handler_that_commits_by_itself_and_then_hangs_is_not_run_again();
+            });
+        }
+    });
+}
+
+#[test]
+fn a_thread_whose_answer_comes_after_it_was_replaced_does_not_call_its_handler() {
+    let sandbox = ticking();
+    let link = Proxy::to(&sandbox.database_url);
+    link.hold_answer_to(&[b"begin_handling", b"COMMIT"]);
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let inner_calls = calls.clone();
+    let pool = outbox_dev::sandbox::pool(&link.url, 6);
+    let _worker = start(Worker::new(pool.clone()).external_event(move |Tick(n), _| {
+        inner_calls.lock().unwrap().push(n);
+        Ok(())
+    }));
+    deliver_ticks(&sandbox, 2, "'k'");
+    sandbox.wait_for_count("outbox.inbox", 0);
+    link.mend();
+    // A thread gives its connection back just before it would call the handler.
+    wait_until("the old thread to go on", || {
+        pool.state().connections - pool.state().idle_connections == 1
+    });
+    deliver_ticks(&sandbox, 1, "'k'");
+    sandbox.wait_for_count("outbox.inbox", 0);
+    assert_eq!(*calls.lock().unwrap(), [1, 2, 1]);
+}
+
 /// The drivers run side by side, since each mostly waits.
 #[test]
 fn a_worker_whose_links_freeze_under_a_handler_goes_on_with_new_ones() {

@@ -79,7 +79,7 @@ impl Flights {
     fn begin(&self, send: impl FnOnce(i64) -> Result<(), BoxError>) -> Result<(), BoxError> {
         let (id, began) = (self.next_id.fetch_add(1, SeqCst), Instant::now());
         self.lock().insert(id, Flight { began, ended: None });
-        send(id).inspect_err(|_| drop(self.lock().remove(&id)))
+        send(id).inspect_err(|_| _ = self.lock().remove(&id))
     }
 
     fn end(&self, id: i64) {
