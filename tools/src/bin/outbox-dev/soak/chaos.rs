@@ -112,9 +112,17 @@ pub const INFRASTRUCTURE: [Fault; 7] = [
     }),
     ("lose one broker node", &|rig| {
         let node = rig.random.usize(..rig.nodes.len());
-        rig.nodes[node].crash();
-        rig.linger(5);
-        rig.boot_node(node);
+        let lose = |rig: &mut Rig| {
+            rig.nodes[node].crash();
+            rig.linger(5);
+            rig.boot_node(node);
+        };
+        // With fewer than three, no queue has a majority meanwhile.
+        if rig.nodes.len() < 3 {
+            rig.outage(lose)
+        } else {
+            lose(rig)
+        }
     }),
     ("promote a standby", &|rig| rig.outage(Rig::fail_over)),
 ];

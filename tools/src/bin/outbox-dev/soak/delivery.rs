@@ -44,7 +44,8 @@ const KEYS: i64 = 2000;
 /// Keys below this are sent with no ordering key, and some of them delayed.
 const UNORDERED: i64 = 100;
 const WRITERS: u64 = 8;
-const MOST_BEHIND: u64 = 30_000;
+/// The canaries wait in the same queue, so the writers may not get further ahead than this.
+const MOST_BEHIND: u64 = 10_000;
 
 /// A key and a number. A transaction that rolls back sends the number 0.
 #[derive(Serialize, Deserialize)]
