@@ -20,7 +20,7 @@ use outbox_dev::{
 };
 use outbox_lib::{Message, Worker};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     canary::{ALERT_AGE, POSTED_WITHIN, PROMPT},
@@ -43,13 +43,15 @@ impl Message for Slow {
 }
 
 impl Lasting<'_> {
-    /// An alert is raised only when a trouble begins, so none may be left from earlier faults.
+    /// An alert is raised only when a trouble begins, so none of these faults' may be left from an
+    /// earlier one. The load has troubles of its own, since some of its keys have long bursts.
     /// Returns how many posts there have been.
     fn wait_for_calm(&self, rig: &mut Rig) -> usize {
+        let left = "outbox.trouble
+            WHERE reason = 'broker_unreachable' OR name IN ('confirm', 'job', 'slow')";
         wait_up_to(PATIENCE, "earlier troubles to end", || {
             rig.revive();
-            let troubles = [self.sender, self.receiver]
-                .map(|service| service.count("outbox.trouble") + service.count("outbox.alert"));
+            let troubles = [self.sender, self.receiver].map(|service| service.count(left));
             (troubles == [0, 0] && !rig.canary.is_recovering()).then_some(())
         });
         rig.canary.webhook.posts().len()
@@ -60,7 +62,7 @@ impl Lasting<'_> {
     fn expect_alert(
         rig: &mut Rig,
         (service, earlier_posts): (&Sandbox, usize),
-        reason: &str,
+        (reason, name): (&str, &str),
         mut meanwhile: impl FnMut(),
     ) {
         let began = Instant::now();
@@ -74,14 +76,17 @@ impl Lasting<'_> {
             if !was_shown {
                 let status = service.command(&["status", "--check", "--json"]).output();
                 let status = status.expect("the status");
-                was_shown = !status.status.success()
-                    && String::from_utf8_lossy(&status.stdout).contains(reason);
+                let report: Value = serde_json::from_slice(&status.stdout).unwrap_or_default();
+                let is_it = |trouble: &Value| {
+                    trouble["reason"] == reason && trouble["text"].to_string().contains(name)
+                };
+                was_shown = !status.status.success() && items(&report["troubles"]).any(is_it);
             }
             was_posted = rig.canary.webhook.posts()[earlier_posts..]
                 .iter()
                 .any(|post| {
-                    let text = post["text"].as_str().unwrap_or_default();
-                    post["service"] == service.service && text.contains(&format!("{reason}:"))
+                    let is_it = |alert: &Value| alert["reason"] == reason && alert["name"] == name;
+                    post["service"] == service.service && items(&post["alerts"]).any(is_it)
                 });
         }
         if !(was_shown && was_posted) {
@@ -125,7 +130,7 @@ impl Lasting<'_> {
         };
         send();
         rig.nodes[node].crash();
-        Self::expect_alert(rig, (sender, posts), "duty_failing", send);
+        Self::expect_alert(rig, (sender, posts), ("duty_failing", "confirm"), send);
         rig.boot_node(node);
         wait_up_to(PATIENCE, "the queue to get its messages", || {
             (sender.client().depth(&name) >= sent && sender.count("outbox.parked") == 0)
@@ -147,7 +152,7 @@ impl Lasting<'_> {
             "BEGIN; SELECT outbox.complete(id, claim) FROM {waiting}"
         ));
         self.send("job", 1, "'paused'");
-        Self::expect_alert(rig, (receiver, posts), "old_inbox", || {});
+        Self::expect_alert(rig, (receiver, posts), ("old_inbox", "job"), || {});
         paused.batch_execute("COMMIT").expect("the worker's commit");
         wait_until("the next of its key", || {
             receiver.count(&format!("{claim}, outbox.complete(id, claim)")) == 1
@@ -172,7 +177,7 @@ impl Lasting<'_> {
             self.send(Slow::NAME, 2000, "NULL");
             thread::sleep(Duration::from_millis(500));
         }
-        Self::expect_alert(rig, (receiver, posts), "old_inbox", || {});
+        Self::expect_alert(rig, (receiver, posts), ("old_inbox", Slow::NAME), || {});
         is_slow.store(false, SeqCst);
         wait_up_to(PATIENCE, "the flood to drain", || {
             (receiver.count("outbox.inbox WHERE name = 'slow'") == 0).then_some(())
@@ -183,8 +188,12 @@ impl Lasting<'_> {
         let posts = self.wait_for_calm(rig);
         rig.outage(|rig| {
             rig.cut_broker_links();
-            Self::expect_alert(rig, (self.sender, posts), "broker_unreachable", || {});
+            Self::expect_alert(rig, (self.sender, posts), ("broker_unreachable", ""), || {});
             rig.mend_links();
         });
     }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
 }
