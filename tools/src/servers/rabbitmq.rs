@@ -96,10 +96,10 @@ impl RabbitMq {
         });
         let first = nodes[0].name();
         for node in &mut nodes[1..] {
+            // Joining resets the node. A `reset` before it would break the metadata store of 4.2.
             // A node that is killed before its first clean stop can forget that it has joined.
             for command in [
                 &["stop_app"][..],
-                &["reset"],
                 &["join_cluster", &first],
                 &["start_app"],
                 &["shutdown"],
@@ -108,6 +108,11 @@ impl RabbitMq {
             }
             node.crash();
             node.boot();
+        }
+        if size > 1 {
+            for node in &nodes {
+                node.control(&["await_online_nodes", &size.to_string(), "--timeout", "60"]);
+            }
         }
         nodes
     }
