@@ -36,18 +36,22 @@ impl Lease {
         }
     }
 
-    /// Whether the active relay has been without the broker for a while.
-    ///
-    /// It also puts the schema's own rows back if they have gone, as when a test truncates them.
-    pub async fn holder_is_cut_off(&self, service: &str) -> Result<bool> {
+    /// Whether the active relay has been without the broker for a while. `None` if the lease's row
+    /// has gone, as when a test truncates every table.
+    pub async fn holder_is_cut_off(&self) -> Result<Option<bool>> {
         let cut_off =
             "SELECT (broker_lost_at < now() - interval '2 seconds') IS TRUE FROM outbox.lease";
+        let rows = self
+            .database
+            .call_as_it_is(|conn, _| sql::all(conn, cut_off, &[]));
+        Ok(rows.await?.pop())
+    }
+
+    /// Puts back the lease's row, and the schema's other own rows.
+    pub async fn restore(&self, service: &str) -> Result<()> {
         let service = service.to_owned();
         self.database
-            .call_as_it_is(move |conn, _| match sql::one(conn, cut_off, &[]) {
-                Err(Error::NoRow) => schema::restore_rows(conn, Some(&service)).map(|()| false),
-                answer => answer,
-            })
+            .call_as_it_is(move |conn, _| schema::restore_rows(conn, Some(&service)))
             .await
     }
 

@@ -56,14 +56,18 @@ pub fn is_plain_name(name: &str) -> bool {
 
 /// Whether the schema is missing, or has yet to be migrated for this program.
 pub async fn is_behind(conn: &mut dyn Driver) -> Result<bool, Error> {
-    Ok(version(conn).await? < migrations::MIGRATIONS.len() || lacks_rows(conn).await?)
+    Ok(version(conn).await? < migrations::MIGRATIONS.len() || !has_rows(conn).await?)
 }
 
 /// Whether the schema is there, but not the rows that `migrate` put in it.
 pub async fn lacks_rows(conn: &mut dyn Driver) -> Result<bool, Error> {
-    let lacks = "SELECT NOT (EXISTS (SELECT FROM outbox.migration)
-        AND EXISTS (SELECT FROM outbox.service) AND EXISTS (SELECT FROM outbox.lease))";
-    Ok(version(conn).await? > 0 && database::one(conn, lacks, &[]).await?)
+    Ok(version(conn).await? > 0 && !has_rows(conn).await?)
+}
+
+async fn has_rows(conn: &mut dyn Driver) -> Result<bool, Error> {
+    let has_rows = "SELECT EXISTS (SELECT FROM outbox.migration)
+        AND EXISTS (SELECT FROM outbox.service) AND EXISTS (SELECT FROM outbox.lease)";
+    database::one(conn, has_rows, &[]).await
 }
 
 /// How many migrations the database has had.
@@ -94,7 +98,7 @@ async fn version_without_rows(conn: &mut dyn Driver) -> Result<usize, Error> {
 pub async fn check(conn: &mut dyn Driver, service: Option<&str>) -> Result<String, Error> {
     match version(conn).await? {
         0 => Err(Error::no_schema()),
-        _ if lacks_rows(conn).await? => Err(Error::Schema(
+        _ if !has_rows(conn).await? => Err(Error::Schema(
             "the outbox schema has lost its own rows, as after a schema-only dump or a TRUNCATE: \
              start the relay, or run `outbox-relay migrate`"
                 .into(),

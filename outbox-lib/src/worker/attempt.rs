@@ -12,7 +12,7 @@ use futures_lite::FutureExt;
 use outbox_core::{
     Error, ErrorClass,
     database::Driver,
-    inbox::{self, RetryPolicy, TransactionState},
+    inbox::{self, Claimed, RetryPolicy, TransactionState},
     locks,
 };
 use tracing::Instrument;
@@ -311,15 +311,7 @@ impl Handling<'_> {
             Kind::Panic(_) if job.event.is_some() => ("handler_failed", RetryPolicy::NO_RETRY),
             Kind::Error(_) | Kind::Panic(_) | Kind::Timeout(_) => ("handler_failed", retries),
         };
-        // The error's text may quote the payload, so it goes to the database and not to the log.
-        tracing::warn!(
-            name = job.name,
-            id = job.message_id,
-            attempt = job.attempt,
-            reason,
-            "a message failed; `outbox-relay status` shows the error"
-        );
-        inbox::fail(conn, job, reason, &failure.to_string(), retries).await
+        count_attempt(conn, job, reason, &failure.to_string(), retries).await
     }
 
     /// The handler alone. `conn` is its transaction, if it has one.
@@ -338,6 +330,25 @@ impl Handling<'_> {
         };
         self.guarded(handler.timeout, body).await
     }
+}
+
+/// Records and logs a failure that uses an attempt.
+pub async fn count_attempt(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    reason: &str,
+    error: &str,
+    retries: RetryPolicy,
+) -> Result<(), Error> {
+    // The error's text may quote the payload, so it goes to the database and not to the log.
+    tracing::warn!(
+        name = job.name,
+        id = job.message_id,
+        attempt = job.attempt,
+        reason,
+        "a message failed; `outbox-relay status` shows the error"
+    );
+    inbox::fail(conn, job, reason, error, retries).await
 }
 
 pub const ENDED: &str = "the handler ended its own transaction, so its writes may have committed: \

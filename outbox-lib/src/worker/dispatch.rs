@@ -27,7 +27,7 @@ use outbox_core::{
 
 use super::{
     activity::{Activity, Wait, Watched},
-    attempt::ENDED,
+    attempt::{ENDED, count_attempt},
     queue::{Job, Queue, Verdict},
     registry::Registry,
     session::IDLE_LIMIT,
@@ -112,11 +112,11 @@ impl OwnConnection {
         let handed_back = match verdict {
             Verdict::NoFault => inbox::put_back(conn, job, HAND_BACK_DELAY).await,
             Verdict::Failed(error) => {
-                inbox::fail(conn, job, "handler_failed", error, retries).await
+                count_attempt(conn, job, "handler_failed", error, retries).await
             }
             Verdict::Unknown => match inbox::mark_unknown(conn, job).await {
                 Ok(()) => {
-                    inbox::fail(conn, job, "handler_failed", ENDED, RetryPolicy::NO_RETRY).await
+                    count_attempt(conn, job, "handler_failed", ENDED, RetryPolicy::NO_RETRY).await
                 }
                 Err(error) if error.class() == Some(ErrorClass::ClaimLost) => Ok(()),
                 Err(error) => Err(error),

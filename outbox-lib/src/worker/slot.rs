@@ -54,10 +54,9 @@ pub async fn run(
                 let Some(handling) = handling(&registry, &job) else {
                     continue;
                 };
-                let before = slot.begin(&job);
+                slot.begin(&job);
                 let recorded = handling.record_call(&mut slot.session, result).await;
-                slot.finish(handling, &job, before, recorded.map(drop))
-                    .await;
+                slot.finish(handling, recorded.map(drop)).await;
             }
             Some(Task::Exit) | None => break,
         }
@@ -81,14 +80,8 @@ struct Slot<'a> {
     session: Session<'a>,
 }
 
-/// How things stood when a message began.
-struct Before {
-    time: Instant,
-    outages: u64,
-}
-
 impl Slot<'_> {
-    fn begin(&self, job: &Job) -> Before {
+    fn begin(&self, job: &Job) {
         let outages = self.queue.lock().outages;
         self.session.activity.lock().work = Some(Work {
             job: job.clone(),
@@ -96,10 +89,6 @@ impl Slot<'_> {
             outages,
             reply: None,
         });
-        Before {
-            time: Instant::now(),
-            outages,
-        }
     }
 
     async fn handle(&mut self, job: Job) {
@@ -107,7 +96,7 @@ impl Slot<'_> {
         let Some(handling) = handling(registry, &job) else {
             return;
         };
-        let before = self.begin(&job);
+        self.begin(&job);
         if let Some(saga) = registry.sagas.get(job.name())
             && let Some(jobs) = self.queue.gather(&job)
         {
@@ -129,7 +118,7 @@ impl Slot<'_> {
         } else {
             handling.run(&mut self.session).await.map(drop)
         };
-        self.finish(handling, &job, before, recorded).await;
+        self.finish(handling, recorded).await;
     }
 
     /// The handler waits in a task of its own, and this slot goes on to the next message.
@@ -149,20 +138,15 @@ impl Slot<'_> {
         }
     }
 
-    async fn finish(
-        &mut self,
-        handling: Handling<'_>,
-        job: &Job,
-        before: Before,
-        recorded: Result<(), Error>,
-    ) {
-        if self.session.activity.lock().work.take().is_none() {
+    async fn finish(&mut self, handling: Handling<'_>, recorded: Result<(), Error>) {
+        let Some(work) = self.session.activity.lock().work.take() else {
             // The watchdog has dealt with the message.
             return;
-        }
+        };
+        let job = &work.job;
         {
             let starved = &mut self.queue.lock().starved;
-            let since = starved.as_ref().map_or(before.time, |times| times.start);
+            let since = starved.as_ref().map_or(work.since, |times| times.start);
             let is_starved = matches!(recorded, Err(Error::NoConnection(_)));
             *starved = is_starved.then(|| since..Instant::now());
         }
@@ -184,7 +168,7 @@ impl Slot<'_> {
                     %error,
                     "cannot record a handler's result",
                 );
-                !self.blame_handler(handling, before).await
+                !self.blame_handler(handling, &work).await
             }
         };
         self.queue.finish(job, hand_back);
@@ -195,12 +179,12 @@ impl Slot<'_> {
     ///
     /// Such a handler would be retried for ever if its message were handed back. So its claim is
     /// left to run out, as a dead process's would.
-    async fn blame_handler(&mut self, handling: Handling<'_>, before: Before) -> bool {
+    async fn blame_handler(&mut self, handling: Handling<'_>, work: &Work) -> bool {
         let is_broken = self.session.is_broken().await;
         self.session.release().await;
         self.registry.runtime.sleep(OUTAGE_SHOWS_WITHIN).await;
-        let is_to_blame = is_broken && self.queue.lock().outages == before.outages;
-        if is_to_blame && before.time.elapsed() > IDLE_LIMIT {
+        let is_to_blame = is_broken && self.queue.lock().outages == work.outages;
+        if is_to_blame && work.since.elapsed() > IDLE_LIMIT {
             // If this fails too, the claim runs out.
             drop(
                 handling

@@ -62,6 +62,7 @@ pub type Trial = (Row, u32);
 
 pub struct Doubts {
     doubted: HashMap<Route, Doubt>,
+    /// How many of them are suspect. It is counted ahead, since every row asks.
     suspects: usize,
     /// The routes that have had an answer since the first suspect.
     proven: HashSet<Route>,
@@ -69,7 +70,6 @@ pub struct Doubts {
     confirmed: HashSet<u64>,
     refused: HashSet<Route>,
     largest_sent: usize,
-    trials: usize,
     /// The size of the messages on trial.
     pub trial_bytes: usize,
 }
@@ -83,7 +83,6 @@ impl Default for Doubts {
             confirmed: HashSet::default(),
             refused: HashSet::default(),
             largest_sent: SMALL,
-            trials: 0,
             trial_bytes: 0,
         }
     }
@@ -157,12 +156,12 @@ impl Doubts {
     }
 
     pub fn next_trial(&mut self) -> Option<Trial> {
-        if self.trials >= MOST_TRIALS || self.trial_bytes >= MOST_TRIAL_BYTES {
-            return None;
-        }
-        let mut running = HashMap::<String, usize>::default();
+        let mut running = HashMap::<&str, usize>::default();
         for ((exchange, _), _) in self.doubted.iter().filter(|(_, doubt)| doubt.is_on_trial) {
-            *running.entry(exchange.clone()).or_default() += 1;
+            *running.entry(exchange).or_default() += 1;
+        }
+        if running.values().sum::<usize>() >= MOST_TRIALS || self.trial_bytes >= MOST_TRIAL_BYTES {
+            return None;
         }
         let has_room = |exchange: &str, doubt: &Doubt| {
             let most = if doubt.is_likely {
@@ -172,9 +171,9 @@ impl Doubts {
             };
             running.get(exchange).is_none_or(|count| *count < most)
         };
-        let (_, doubt) = self
+        let (route, _) = self
             .doubted
-            .iter_mut()
+            .iter()
             .filter(|(_, doubt)| !doubt.is_on_trial && !doubt.waiting.is_empty())
             .filter(|((exchange, _), doubt)| has_room(exchange, doubt))
             .min_by_key(|(_, doubt)| {
@@ -185,17 +184,17 @@ impl Doubts {
                     doubt.last_trial,
                 )
             })?;
+        let doubt = self.doubt(route.clone());
         let row = doubt.waiting.pop_front()?;
         (doubt.is_on_trial, doubt.last_trial) = (true, Instant::now());
-        self.trials += 1;
+        let failed_trials = doubt.failed_trials;
         self.trial_bytes += row.size;
-        Some((row, doubt.failed_trials))
+        Some((row, failed_trials))
     }
 
     /// Returns the rows that waited for this trial. They may go if it `was_answered`, and must be
     /// put off if not.
     pub fn end_trial(&mut self, row: &Row, was_answered: bool) -> VecDeque<Row> {
-        self.trials -= 1;
         self.trial_bytes -= row.size;
         let route = route_of(row);
         let doubt = self.doubt(route.clone());
