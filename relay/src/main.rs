@@ -10,19 +10,19 @@ use std::{
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// For how many milliseconds mimalloc keeps freed memory. With its default of a second, a stream
-/// of large payloads would take the relay past its memory limit.
-const PURGE_DELAY: (&str, &str) = ("MIMALLOC_PURGE_DELAY", "10");
+/// mimalloc keeps freed memory for a second, so a stream of large payloads would take the relay past
+/// its memory limit. A block above this size goes back to the system as soon as it is freed.
+const LARGEST_KEPT: (&str, &str) = ("MIMALLOC_ARENA_MAX_OBJECT_SIZE", "4MiB");
 
 fn main() -> ExitCode {
-    set_purge_delay();
+    limit_kept_blocks();
     outbox_relay::main()
 }
 
 /// Safe code can set it only through the environment, which mimalloc reads before `main`. So the
 /// program replaces itself, once. If that fails, it goes on as it is.
-fn set_purge_delay() {
-    let (name, value) = PURGE_DELAY;
+fn limit_kept_blocks() {
+    let (name, value) = LARGEST_KEPT;
     let mut arguments = env::args_os();
     if env::var_os(name).is_none()
         && let (Ok(program), Some(first)) = (env::current_exe(), arguments.next())

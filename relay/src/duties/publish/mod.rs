@@ -96,7 +96,7 @@ pub async fn run(term: &Term) -> Result<()> {
     );
 
     let database = Database::new(&term.relay.address);
-    // Positions from a sequence that is behind would be out of order.
+    // The new connection may lead to a moved database, whose positions would be out of order.
     repairs::sequences(&database).await?;
     tracing::info!("publishing");
     publish(term, &database).await

@@ -125,8 +125,10 @@ impl Window {
 
     fn make_ready(&mut self, row: Row) {
         let same_exchange = |line: &&mut VecDeque<Row>| {
+            // `==` calls memcmp, which is slow on an empty string, as the default exchange is.
+            let exchange = row.envelope.exchange.bytes();
             line.front()
-                .is_some_and(|first| first.envelope.exchange == row.envelope.exchange)
+                .is_some_and(|first| first.envelope.exchange.bytes().eq(exchange))
         };
         match self.ready.iter_mut().find(same_exchange) {
             Some(line) => line.push_back(row),
