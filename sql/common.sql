@@ -54,3 +54,11 @@ BEGIN
         INSERT INTO @schema@.dropped (reason, count) VALUES (reason, count);
     END IF;
 END $$;
+
+-- Makes this transaction's commit wait for the disk, even where the database's default is not to.
+CREATE OR REPLACE FUNCTION @schema@.commit_durably() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+END $$;

@@ -156,9 +156,7 @@ CREATE OR REPLACE FUNCTION @schema@.store(
 BEGIN
     PERFORM @schema@.check_fence(fence);
     -- The broker forgets these once this commits.
-    IF current_setting('synchronous_commit') = 'off' THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
-    END IF;
+    PERFORM @schema@.commit_durably();
     SELECT * INTO tails, has_unlinked FROM @schema@.receive_all(ARRAY(
         SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties,
             payload)::@schema@.delivery

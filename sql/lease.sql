@@ -45,6 +45,14 @@ BEGIN
     END IF;
 END $$;
 
+-- The order of the service's queue depends on this, so it must outlast a crash of the database.
+CREATE OR REPLACE FUNCTION @schema@.record_most_requeued(held bigint, count integer) RETURNS void
+LANGUAGE plpgsql @brief_waits@ AS $$
+BEGIN
+    PERFORM @schema@.check_fence(held), @schema@.commit_durably();
+    UPDATE @schema@.lease SET most_requeued = count WHERE most_requeued <> count;
+END $$;
+
 -- For a read, which need not keep a takeover waiting.
 -- It spares a relay that wakes from a pause from sending duplicates.
 CREATE OR REPLACE FUNCTION @schema@.snapshot_for(held bigint) RETURNS text LANGUAGE plpgsql STABLE @indexes_only@ AS $$

@@ -86,8 +86,12 @@ ALTER TABLE @schema@.lease
     ADD COLUMN owned_at timestamptz,
     -- When another consumer was first and last seen on the service's queue.
     ADD COLUMN rival_since timestamptz,
-    ADD COLUMN rival_seen_at timestamptz;
-UPDATE @schema@.lease SET fence = fence + 1, checked_fence = fence + 1, expires_at = least(expires_at, now())
+    ADD COLUMN rival_seen_at timestamptz,
+    -- How many deliveries the last consumer may have left unacked. See relay/src/duties/consume/handover.rs.
+    ADD COLUMN most_requeued integer NOT NULL DEFAULT 0;
+-- A relay of version 9 has a prefetch of 1,000.
+UPDATE @schema@.lease
+SET fence = fence + 1, checked_fence = fence + 1, expires_at = least(expires_at, now()), most_requeued = 1000
 WHERE fence > 0;
 -- A relay of version 9 takes the lease with a plain UPDATE, and logs the name of this constraint.
 ALTER TABLE @schema@.lease

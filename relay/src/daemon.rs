@@ -177,9 +177,14 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
         if probe.is_empty() && last_probe.elapsed() > Duration::from_secs(1) {
             last_probe = Instant::now();
             let service = &relay.broker.topology.service;
-            if lease.holder_is_cut_off(service).await.unwrap_or(false) {
-                let publisher = Publisher::new(relay.broker.clone());
-                probe.spawn_local(async move { publisher.connect().await.is_ok() });
+            match lease.holder_is_cut_off().await {
+                Ok(Some(true)) => {
+                    let publisher = Publisher::new(relay.broker.clone());
+                    probe.spawn_local(async move { publisher.connect().await.is_ok() });
+                }
+                Ok(None) => drop(lease.restore(service).await),
+                // The try for the lease reports what is wrong with the database.
+                Ok(Some(false)) | Err(_) => {}
             }
         }
         let has_broker = probe
@@ -192,6 +197,7 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
             }
             Ok(None) => {
                 relay.failures.clear_all();
+                sign_of_life.shutdown().await;
                 if !std::mem::replace(&mut said_standby, true) {
                     info!("another relay holds the lease; standing by");
                 }
@@ -202,7 +208,6 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
                     lease.check_served().await?;
                 }
                 relay.failures.note(lease::NAME, format!("{error:#}"));
-                sign_of_life.try_join_next();
                 if had_the_name && sign_of_life.is_empty() {
                     sign_of_life.spawn_local(ownership::give_sign_of_life(relay.broker.clone()));
                 }
@@ -243,8 +248,6 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
             )
         })
         .await?;
-    // This comes before intake, which takes ids from a sequence. If it fails, its duty says so.
-    drop(repairs::sequences(&database).await);
     Ok(Some(Term {
         relay: relay.clone(),
         fence,

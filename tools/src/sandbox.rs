@@ -57,12 +57,26 @@ impl VirtualHost {
             .username()
             .to_owned();
         host.manage("PUT", &format!("vhosts/{}", host.name), json!({}));
-        host.manage(
-            "PUT",
-            &format!("permissions/{}/{user}", host.name),
-            json!({"configure": ".*", "write": ".*", "read": ".*"}),
-        );
+        host.permit_everything(&user);
         host
+    }
+
+    pub fn permit_everything(&self, user: &str) {
+        let everything = json!({"configure": ".*", "write": ".*", "read": ".*"});
+        self.manage(
+            "PUT",
+            &format!("permissions/{}/{user}", self.name),
+            everything,
+        );
+    }
+
+    /// Adds a user with this host's name and no permissions, and returns its URL. It goes away
+    /// with the host.
+    pub fn add_user(&self) -> String {
+        let login = json!({"password": "pw", "tags": ""});
+        self.manage("PUT", &format!("users/{}", self.name), login);
+        let url = format!("{}/{}", self.servers.amqp, self.name);
+        with_login(&url, &self.name, "pw")
     }
 
     /// Calls the management API.
@@ -82,11 +96,10 @@ impl VirtualHost {
 
 impl Drop for VirtualHost {
     fn drop(&mut self) {
-        drop(http::request(
-            "DELETE",
-            &format!("{}/api/vhosts/{}", self.servers.management, self.name),
-            "",
-        ));
+        for kind in ["vhosts", "users"] {
+            let url = format!("{}/api/{kind}/{}", self.servers.management, self.name);
+            drop(http::request("DELETE", &url, ""));
+        }
     }
 }
 

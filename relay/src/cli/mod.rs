@@ -145,7 +145,7 @@ fn run() -> Result<ExitCode> {
         }
         Command::Console { args, logging } => {
             logging::start(&logging);
-            let address = connections.database()?;
+            let address = connections.database()?.or_chosen_standby();
             let service = schema::check(&mut address.connect()?, connections.service())?;
             block_on(async {
                 console::run(address, service, &args, signals::termination()?).await
@@ -184,7 +184,7 @@ fn run() -> Result<ExitCode> {
 }
 
 fn open(connections: &Connections) -> Result<PgConnection> {
-    let mut conn = connections.database()?.connect()?;
+    let mut conn = connections.database()?.or_chosen_standby().connect()?;
     crate::admin::status::or_name_the_lock(&mut conn, |conn| {
         schema::check(conn, connections.service())
     })?;
@@ -206,7 +206,7 @@ fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
         )?;
         return say(&outbox_core::schema::script(0, service)?);
     }
-    let conn = &mut connections.database()?.connect()?;
+    let conn = &mut connections.database()?.or_chosen_standby().connect()?;
     let database: String = sql::one(conn, "SELECT current_database()::text", &[])?;
     let (version, service) = (
         schema::version(conn)?,
@@ -246,7 +246,7 @@ fn print_topology(
     layout: &settings::Layout,
 ) -> Result<()> {
     let (service, subscriptions) = if connections.has_database() {
-        let conn = &mut connections.database()?.connect()?;
+        let conn = &mut connections.database()?.or_chosen_standby().connect()?;
         (
             schema::check(conn, connections.service())?,
             subscriptions::wanted(conn)?,

@@ -14,6 +14,9 @@ use super::sql;
 /// the host that it takes for the primary and one that it does not.
 const EITHER_ROLE: [&str; 2] = ["read-write", "read-only"];
 
+/// The values of `target_session_attrs` that ask for a server other than the primary, or allow one.
+const STANDBY_ROLES: [&str; 4] = ["any", "read-only", "standby", "prefer-standby"];
+
 /// libpq lets later settings win, so the user's own override these.
 const DEFAULTS: [&str; 7] = [
     "fallback_application_name=outbox-relay",
@@ -34,6 +37,10 @@ pub struct Address {
     conninfos: Arc<[String]>,
     /// The one to try first: the last that worked, or the one after a try that has not returned.
     first: Arc<AtomicUsize>,
+    /// The user's own string, if its `target_session_attrs` allows a standby.
+    standby_conninfo: Option<Arc<str>>,
+    /// Whether [`connect`](Self::connect) goes by that string.
+    may_use_standby: bool,
     /// The words of whatever may be a password.
     secrets: Arc<[String]>,
 }
@@ -44,7 +51,7 @@ impl Address {
             // A stray space or `&` may have split it, so take all up to the next setting's `=`.
             rest.trim_start().strip_prefix('=')?.split('=').next()
         }));
-        let conninfos: Vec<_> = if let Some(rest) = text
+        let (as_written, conninfos): (_, Vec<_>) = if let Some(rest) = text
             .strip_prefix("postgres://")
             .or(text.strip_prefix("postgresql://"))
         {
@@ -70,25 +77,24 @@ impl Address {
                 .chain(Some(query.trim_end_matches('&')).filter(|query| !query.is_empty()));
             let settings = Vec::from_iter(settings).join("&");
             let (hosts, name) = place.split_once('/').unwrap_or((place, ""));
-            let conninfo = |host: &str, role: &str| {
-                let login = &rest[..login];
-                format!("postgresql://{login}{host}/{name}?{settings}&target_session_attrs={role}")
-            };
-            if hosts.contains(',') {
+            let url = |hosts| format!("postgresql://{}{hosts}/{name}?{settings}", &rest[..login]);
+            let conninfo = |host, role| format!("{}&target_session_attrs={role}", url(host));
+            let conninfos = if hosts.contains(',') {
                 Vec::from_iter(hosts.split(',').map(|host| conninfo(host, "any")))
             } else {
                 EITHER_ROLE.map(|role| conninfo(hosts, role)).into()
-            }
+            };
+            (url(hosts), conninfos)
         } else if text.contains('=')
             && !text
                 .split('=')
                 .next()
                 .is_some_and(|key| key.contains([':', '"', '\'']))
         {
-            let defaults = DEFAULTS.join(" ");
-            EITHER_ROLE
-                .map(|role| format!("{defaults} {text} target_session_attrs={role}"))
-                .into()
+            let as_written = format!("{} {text}", DEFAULTS.join(" "));
+            let conninfos =
+                EITHER_ROLE.map(|role| format!("{as_written} target_session_attrs={role}"));
+            (as_written, conninfos.into())
         } else {
             bail!(
                 "DATABASE_URL is not a connection string: \
@@ -101,6 +107,8 @@ impl Address {
         Ok(Self {
             conninfos: conninfos.into(),
             first: Arc::default(),
+            standby_conninfo: allows_standby(text).then(|| as_written.into()),
+            may_use_standby: false,
             secrets: words
                 .filter(|word| !word.is_empty())
                 .map(Into::into)
@@ -108,8 +116,26 @@ impl Address {
         })
     }
 
-    /// Connects to the primary.
+    /// For a person's commands and the console, which can read from a standby if the user says so.
+    pub fn or_chosen_standby(self) -> Self {
+        Self {
+            may_use_standby: true,
+            ..self
+        }
+    }
+
+    /// Connects to the primary, or to a [chosen standby](Self::or_chosen_standby).
     pub fn connect(&self) -> Result<PgConnection> {
+        let connected = match &self.standby_conninfo {
+            Some(conninfo) if self.may_use_standby => {
+                establish(conninfo).map_err(|error| self.scrub(&error.to_string()))
+            }
+            _ => self.find_primary(),
+        };
+        connected.map_err(|error| anyhow!("cannot connect to DATABASE_URL: {error}"))
+    }
+
+    fn find_primary(&self) -> Result<PgConnection, String> {
         let count = self.conninfos.len();
         let first = self.first.load(Relaxed);
         let mut errors = Vec::new();
@@ -126,7 +152,7 @@ impl Address {
         }
         errors.sort();
         errors.dedup();
-        bail!("cannot connect to DATABASE_URL: {}", errors.join("; "))
+        Err(errors.join("; "))
     }
 
     /// libpq quotes the parts of a connection string that it cannot read.
@@ -146,11 +172,22 @@ impl Address {
     }
 }
 
-fn connect_if_primary(conninfo: &str) -> Result<PgConnection> {
+fn allows_standby(text: &str) -> bool {
+    text.rsplit_once("target_session_attrs")
+        .map(|(_, value)| value.trim_start_matches([' ', '=', '\'']))
+        .is_some_and(|value| STANDBY_ROLES.iter().any(|role| value.starts_with(role)))
+}
+
+fn establish(conninfo: &str) -> Result<PgConnection> {
     let mut conn = PgConnection::establish(conninfo).map_err(|error| anyhow!("{error}"))?;
     // Named statements break behind older poolers. The plans that matter are cached in the
     // schema's functions.
     conn.set_prepared_statement_cache_size(CacheSize::Disabled);
+    Ok(conn)
+}
+
+fn connect_if_primary(conninfo: &str) -> Result<PgConnection> {
+    let mut conn = establish(conninfo)?;
     let is_writable = "SELECT NOT current_setting('transaction_read_only')::boolean";
     ensure!(
         sql::one::<bool>(&mut conn, is_writable, &[])?,

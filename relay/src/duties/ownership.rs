@@ -12,8 +12,8 @@
 //!   most likely its frozen predecessor's, which the broker is about to drop. If that stays, it
 //!   gives way.
 //! - A relay that has lost its database cannot keep a consumer, since that would block its own
-//!   successor. It subscribes for a moment every few seconds. That holds off only a relay which has
-//!   long been waiting.
+//!   successor. It keeps an exclusive queue instead, as a sign of life. That holds off only a relay
+//!   which has long been waiting.
 
 use std::{rc::Rc, time::Duration};
 
@@ -25,7 +25,7 @@ use crate::{
     duties::timers,
     term::{Intake, Ownership, Term},
     transport::{
-        amqp::{Broker, Consumer, Outcome},
+        amqp::{Broker, Outcome, Publisher},
         envelope::Envelope,
     },
 };
@@ -44,8 +44,6 @@ const GIVE_WAY_AFTER: Duration = Duration::from_secs(45);
 /// No predecessor in a failover keeps its consumer this long, so such a rival is another
 /// database's.
 const LONG_WAIT: Duration = Duration::from_secs(20);
-/// Long enough for a waiting relay to see, and too short to count as a rival.
-const SIGN_OF_LIFE: Duration = Duration::from_millis(600);
 
 /// Runs for the whole term, unless the name turns out to be another's. Then it returns, which ends
 /// the term.
@@ -150,8 +148,13 @@ async fn acquire(term: &Term) -> Result<()> {
                     .await?;
                 term.rest(LOOK_WHILE_WAITING).await;
             }
-            Some(false) if take(term).await? => return Ok(()),
-            Some(false) => taken_since = None,
+            Some(false) => {
+                heed_sign_of_life(term).await?;
+                if take(term).await? {
+                    return Ok(());
+                }
+                taken_since = None;
+            }
             Some(true) => {
                 term.ownership.send_replace(Ownership::Waiting);
                 if taken_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_AFTER {
@@ -160,17 +163,24 @@ async fn acquire(term: &Term) -> Result<()> {
                         explain(term);
                     }
                     term.rest(LOOK_WHILE_WAITING * 4).await;
-                } else {
-                    let wait_on = "UPDATE outbox.lease SET rival_seen_at = now()
-                        WHERE rival_seen_at - rival_since > make_interval(secs => $1)";
-                    term.database
-                        .call(|conn| sql::run(conn, wait_on, &[&LONG_WAIT.as_secs_f64()]))
-                        .await?;
                 }
             }
         }
         term.succeeded(NAME);
         term.rest(LOOK_WHILE_WAITING).await;
+    }
+    Ok(())
+}
+
+/// A rival that has lost its database counts as seen, if this relay has long been waiting for it.
+async fn heed_sign_of_life(term: &Term) -> Result<()> {
+    let name = term.relay.broker.topology.sign_of_life();
+    if has_rival(term).await? && term.publisher.sees_sign_of_life(&name).await {
+        let wait_on = "UPDATE outbox.lease SET rival_seen_at = now()
+            WHERE rival_seen_at - rival_since > make_interval(secs => $1)";
+        term.database
+            .call(|conn| sql::run(conn, wait_on, &[&LONG_WAIT.as_secs_f64()]))
+            .await?;
     }
     Ok(())
 }
@@ -257,13 +267,13 @@ pub async fn release(term: &Term) -> Result<()> {
         .map(drop)
 }
 
-/// Shows a waiting relay that this one is alive, although it has lost its database.
+/// Shows a waiting relay that this one is alive, although it has lost its database, until dropped.
 pub async fn give_sign_of_life(broker: Rc<Broker>) {
-    if let Ok(consumer) = Consumer::connect(&broker).await {
-        let _deliveries = consumer.start(1).await;
-        sleep(SIGN_OF_LIFE).await;
-        // Closing with no cancel puts the delivery back before any other consumer gets the next.
-        drop(consumer.close().await);
+    let name = broker.topology.sign_of_life();
+    let publisher = Publisher::new(broker);
+    loop {
+        // The broker may be away too, or another relay of this database may have the queue.
+        drop(publisher.declare_sign_of_life(&name).await);
+        sleep(LOOK_EVERY).await;
     }
-    sleep(LOOK_EVERY).await;
 }

@@ -3,12 +3,10 @@
 use std::{thread, time::Duration};
 
 use diesel::connection::SimpleConnection;
-use lapin::BasicProperties;
 use outbox_dev::{
     Sandbox,
-    client::{Client, table, text},
+    client::{table, text},
     proxy::Proxy,
-    sandbox::with_login,
     servers::{Addresses, RabbitMq},
     wait_until,
 };
@@ -16,8 +14,8 @@ use outbox_lib::{Saga, Worker};
 use serde_json::json;
 
 use crate::{
-    Tick, deliver_ticks, record, recorded, send, silence::Watched, start, texts, ticking,
-    wait_until_sent,
+    Tick, deliver_ticks, publish_tick, record, recorded, send, silence::Watched, start, texts,
+    ticking, wait_until_sent,
 };
 
 fn send_many(sandbox: &Sandbox, count: u32, queue: &str, payload: &str, more: &str) {
@@ -25,13 +23,6 @@ fn send_many(sandbox: &Sandbox, count: u32, queue: &str, payload: &str, more: &s
         "SELECT count(outbox.enqueue({queue}, {payload}, exchange => ''{more}))
          FROM generate_series(1, {count}) n"
     ));
-}
-
-fn publish_tick(client: &Client, n: i64, key: &str) {
-    let properties = BasicProperties::default()
-        .with_type("tick".into())
-        .with_headers(table([("outbox-ordering-key", text(key))]));
-    assert!(client.publish("", "outbox.clock", properties, n.to_string().as_bytes()));
 }
 
 /// Each of these needs a broker of its own, and starting one is slow.
@@ -130,13 +121,8 @@ fn the_brokers_channel_limit_makes_no_dead_letters() {
     let sandbox = Sandbox::new("orders");
     let (host, client) = (&sandbox.host, sandbox.client());
     let user = &host.name;
-    host.manage(
-        "PUT",
-        &format!("users/{user}"),
-        json!({"password": "pw", "tags": ""}),
-    );
-    let all = json!({"configure": ".*", "write": ".*", "read": ".*"});
-    host.manage("PUT", &format!("permissions/{user}/{user}"), all);
+    let url = host.add_user();
+    host.permit_everything(user);
     host.manage(
         "PUT",
         &format!("user-limits/{user}/max-channels"),
@@ -144,12 +130,10 @@ fn the_brokers_channel_limit_makes_no_dead_letters() {
     );
     client.queue("q");
     send_many(&sandbox, 10_000, "'q'", "''", "");
-    let url = with_login(&sandbox.amqp_url, user, "pw");
     let _relay = sandbox.relay_with(&[("AMQP_URL", &url), ("OUTBOX_MAX_ATTEMPTS", "1")]);
     wait_until_sent(&sandbox);
     assert_eq!(sandbox.count("outbox.dead_letter"), 0);
     assert!(client.depth("q") >= 10_000);
-    host.manage("DELETE", &format!("users/{user}"), json!({}));
 }
 
 #[test]

@@ -4,7 +4,6 @@ use diesel::connection::SimpleConnection;
 use outbox_dev::{
     Sandbox,
     process::{free_port, output},
-    sandbox::with_login,
     servers::{Addresses, Postgres, pgbouncer, postgres_program},
     wait_until,
 };
@@ -160,6 +159,32 @@ fn the_relay_follows_a_failover_behind_pgbouncer() {
 }
 
 #[test]
+fn commands_read_from_a_standby_that_the_url_asks_for_and_the_relay_never_uses_it() {
+    let primary = Postgres::start();
+    let sandbox = Sandbox::on(Addresses::shared().on(&primary), "orders");
+    send(&sandbox, "q", "waiting", "");
+    let standby = primary.standby(free_port());
+    let [primary_host, standby_host] =
+        [&primary, &standby].map(|s| format!("127.0.0.1:{}", s.port));
+    let url =
+        |hosts: &str, settings: &str| sandbox.database_url.replace(&primary_host, hosts) + settings;
+    let error = sandbox.cli_error(&["status", "--database-url", &url(&standby_host, "")]);
+    assert!(error.contains("read-only"), "{error}");
+
+    let chosen = url(&standby_host, "?target_session_attrs=any");
+    let status = sandbox.cli_json(&["status", "--database-url", &chosen]);
+    assert_eq!(status["pending"], 1, "{status}");
+    for command in [["dead", "list"], ["saga", "list"], ["topology", "print"]] {
+        sandbox.cli(&[&command[..], &["--database-url", &chosen]].concat());
+    }
+
+    let both = format!("{standby_host},{primary_host}");
+    let both = url(&both, "?target_session_attrs=prefer-standby");
+    let _relay = sandbox.relay_with(&[("DATABASE_URL", &both)]);
+    delivers(&sandbox, "through the primary");
+}
+
+#[test]
 fn a_deleted_command_exchange_is_bound_again() {
     let sandbox = ticking();
     let (relay, client) = (sandbox.relay(), sandbox.client());
@@ -194,23 +219,13 @@ fn the_tools_are_right_under_a_proxy_a_certificate_login_and_topic_permissions()
     );
 
     let (host, user) = (&sandbox.host, &sandbox.host.name);
-    host.manage(
-        "PUT",
-        &format!("users/{user}"),
-        json!({"password": "pw", "tags": ""}),
-    );
-    let all = json!({"configure": ".*", "write": ".*", "read": ".*"});
-    host.manage("PUT", &format!("permissions/{user}/{user}"), all);
+    let url = host.add_user();
+    host.permit_everything(user);
     let own_events = json!({"exchange": "outbox.events", "write": "^tick$", "read": ".*"});
     host.manage(
         "PUT",
         &format!("topic-permissions/{user}/{user}"),
         own_events,
     );
-    sandbox.cli(&[
-        "doctor",
-        "--amqp-url",
-        &with_login(&sandbox.amqp_url, user, "pw"),
-    ]);
-    host.manage("DELETE", &format!("users/{user}"), json!({}));
+    sandbox.cli(&["doctor", "--amqp-url", &url]);
 }

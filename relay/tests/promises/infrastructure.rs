@@ -194,13 +194,9 @@ fn restricted(sandbox: &Sandbox, arguments: &[&str]) -> String {
         &sandbox.cli(&[&["topology", "print", "--user", user], arguments].concat()),
     )
     .unwrap();
-    sandbox.host.manage(
-        "PUT",
-        &format!("users/{user}"),
-        json!({"password": "pw", "tags": ""}),
-    );
+    let url = sandbox.host.add_user();
     sandbox.host.manage("POST", "definitions", definitions);
-    with_login(&sandbox.amqp_url, user, "pw")
+    url
 }
 
 #[test]
@@ -225,9 +221,6 @@ fn a_broker_user_that_may_not_configure_uses_what_is_there() {
             .header_text("outbox-reason"),
         "refused"
     );
-    sandbox
-        .host
-        .manage("DELETE", &format!("users/{}", sandbox.host.name), json!({}));
 }
 
 #[test]
@@ -250,9 +243,6 @@ fn publishing_alone_needs_no_object_of_ours() {
             .to_string()
             .contains("outbox.")
     );
-    sandbox
-        .host
-        .manage("DELETE", &format!("users/{}", sandbox.host.name), json!({}));
 }
 
 #[test]

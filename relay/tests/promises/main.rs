@@ -24,6 +24,7 @@ mod operators;
 mod ordering;
 mod outages;
 mod publishing;
+mod requeues;
 mod silence;
 mod suite;
 mod upgrades;
@@ -31,8 +32,10 @@ mod version;
 mod watching;
 
 use diesel::{PgConnection, RunQueryDsl, sql_types::BigInt};
+use lapin::BasicProperties;
 use outbox_dev::{
     Sandbox,
+    client::{Client, table, text},
     drivers::{AnyWorker, Working},
 };
 use outbox_lib::{Context, Failure, Message};
@@ -80,6 +83,15 @@ fn deliver_ticks(sandbox: &Sandbox, count: i64, key: &str) {
                 ::outbox.delivery
             FROM generate_series(1, {count}) n), NULL, NULL)"
     ));
+}
+
+/// Publishes a tick to the service's queue, as another service would.
+fn publish_tick(client: &Client, n: i64, key: &str) {
+    let properties = BasicProperties::default()
+        .with_type("tick".into())
+        .with_message_id(format!("{key}:{n}").into())
+        .with_headers(table([("outbox-ordering-key", text(key))]));
+    assert!(client.publish("", "outbox.clock", properties, n.to_string().as_bytes()));
 }
 
 fn texts(messages: Vec<outbox_dev::client::Received>) -> Vec<String> {

@@ -12,8 +12,8 @@ use outbox_core::{Error, ErrorClass};
 
 use super::{NAME, columns::Columns};
 use crate::{
-    database::{Database, class_of, sql},
-    duties::timers,
+    database::{Database, class_of, is_refusal, sql},
+    duties::{repairs, timers},
     term::Term,
     transport::envelope::Envelope,
 };
@@ -33,7 +33,12 @@ pub struct Inbox<'a> {
 impl<'a> Inbox<'a> {
     pub async fn connect(term: &'a Term) -> Result<Self> {
         let database = Database::new(&term.relay.address);
-        database.call(|_| Ok(())).await?;
+        // The new connection may lead to a moved database, whose inbox ids would be out of order.
+        // A refusal is about the outbox's lock, which must not stop intake. The repair duty reports it.
+        match repairs::sequences(&database).await {
+            Err(error) if !is_refusal(&error) => return Err(error),
+            _ => {}
+        }
         Ok(Self {
             term,
             database,

@@ -1,19 +1,21 @@
 //! From the service's queue to its inbox: store in order, commit, then ack.
 
 mod columns;
+mod handover;
 mod inbox;
 mod prefetch;
 
-use std::{cell::Cell, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
+use handover::Handover;
 use inbox::Inbox;
 use outbox_core::policy::pace;
 use prefetch::Prefetch;
 use tokio::{
     select,
-    sync::Notify,
-    time::{Instant, sleep_until, timeout},
+    sync::watch,
+    time::{Instant, sleep, sleep_until},
 };
 
 use crate::{
@@ -45,29 +47,43 @@ pub async fn run(term: &Term) -> Result<()> {
     ownership::release(term).await
 }
 
+/// Subscribes again whenever the prefetch must change, or the inbox becomes full or has room.
+///
+/// A queue with no consumer would look free to another database's relay: see `ownership`. So a
+/// paused intake keeps one too, with the least prefetch.
 async fn intake(term: &Term, inbox: &mut Inbox<'_>, consumer: &Consumer) -> Result<()> {
+    let mut handover = Handover::load(term, consumer).await?;
     let mut prefetch = Prefetch::default();
     let mut was_paused = true;
     while !term.is_stopping() {
-        let is_full = *term.inbox_is_full.borrow();
-        if is_full {
-            pause(term, inbox, consumer).await?;
-        } else {
-            let deliveries = subscribe(term, consumer, prefetch.next_count()).await?;
-            if was_paused {
-                tracing::info!("consuming");
-            }
-            consume(term, inbox, consumer, deliveries, &mut prefetch).await?;
+        let is_paused = *term.inbox_is_full.borrow();
+        let wanted = if is_paused { 1 } else { prefetch.next_count() };
+        let count = handover.prepare(wanted).await?;
+        if term.is_stopping() {
+            break;
         }
-        was_paused = is_full;
+        let subscription = Subscription {
+            deliveries: consumer.start(count).await?,
+            is_paused,
+            is_oversized: count > wanted,
+        };
+        term.intake.set(Intake::Subscribed);
+        if std::mem::replace(&mut was_paused, is_paused) && !is_paused {
+            tracing::info!("consuming");
+        }
+        let unacked = consume(term, inbox, consumer, subscription, &mut prefetch).await?;
+        handover.note_cancelled(unacked);
     }
-    Ok(())
+    // Little or nothing has been requeued, so the next relay may start with a low prefetch.
+    handover.prepare(0).await.map(drop)
 }
 
-async fn subscribe(term: &Term, consumer: &Consumer, prefetch: u16) -> Result<Deliveries> {
-    let deliveries = consumer.start(prefetch).await?;
-    term.intake.set(Intake::Subscribed);
-    Ok(deliveries)
+struct Subscription {
+    deliveries: Deliveries,
+    /// It stores nothing until it ends.
+    is_paused: bool,
+    /// Its prefetch is larger than wanted, so it ends at its first delivery.
+    is_oversized: bool,
 }
 
 /// Returns once the inbox is full, or is not, or the relay is stopping.
@@ -79,78 +95,72 @@ async fn until_fullness_is(term: &Term, wanted: bool) {
     }
 }
 
-/// Waits a while for the inbox to have room.
+/// Consumes until the subscription must end, and then cancels it and stores what is on its way.
 ///
-/// A queue with no consumer would look free to another database's relay: see `ownership`. So this
-/// keeps one, which takes a single delivery and stores it at the end.
-async fn pause(term: &Term, inbox: &mut Inbox<'_>, consumer: &Consumer) -> Result<()> {
-    let mut deliveries = subscribe(term, consumer, 1).await?;
-    crate::health::beat();
-    let wait = async {
-        drop(timeout(LONGEST_HOLD, until_fullness_is(term, false)).await);
-        consumer.cancel().await
-    };
-    let hold = async {
-        let held = deliveries.next().await?;
-        if held.is_some() {
-            term.intake.set(Intake::Receiving);
-        }
-        Ok(held)
-    };
-    // A queue that is deleted meanwhile ends the deliveries, and the next subscription then fails.
-    if let ((), Some(delivery)) = tokio::try_join!(wait, hold)? {
-        inbox.store(delivery.messages).await?;
-        consumer.ack(delivery.receipt).await?;
-    }
-    Ok(())
-}
-
-/// Consumes until the inbox is full, or the prefetch must change. It ends with nothing unacked, so
-/// that neither that nor a stop causes redeliveries.
+/// Those last deliveries are acked only after the cancel, so that the broker sends no others in
+/// their place. Returns how many they were.
 async fn consume(
     term: &Term,
     inbox: &mut Inbox<'_>,
     consumer: &Consumer,
-    mut deliveries: Deliveries,
+    mut subscription: Subscription,
     prefetch: &mut Prefetch,
-) -> Result<()> {
-    let (prefetch_changes, is_cancelled) = (Notify::new(), Cell::new(false));
+) -> Result<usize> {
+    let is_paused = subscription.is_paused;
+    let is_ending = watch::Sender::new(false);
+    let until_ending = async || drop(is_ending.subscribe().wait_for(|is_ending| *is_ending).await);
     let cancel = async {
         select! {
-            () = prefetch_changes.notified() => {}
-            () = until_fullness_is(term, true) => {}
+            () = until_ending() => {}
+            () = until_fullness_is(term, !is_paused) => {}
+            () = sleep(LONGEST_HOLD), if is_paused => {}
             () = term.queue_is_gone.notified() => bail!(consumer.lost()),
         }
-        is_cancelled.set(true);
+        is_ending.send_replace(true);
         consumer.cancel().await
     };
     let drain = async {
-        while let Some(delivery) = next(term, consumer, &mut deliveries).await? {
+        let (mut unacked, mut last_tag) = (0, None);
+        while let Some(delivery) = next(term, consumer, &mut subscription.deliveries).await? {
             term.intake.set(Intake::Receiving);
+            if is_paused {
+                until_ending().await;
+            }
             let messages = delivery.messages.iter();
             let messages = messages.filter(|message| !timers::is_marker(message));
-            if prefetch.observe(messages.map(|message| message.payload.len())) {
-                prefetch_changes.notify_one();
+            if prefetch.observe(messages.map(|message| message.payload.len()))
+                || subscription.is_oversized
+            {
+                is_ending.send_replace(true);
             }
-            let linger = if delivery.is_full || delivery.messages.len() * 2 > prefetch.count() {
+            let count = delivery.messages.len();
+            let linger = if delivery.is_full || count * 2 > prefetch.count() {
                 Duration::ZERO
             } else {
-                pace::linger(delivery.messages.len())
+                pace::linger(count)
             };
             let next_batch = Instant::now() + linger;
             inbox.store(delivery.messages).await?;
-            consumer.ack(delivery.receipt).await?;
+            consumer.note_stored(count);
             term.succeeded(NAME);
+            if *is_ending.borrow() {
+                (unacked, last_tag) = (unacked + count, Some(delivery.last_tag));
+                continue;
+            }
+            consumer.ack(delivery.last_tag).await?;
             if next_batch > Instant::now() {
                 sleep_until(next_batch).await;
             }
         }
-        if !is_cancelled.get() {
+        if !*is_ending.borrow() {
             bail!("the broker cancelled the consumer: the queue may have been deleted");
         }
-        Ok(())
+        if let Some(tag) = last_tag {
+            consumer.ack(tag).await?;
+        }
+        Ok(unacked)
     };
-    tokio::try_join!(cancel, drain).map(drop)
+    tokio::try_join!(cancel, drain).map(|((), unacked)| unacked)
 }
 
 /// Waits for deliveries. The broker does not always tell a consumer that its queue has been
@@ -163,7 +173,7 @@ async fn next(
     let watch = async {
         let mut was_missing = false;
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
+            sleep(LOOK_EVERY).await;
             crate::health::beat();
             let is_missing = consumer.is_missing().await;
             // A queue also shows no consumer while it elects a leader, so one look is not enough.

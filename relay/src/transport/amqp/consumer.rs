@@ -15,7 +15,9 @@ use lapin::{
 };
 
 use super::{
-    ACCESS_REFUSED, Broker, NOT_FOUND, Topology, code_of, convert, filter::FrameFilter, inspect,
+    ACCESS_REFUSED, Broker, NOT_FOUND, Topology, code_of, convert,
+    filter::FrameFilter,
+    inspect::{self, QueueLook},
     request,
 };
 use crate::transport::envelope::Envelope;
@@ -24,7 +26,7 @@ const BATCH: usize = 500;
 const LARGE: usize = 1 << 20;
 const TAG: &str = "outbox-relay";
 
-/// Dropping it requeues, in order, whatever it has not acked.
+/// Dropping it requeues whatever it has not acked.
 pub struct Consumer {
     connection: Connection,
     channel: Channel,
@@ -37,12 +39,7 @@ pub struct Delivery {
     pub messages: Vec<Envelope>,
     /// More may be waiting.
     pub is_full: bool,
-    pub receipt: Receipt,
-}
-
-pub struct Receipt {
-    last_tag: u64,
-    count: usize,
+    pub last_tag: u64,
 }
 
 /// Fused, because lapin reports the end only once, and that may be while a batch is being gathered.
@@ -96,13 +93,14 @@ impl Consumer {
             .with_context(|| format!("cannot consume the queue {:?}", self.queue))
     }
 
+    pub async fn look_at_queue(&self) -> Result<QueueLook> {
+        let channel = request(self.connection.create_channel()).await?;
+        inspect::look_at_queue(&channel, &self.queue).await
+    }
+
     /// Whether the queue is gone, or says that it has no consumer.
     pub async fn is_missing(&self) -> bool {
-        let look = async {
-            let channel = request(self.connection.create_channel()).await?;
-            inspect::look_at_queue(&channel, &self.queue).await
-        };
-        match look.await {
+        match self.look_at_queue().await {
             Ok(queue) => queue.consumers == 0 && !queue.was_slow,
             // Other errors say nothing of the queue: this user may not be allowed to look.
             Err(error) => code_of(&error) == Some(NOT_FOUND),
@@ -145,11 +143,16 @@ impl Consumer {
         .await
     }
 
-    pub async fn ack(&self, receipt: Receipt) -> Result<()> {
-        self.filter.settle(receipt.count);
+    /// The oldest `count` deliveries have left memory, so more may be read.
+    pub fn note_stored(&self, count: usize) {
+        self.filter.settle(count);
+    }
+
+    /// Acks every delivery up to this one.
+    pub async fn ack(&self, last_tag: u64) -> Result<()> {
         request(
             self.channel
-                .basic_ack(receipt.last_tag, BasicAckOptions { multiple: true }),
+                .basic_ack(last_tag, BasicAckOptions { multiple: true }),
         )
         .await
     }
@@ -208,14 +211,10 @@ impl Deliveries {
             };
         }
         let bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
-        let receipt = Receipt {
-            last_tag,
-            count: messages.len(),
-        };
         Ok((!messages.is_empty()).then_some(Delivery {
             is_full: messages.len() == BATCH || bytes >= LARGE,
             messages,
-            receipt,
+            last_tag,
         }))
     }
 }

@@ -3,10 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use lapin::{BasicProperties, Channel, options::*, types::FieldTable};
+use lapin::{
+    BasicProperties, Channel,
+    options::*,
+    types::{AMQPValue, FieldTable},
+};
 use tokio::time::Instant;
 
-use super::{Publisher, Refusal, convert::short, request};
+use super::{PRECONDITION_FAILED, Publisher, Refusal, code_of, convert::short, request};
 
 /// The broker gives a quorum queue this long to answer, and then reports no consumers.
 const QUEUE_PATIENCE: Duration = Duration::from_millis(250);
@@ -60,17 +64,16 @@ impl Publisher {
         }
     }
 
-    /// Whatever this is given goes back to the head of the queue.
+    /// This must take no delivery: giving one back could reorder the queue. The broker checks the
+    /// permission and the queue first, and then refuses the argument.
     pub async fn try_consuming(&self, queue: &str) -> Result<()> {
         let channel = self.spare_channel().await?;
-        request(channel.basic_qos(1, BasicQosOptions::default())).await?;
-        request(channel.basic_consume(
-            short(queue),
-            "".into(),
-            BasicConsumeOptions::default(),
-            FieldTable::default(),
-        ))
-        .await?;
-        request(channel.close(200, "done".into())).await
+        let mut invalid = FieldTable::default();
+        invalid.insert("x-priority".into(), AMQPValue::LongString("none".into()));
+        let options = BasicConsumeOptions::default();
+        match request(channel.basic_consume(short(queue), "".into(), options, invalid)).await {
+            Err(error) if code_of(&error) == Some(PRECONDITION_FAILED) => Ok(()),
+            tried => tried.map(drop),
+        }
     }
 }

@@ -8,6 +8,7 @@ mod filter;
 mod frames;
 mod inspect;
 mod publisher;
+mod sign_of_life;
 mod topology;
 
 use std::{cell::Cell, time::Duration};
@@ -110,6 +111,7 @@ fn refusal(error: &lapin::Error) -> Option<&AMQPError> {
 
 const ACCESS_REFUSED: u16 = 403;
 const NOT_FOUND: u16 = 404;
+const RESOURCE_LOCKED: u16 = 405;
 const PRECONDITION_FAILED: u16 = 406;
 /// Lower codes close only a channel.
 const FIRST_CONNECTION_ERROR: u16 = 500;

@@ -44,6 +44,12 @@ impl Topology {
         })
     }
 
+    /// The name of a queue that exists only while a relay has lost its database. No service's name
+    /// has a colon.
+    pub fn sign_of_life(&self) -> String {
+        format!("outbox.{}:alive", self.service)
+    }
+
     /// Names and arguments.
     fn queues(&self) -> Vec<(&str, Value)> {
         let dead = json!({
@@ -183,17 +189,18 @@ impl Topology {
         let others = publishes_to
             .iter()
             .map(|name| if name.is_empty() { "amq.default" } else { name });
-        let permissions = |write, read| {
+        let permissions = |configure, write, read| {
             json!([{
                 "user": user,
                 "vhost": vhost,
-                "configure": "^$",
+                "configure": configure,
                 "write": write,
                 "read": read
             }])
         };
         if self.publish_only {
-            return json!({"permissions": permissions(any_of(others.collect()), "^$".into())});
+            let (nothing, write) = (|| "^$".into(), any_of(others.collect()));
+            return json!({"permissions": permissions(nothing(), write, nothing())});
         }
         let exchanges = EXCHANGES.map(|(name, kind)| {
             json!({
@@ -238,11 +245,12 @@ impl Topology {
                 .chain(others)
                 .collect(),
         );
+        let configure = any_of(vec![&self.sign_of_life()]);
         json!({
             "exchanges": exchanges,
             "queues": Vec::from_iter(queues),
             "bindings": Vec::from_iter(bindings),
-            "permissions": permissions(write, any_of(vec![&self.queue])),
+            "permissions": permissions(configure, write, any_of(vec![&self.queue])),
         })
     }
 }

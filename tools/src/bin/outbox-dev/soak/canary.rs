@@ -94,6 +94,8 @@ pub struct Canary {
     flights: Arc<Flights>,
     /// When nothing could move, in order.
     outages: Vec<Range<Instant>>,
+    /// Each fault's start and name, in order.
+    faults: Vec<(Instant, &'static str)>,
     urls: Vec<String>,
     senders: Vec<JoinHandle<()>>,
     workers: Vec<Working>,
@@ -105,6 +107,7 @@ impl Canary {
             webhook: Webhook::start(),
             flights: Arc::default(),
             outages: Vec::new(),
+            faults: Vec::new(),
             urls: Vec::new(),
             senders: Vec::new(),
             workers: Vec::new(),
@@ -177,6 +180,10 @@ impl Canary {
             .all(|flight| flight.ended.is_some())
     }
 
+    pub fn note_fault(&mut self, name: &'static str) {
+        self.faults.push((Instant::now(), name));
+    }
+
     /// Nothing could move from then until now.
     pub fn note_outage(&mut self, began: Instant) {
         let after_the_last = self
@@ -224,6 +231,7 @@ impl Canary {
                 .unwrap_or_default()
                 .as_secs_f64()
         );
+        self.show_slow_ones(spans.clone().map(|span| span.start).zip(waits.clone()));
         let posts = self.webhook.times();
         let was_silent = |span: &Range<Instant>| {
             span.end - span.start > ALERT_AGE + PROMPT
@@ -244,6 +252,21 @@ impl Canary {
                 spans.filter(was_silent).count() as i64,
             ),
         ]
+    }
+
+    /// Prints the longest wait among the canaries that began under each fault, if that was long.
+    fn show_slow_ones(&self, waits: impl Iterator<Item = (Instant, Duration)>) {
+        let mut longest = vec![Duration::ZERO; self.faults.len()];
+        for (began, wait) in waits {
+            if let Some(index) = self.faults.iter().rposition(|(start, _)| *start <= began) {
+                longest[index] = longest[index].max(wait);
+            }
+        }
+        for ((_, fault), wait) in self.faults.iter().zip(longest) {
+            if wait > PROMPT / 3 {
+                println!("{:>9.1} s under: {fault}", wait.as_secs_f64());
+            }
+        }
     }
 
     fn outside_outages(&self, span: &Range<Instant>) -> Duration {

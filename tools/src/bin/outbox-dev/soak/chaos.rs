@@ -249,6 +249,7 @@ impl Rig {
             self.linger(3);
             if let Some((name, fault)) = deck.pop() {
                 println!("{:>5} s {:>9}  {name}", start.elapsed().as_secs(), made());
+                self.canary.note_fault(name);
                 fault(self);
                 *tally.entry(name).or_insert(0) += 1;
             }
