@@ -94,11 +94,13 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
         health: observed.health.clone(),
         failures: observed.failures.clone(),
         clock: Rc::default(),
+        has_name: Cell::default(),
     });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
     observed.service.get_or_init(|| service);
-    let mut escalation = JoinSet::new();
-    escalation.spawn_local(escalate::run(relay.clone()));
+    let mut lifelong = JoinSet::new();
+    lifelong.spawn_local(escalate::run(relay.clone()));
+    lifelong.spawn_local(ownership::give_signs_of_life(relay.clone()));
     relay
         .health
         .watch(lease::NAME, serve_terms(&relay, shutdown))
@@ -112,11 +114,10 @@ async fn serve_terms(
     mut shutdown: impl Future<Output = ()> + Unpin,
 ) -> Result<()> {
     let mut lease = Lease::new(&relay.address, relay.clock.clone());
-    let mut had_the_name = false;
     loop {
         relay.metrics.active.set(0);
         let term = select! {
-            term = begin_term(relay, &mut lease, had_the_name) => term?,
+            term = begin_term(relay, &mut lease) => term?,
             () = &mut shutdown => break,
         };
         info!("this relay is active");
@@ -136,8 +137,6 @@ async fn serve_terms(
             }
         }
         duties.shutdown().await;
-        had_the_name =
-            *term.ownership.borrow() == Ownership::Ours && !relay.settings.layout.publish_only;
     }
     // If this fails, the lease runs out by itself.
     drop(timeout(Duration::from_secs(1), lease.release()).await);
@@ -167,10 +166,10 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
 }
 
 /// Fails only if the schema no longer serves this relay.
-async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -> Result<Rc<Term>> {
+async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease) -> Result<Rc<Term>> {
     let mut retry = Retry::new(lease::NAME);
     let mut said_standby = false;
-    let (mut probe, mut sign_of_life) = (JoinSet::new(), JoinSet::new());
+    let mut probe = JoinSet::new();
     let mut last_probe = Instant::now();
     loop {
         // Beside the wait for the lease, so that a silent broker does not slow a takeover.
@@ -197,7 +196,7 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
             }
             Ok(None) => {
                 relay.failures.clear_all();
-                sign_of_life.shutdown().await;
+                relay.has_name.set(false);
                 if !std::mem::replace(&mut said_standby, true) {
                     info!("another relay holds the lease; standing by");
                 }
@@ -208,9 +207,6 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease, had_the_name: bool) -
                     lease.check_served().await?;
                 }
                 relay.failures.note(lease::NAME, format!("{error:#}"));
-                if had_the_name && sign_of_life.is_empty() {
-                    sign_of_life.spawn_local(ownership::give_sign_of_life(relay.broker.clone()));
-                }
                 sleep(retry.after(&error)).await;
             }
         }

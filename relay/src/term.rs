@@ -30,6 +30,8 @@ pub struct Shared {
     pub health: Health,
     pub failures: Failures,
     pub clock: Rc<Clock>,
+    /// This relay has taken the service's name, and has neither given way nor stood by since.
+    pub has_name: Cell<bool>,
 }
 
 /// One spell of holding the lease: what the duties share.

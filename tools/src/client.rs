@@ -1,8 +1,8 @@
 //! A plain AMQP client, as any other program would be. It shares no code with the relay.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{ops::RangeInclusive, sync::LazyLock, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use lapin::{
     BasicProperties, Channel, Connection, ConnectionProperties, ExchangeKind,
     message::Delivery,
@@ -153,6 +153,26 @@ impl Client {
                 .await
         });
         confirm.expect("to publish") == lapin::Confirmation::Ack(None)
+    }
+
+    /// Publishes each number to a queue, in order, padded with spaces to `size` bytes.
+    pub fn publish_numbers(&self, queue: &str, numbers: RangeInclusive<i64>, size: usize) {
+        let publish = async |number: i64| {
+            let mut body = number.to_string().into_bytes();
+            body.resize(size, b' ');
+            let properties = BasicProperties::default().with_message_id(number.to_string().into());
+            let options = BasicPublishOptions::default();
+            let sent =
+                self.channel
+                    .basic_publish("".into(), queue.into(), options, &body, properties);
+            sent.await.expect("to publish")
+        };
+        block_on(async {
+            let confirms: Vec<_> = stream::iter(numbers).then(publish).collect().await;
+            for confirm in confirms {
+                assert!(confirm.await.expect("a confirm").is_ack());
+            }
+        });
     }
 
     /// Takes the next message, if there is one.

@@ -11,7 +11,7 @@
 //! - A relay whose database had the name a moment ago starts at once. The consumer that it finds is
 //!   most likely its frozen predecessor's, which the broker is about to drop. If that stays, it
 //!   gives way.
-//! - A relay that has lost its database cannot keep a consumer, since that would block its own
+//! - A relay that cannot store deliveries cannot keep a consumer, since that would block its own
 //!   successor. It keeps an exclusive queue instead, as a sign of life. That holds off only a relay
 //!   which has long been waiting.
 
@@ -23,14 +23,18 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     database::sql,
     duties::timers,
-    term::{Intake, Ownership, Term},
+    failures::Failure,
+    lease,
+    term::{Intake, Ownership, Shared, Term},
     transport::{
-        amqp::{Broker, Outcome, Publisher},
+        amqp::{Outcome, Publisher},
         envelope::Envelope,
     },
 };
 
 pub const NAME: &str = "ownership";
+/// The name of the duty that consumes.
+pub const INTAKE: &str = "consume";
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const LOOK_WHILE_WAITING: Duration = Duration::from_millis(200);
 const LOOK_DEADLINE: Duration = Duration::from_secs(3);
@@ -172,7 +176,7 @@ async fn acquire(term: &Term) -> Result<()> {
     Ok(())
 }
 
-/// A rival that has lost its database counts as seen, if this relay has long been waiting for it.
+/// A rival that cannot consume counts as seen, if this relay has long been waiting for it.
 async fn heed_sign_of_life(term: &Term) -> Result<()> {
     let name = term.relay.broker.topology.sign_of_life();
     if has_rival(term).await? && term.publisher.sees_sign_of_life(&name).await {
@@ -200,6 +204,7 @@ async fn take(term: &Term) -> Result<bool> {
         .await?
         == 1;
     if is_ours {
+        term.relay.has_name.set(true);
         term.ownership.send_if_modified(|ownership| {
             std::mem::replace(ownership, Ownership::Ours) != Ownership::Ours
         });
@@ -208,6 +213,7 @@ async fn take(term: &Term) -> Result<bool> {
 }
 
 async fn record_rival(term: &Term) -> Result<()> {
+    term.relay.has_name.set(false);
     let record = "UPDATE outbox.lease SET owner = NULL, rival_since = coalesce(rival_since, now()),
          rival_seen_at = now()
         WHERE fence = $1";
@@ -267,13 +273,20 @@ pub async fn release(term: &Term) -> Result<()> {
         .map(drop)
 }
 
-/// Shows a waiting relay that this one is alive, although it has lost its database, until dropped.
-pub async fn give_sign_of_life(broker: Rc<Broker>) {
-    let name = broker.topology.sign_of_life();
-    let publisher = Publisher::new(broker);
+/// Shows a waiting relay that this one is alive, whenever it has the name and cannot consume. It runs
+/// for the life of the process, since a relay with no database has no term.
+pub async fn give_signs_of_life(relay: Rc<Shared>) {
+    let name = relay.broker.topology.sign_of_life();
+    let mut publisher = None;
     loop {
-        // The broker may be away too, or another relay of this database may have the queue.
-        drop(publisher.declare_sign_of_life(&name).await);
         sleep(LOOK_EVERY).await;
+        let stops_intake = |failure: &Failure| [lease::NAME, INTAKE, NAME].contains(&failure.name);
+        if relay.has_name.get() && relay.failures.list().iter().any(stops_intake) {
+            let publisher = publisher.get_or_insert_with(|| Publisher::new(relay.broker.clone()));
+            // The broker may be away too, or another relay of this database may have the queue.
+            drop(publisher.declare_sign_of_life(&name).await);
+        } else {
+            publisher = None;
+        }
     }
 }

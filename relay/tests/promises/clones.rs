@@ -12,7 +12,7 @@ use outbox_dev::{
 };
 use outbox_lib::Saga;
 
-use crate::{send, ticking};
+use crate::{requeues::REFUSE_TO_STORE, send, ticking};
 
 /// A copy of the database, on the same broker.
 fn clone_of(original: &Sandbox) -> Sandbox {
@@ -122,6 +122,18 @@ fn a_relay_that_took_anothers_consumer_for_its_predecessors_gives_way() {
 
 #[test]
 fn a_relay_that_has_lost_its_database_still_has_its_name() {
+    keeps_its_name(|_, link| link.cut(), |_, link| link.mend());
+}
+
+#[test]
+fn a_relay_whose_database_refuses_deliveries_still_has_its_name() {
+    keeps_its_name(
+        |original, _| original.run(REFUSE_TO_STORE),
+        |original, _| original.run("DROP TRIGGER refuse ON outbox.inbox"),
+    );
+}
+
+fn keeps_its_name(harm: fn(&Sandbox, &Proxy), mend: fn(&Sandbox, &Proxy)) {
     let original = ticking();
     let (clone, link, client) = (
         clone_of(&original),
@@ -134,10 +146,10 @@ fn a_relay_that_has_lost_its_database_still_has_its_name() {
     wait_until("the clone to object", || says_the_name_is_in_use(&clone));
     clone.run("UPDATE outbox.lease SET rival_since = now() - interval '1 hour'");
 
-    link.cut();
-    relay.wait_for_log("lost the lease");
-    let lost_at = clone.value("SELECT now() + interval '2 seconds'");
+    harm(&original, &link);
     assert!(client.publish("outbox.events", "tick", BasicProperties::default(), b"1"));
+    relay.wait_for_log("trying again");
+    let lost_at = clone.value("SELECT now() + interval '8 seconds'");
     clone.wait_for_count(
         &format!(
             "outbox.lease WHERE rival_seen_at > '{}'",
@@ -145,6 +157,6 @@ fn a_relay_that_has_lost_its_database_still_has_its_name() {
         ),
         1,
     );
-    link.mend();
+    mend(&original, &link);
     original.wait_for_count("outbox.inbox", 1);
 }

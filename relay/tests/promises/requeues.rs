@@ -6,17 +6,18 @@ use lapin::{options::BasicQosOptions, types::FieldTable};
 use outbox_dev::{Sandbox, client::block_on, proxy::Proxy, wait_until};
 use serde_json::json;
 
-use crate::{publish_tick, ticking};
+use crate::{deliver_ticks, publish_tick, ticking};
 
 #[track_caller]
 fn assert_stored_in_order(sandbox: &Sandbox, count: i64) {
     sandbox.wait_for_count("outbox.inbox", count);
-    let stored = "SELECT convert_from(payload, 'UTF8')::bigint FROM outbox.inbox ORDER BY id";
+    let stored =
+        "SELECT convert_from(substr(payload, 1, 10), 'UTF8')::bigint FROM outbox.inbox ORDER BY id";
     assert_eq!(sandbox.column(stored), json!(Vec::from_iter(1..=count)));
 }
 
 /// Makes each try to store fail, and counts them in the sequence `tries`.
-const REFUSE_TO_STORE: &str = "CREATE SEQUENCE tries;
+pub const REFUSE_TO_STORE: &str = "CREATE SEQUENCE tries;
     CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
         AS 'BEGIN PERFORM nextval(''tries''); RAISE ''refused''; END';
     CREATE TRIGGER refuse BEFORE INSERT ON outbox.inbox EXECUTE FUNCTION refuse()";
@@ -106,15 +107,56 @@ fn intake_waits_for_a_predecessor_that_cancelled_and_still_holds_deliveries() {
 }
 
 #[test]
-fn the_prefetch_falls_again_after_a_crash_and_a_clean_stop_leaves_none_owed() {
+fn stops_under_a_backlog_keep_its_order_also_while_the_database_stalls() {
     let sandbox = ticking();
     sandbox.relay().stop();
     let client = sandbox.client();
-    (1..=10).for_each(|n| publish_tick(&client, n, "k"));
-    sandbox.run("UPDATE outbox.lease SET most_requeued = 1000");
+    client.publish_numbers("outbox.clock", 1..=12_000, 10);
+    for stalls in [false, true, false] {
+        let before = sandbox.count("outbox.inbox");
+        let mut relay = sandbox.relay();
+        wait_until("progress", || {
+            sandbox.count("outbox.inbox") >= 12_000.min(before + 1500)
+        });
+        let _lock = stalls.then(|| sandbox.hold("BEGIN; LOCK outbox.inbox IN EXCLUSIVE MODE"));
+        relay.stop();
+    }
+    let _relay = sandbox.relay();
+    assert_stored_in_order(&sandbox, 12_000);
+}
+
+#[test]
+fn after_a_crash_the_prefetch_falls_under_large_messages_and_for_a_pause() {
+    for (size, settings, count, stored, prefetch) in [
+        (4 << 20, &[][..], 50, 50, 16),
+        (400_000, &[("OUTBOX_MAX_INBOX", "1")], 60, 40, 1),
+    ] {
+        let sandbox = ticking();
+        sandbox.relay().stop();
+        deliver_ticks(&sandbox, 1, "NULL");
+        sandbox
+            .client()
+            .publish_numbers("outbox.clock", 2..=count, size);
+        sandbox.run("UPDATE outbox.lease SET most_requeued = 39");
+        let mut relay = sandbox.relay_with(settings);
+        sandbox.wait_for_count(&format!("outbox.lease WHERE most_requeued = {prefetch}"), 1);
+        wait_until("intake", || sandbox.count("outbox.inbox") >= stored);
+        relay.stop();
+        assert!(!relay.log().contains("trying again"), "{}", relay.log());
+        let _relay = sandbox.relay();
+        assert_stored_in_order(&sandbox, count);
+    }
+}
+
+#[test]
+fn after_a_clean_stop_the_next_relay_may_start_with_a_low_prefetch() {
+    let sandbox = ticking();
     let mut relay = sandbox.relay();
-    assert_stored_in_order(&sandbox, 10);
-    sandbox.wait_for_count("outbox.lease WHERE most_requeued = 4", 1);
+    sandbox
+        .client()
+        .publish_numbers("outbox.clock", 1..=100, 10);
+    assert_stored_in_order(&sandbox, 100);
+    sandbox.wait_for_count("outbox.lease WHERE most_requeued >= 16", 1);
     relay.stop();
     assert_eq!(sandbox.value("SELECT most_requeued FROM outbox.lease"), 0);
 }

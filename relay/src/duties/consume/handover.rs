@@ -1,14 +1,17 @@
 //! Keeps the queue's order from one subscription to the next.
 //!
-//! When a consumer goes, the broker requeues what it has not acked. A quorum queue delivers those
-//! messages first, but it keeps them in the order of their return. That can reorder in two ways:
+//! When a consumer goes, the broker requeues what it has not acked, in order. A quorum queue
+//! delivers those messages first, but it keeps them in the order of their return. So:
 //!
-//! - A consumer takes only some of them, and goes too. Say that 1 to 6 were requeued, and it takes
-//!   1 and 2. The queue then has 3, 4, 5, 6, 1, 2. So a subscription's prefetch must have room for
-//!   all that were requeued. The lease's row records how many that can be, for the next relay.
-//! - A consumer that has cancelled gives up its turn at once, although it still holds deliveries. If
-//!   it then goes, the next one has already taken later messages. So a subscription waits until the
-//!   queue has no other consumer.
+//! 1. **A subscription's prefetch has room for all that were requeued.** Say that 1 to 6 were, and a
+//!    consumer takes 1 and 2 and goes too. The queue would then have 3, 4, 5, 6, 1, 2. The lease's
+//!    row records how many there can be, for the next relay.
+//! 2. **A subscription ends by closing its channel, and not by a cancel.** At a cancel, the broker
+//!    requeues the deliveries that are on their way, ahead of the earlier ones that we hold. There is
+//!    one exception: if we have stored a whole prefetch and acked none of it, none is on its way.
+//!    Nothing is requeued then, which is how the prefetch can fall under a backlog.
+//! 3. **A subscription waits until the queue has no other consumer.** Release 0.1.0 did cancel. Such
+//!    a consumer gives up its turn at once, although it may still hold deliveries.
 
 use std::time::Duration;
 
@@ -18,7 +21,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     database::sql,
     term::{Intake, Term},
-    transport::amqp::Consumer,
+    transport::amqp::{Consumer, Subscription, is_access_refused},
 };
 
 const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
@@ -29,10 +32,19 @@ const SLOW_QUEUE_PATIENCE: Duration = Duration::from_secs(20);
 pub struct Handover<'a> {
     term: &'a Term,
     consumer: &'a Consumer,
-    /// How many messages may have been requeued, or would be if the present subscription were lost.
+    /// How many messages may have been requeued, or would be if the present subscription ended.
     most_requeued: u16,
     /// Whether the queue has just answered this connection, and so has a leader.
     has_subscribed: bool,
+}
+
+/// How many deliveries the next subscription may have unacked.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub prefetch: u16,
+    /// The prefetch is higher than was wanted, because of a backlog. Only the exception to the
+    /// second rule can lower it.
+    pub is_forced: bool,
 }
 
 impl<'a> Handover<'a> {
@@ -47,10 +59,10 @@ impl<'a> Handover<'a> {
         })
     }
 
-    /// Waits until it is safe to subscribe, and returns the prefetch to use: `wanted` or more.
-    pub async fn prepare(&mut self, wanted: u16) -> Result<u16> {
+    /// Waits until it is safe to subscribe with the `wanted` prefetch, or with a higher one.
+    pub async fn prepare(&mut self, wanted: u16) -> Result<Allowance> {
+        let ready = self.wait_for_free_queue().await?;
         // A queue with no leader also says that it is empty.
-        let ready = self.wait_for_free_queue().await;
         if let Some(ready) = ready.filter(|ready| *ready > 0 || self.has_subscribed) {
             self.most_requeued = self.most_requeued.min(ready.try_into().unwrap_or(u16::MAX));
         }
@@ -61,43 +73,49 @@ impl<'a> Handover<'a> {
             .database
             .call(move |conn| sql::run(conn, record, &[&fence, &count]))
             .await?;
-        Ok(self.most_requeued)
+        Ok(Allowance {
+            prefetch: self.most_requeued,
+            is_forced: self.most_requeued > wanted && ready != Some(0),
+        })
     }
 
-    /// The subscription has been cancelled, with `unacked` deliveries in hand, all stored.
-    ///
-    /// The broker requeues those that it had not passed on yet. They fill the rest of the prefetch
-    /// at most.
-    pub fn note_cancelled(&mut self, unacked: usize) {
+    /// Ends a subscription whose last `unacked` deliveries have been stored.
+    pub async fn end(&mut self, subscription: Subscription<'_>, unacked: usize) -> Result<()> {
+        if unacked == usize::from(self.most_requeued) {
+            subscription.cancel().await?;
+            self.most_requeued = 0;
+        }
+        if unacked > 0 {
+            subscription.ack().await?;
+        }
         self.has_subscribed = true;
-        self.most_requeued = self
-            .most_requeued
-            .saturating_sub(unacked.try_into().unwrap_or(u16::MAX));
+        subscription.close().await
     }
 
     /// Returns how many messages are ready, if the broker tells.
     ///
     /// If the other consumer stays, `ownership` ends the term and raises an alert.
-    async fn wait_for_free_queue(&self) -> Option<u32> {
+    async fn wait_for_free_queue(&self) -> Result<Option<u32>> {
         let (began, mut pause) = (Instant::now(), PAUSES.0);
         let mut has_explained = false;
         self.term.intake.set(Intake::Closed);
         while !self.term.is_stopping() || self.has_subscribed {
             crate::health::beat();
-            // This user may not be allowed to look. Any other error also fails the subscription.
-            let queue = self.consumer.look_at_queue().await.ok()?;
+            let queue = match self.consumer.look_at_queue().await {
+                Err(error) if is_access_refused(&error) => break,
+                look => look?,
+            };
             if queue.consumers == 0 && !queue.was_slow {
-                return Some(queue.messages);
+                return Ok(Some(queue.messages));
             } else if queue.consumers == 0 && began.elapsed() > SLOW_QUEUE_PATIENCE {
                 break;
-            } else if began.elapsed() > EXPLAIN_AFTER
-                && !std::mem::replace(&mut has_explained, true)
-            {
+            } else if began.elapsed() > EXPLAIN_AFTER && !has_explained {
                 tracing::info!("intake waits for the queue's last consumer to go");
+                has_explained = true;
             }
             sleep(pause).await;
             pause = PAUSES.1.min(pause * 2);
         }
-        None
+        Ok(None)
     }
 }

@@ -5,26 +5,25 @@ mod handover;
 mod inbox;
 mod prefetch;
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use anyhow::{Result, bail};
-use handover::Handover;
+use handover::{Allowance, Handover};
 use inbox::Inbox;
 use outbox_core::policy::pace;
 use prefetch::Prefetch;
 use tokio::{
     select,
-    sync::watch,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use crate::{
     duties::{ownership, subscriptions, timers},
     term::{Intake, Term},
-    transport::amqp::{Consumer, Deliveries, Delivery},
+    transport::amqp::{Consumer, Delivery, Subscription},
 };
 
-pub const NAME: &str = "consume";
+pub const NAME: &str = ownership::INTAKE;
 /// How often a queue that gives nothing is asked whether it still has this consumer.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// The broker closes a channel that holds a delivery for too long, by default 30 minutes.
@@ -57,33 +56,27 @@ async fn intake(term: &Term, inbox: &mut Inbox<'_>, consumer: &Consumer) -> Resu
     let mut was_paused = true;
     while !term.is_stopping() {
         let is_paused = *term.inbox_is_full.borrow();
-        let wanted = if is_paused { 1 } else { prefetch.next_count() };
-        let count = handover.prepare(wanted).await?;
+        let wanted = if is_paused { 1 } else { prefetch.wanted() };
+        let allowance = handover.prepare(wanted).await?;
         if term.is_stopping() {
             break;
         }
-        let subscription = Subscription {
-            deliveries: consumer.start(count).await?,
-            is_paused,
-            is_oversized: count > wanted,
-        };
+        let mut subscription = consumer.subscribe(allowance.prefetch).await?;
         term.intake.set(Intake::Subscribed);
-        if std::mem::replace(&mut was_paused, is_paused) && !is_paused {
-            tracing::info!("consuming");
-        }
-        let unacked = consume(term, inbox, consumer, subscription, &mut prefetch).await?;
-        handover.note_cancelled(unacked);
+        let unacked = if is_paused {
+            pause(term, inbox, &mut subscription, allowance).await?
+        } else {
+            if was_paused {
+                tracing::info!("consuming");
+            }
+            prefetch.begin(allowance.prefetch);
+            consume(term, inbox, &mut subscription, allowance, &mut prefetch).await?
+        };
+        handover.end(subscription, unacked).await?;
+        was_paused = is_paused;
     }
-    // Little or nothing has been requeued, so the next relay may start with a low prefetch.
+    // If little has been requeued, the next relay may start with a low prefetch.
     handover.prepare(0).await.map(drop)
-}
-
-struct Subscription {
-    deliveries: Deliveries,
-    /// It stores nothing until it ends.
-    is_paused: bool,
-    /// Its prefetch is larger than wanted, so it ends at its first delivery.
-    is_oversized: bool,
 }
 
 /// Returns once the inbox is full, or is not, or the relay is stopping.
@@ -95,82 +88,106 @@ async fn until_fullness_is(term: &Term, wanted: bool) {
     }
 }
 
-/// Consumes until the subscription must end, and then cancels it and stores what is on its way.
-///
-/// Those last deliveries are acked only after the cancel, so that the broker sends no others in
-/// their place. Returns how many they were.
+/// Consumes until the inbox is full, or the prefetch must change. Returns how many deliveries it has
+/// stored and not acked.
 async fn consume(
     term: &Term,
     inbox: &mut Inbox<'_>,
-    consumer: &Consumer,
-    mut subscription: Subscription,
+    subscription: &mut Subscription<'_>,
+    allowance: Allowance,
     prefetch: &mut Prefetch,
 ) -> Result<usize> {
-    let is_paused = subscription.is_paused;
-    let is_ending = watch::Sender::new(false);
-    let until_ending = async || drop(is_ending.subscribe().wait_for(|is_ending| *is_ending).await);
-    let cancel = async {
-        select! {
-            () = until_ending() => {}
-            () = until_fullness_is(term, !is_paused) => {}
-            () = sleep(LONGEST_HOLD), if is_paused => {}
-            () = term.queue_is_gone.notified() => bail!(consumer.lost()),
+    let mut must_end = pin!(until_fullness_is(term, true));
+    while prefetch.wanted() == allowance.prefetch {
+        let delivery = select! {
+            biased;
+            () = &mut must_end => return Ok(0),
+            delivery = next(term, subscription) => delivery?,
+        };
+        let messages = delivery.messages.iter();
+        let messages = messages.filter(|message| !timers::is_marker(message));
+        prefetch.observe(messages.map(|message| message.payload.len()));
+        let count = delivery.messages.len();
+        let linger = if delivery.is_full || count * 2 > allowance.prefetch.into() {
+            Duration::ZERO
+        } else {
+            pace::linger(count)
+        };
+        let next_batch = Instant::now() + linger;
+        store(term, inbox, subscription, delivery).await?;
+        if allowance.is_forced && prefetch.wanted() < allowance.prefetch {
+            return store_whole_prefetch(term, inbox, subscription, allowance, count).await;
         }
-        is_ending.send_replace(true);
-        consumer.cancel().await
+        subscription.ack().await?;
+        if next_batch > Instant::now() {
+            sleep_until(next_batch).await;
+        }
+    }
+    Ok(0)
+}
+
+/// Waits a while for the inbox to have room. It takes one delivery meanwhile, and stores it at the end.
+async fn pause(
+    term: &Term,
+    inbox: &mut Inbox<'_>,
+    subscription: &mut Subscription<'_>,
+    allowance: Allowance,
+) -> Result<usize> {
+    if allowance.is_forced {
+        return store_whole_prefetch(term, inbox, subscription, allowance, 0).await;
+    } else if allowance.prefetch > 1 {
+        // The queue was empty, so the next subscription can have less.
+        return Ok(0);
+    }
+    let mut must_end = pin!(timeout(LONGEST_HOLD, until_fullness_is(term, false)));
+    let delivery = select! {
+        _ = &mut must_end => return Ok(0),
+        delivery = next(term, subscription) => delivery?,
     };
-    let drain = async {
-        let (mut unacked, mut last_tag) = (0, None);
-        while let Some(delivery) = next(term, consumer, &mut subscription.deliveries).await? {
-            term.intake.set(Intake::Receiving);
-            if is_paused {
-                until_ending().await;
-            }
-            let messages = delivery.messages.iter();
-            let messages = messages.filter(|message| !timers::is_marker(message));
-            if prefetch.observe(messages.map(|message| message.payload.len()))
-                || subscription.is_oversized
-            {
-                is_ending.send_replace(true);
-            }
-            let count = delivery.messages.len();
-            let linger = if delivery.is_full || count * 2 > prefetch.count() {
-                Duration::ZERO
-            } else {
-                pace::linger(count)
-            };
-            let next_batch = Instant::now() + linger;
-            inbox.store(delivery.messages).await?;
-            consumer.note_stored(count);
-            term.succeeded(NAME);
-            if *is_ending.borrow() {
-                (unacked, last_tag) = (unacked + count, Some(delivery.last_tag));
-                continue;
-            }
-            consumer.ack(delivery.last_tag).await?;
-            if next_batch > Instant::now() {
-                sleep_until(next_batch).await;
-            }
-        }
-        if !*is_ending.borrow() {
-            bail!("the broker cancelled the consumer: the queue may have been deleted");
-        }
-        if let Some(tag) = last_tag {
-            consumer.ack(tag).await?;
-        }
-        Ok(unacked)
-    };
-    tokio::try_join!(cancel, drain).map(|((), unacked)| unacked)
+    crate::health::beat();
+    drop(must_end.await);
+    store(term, inbox, subscription, delivery).await
+}
+
+/// Goes on storing with no ack, until the broker may send no more. Returns how many are `unacked` then.
+async fn store_whole_prefetch(
+    term: &Term,
+    inbox: &mut Inbox<'_>,
+    subscription: &mut Subscription<'_>,
+    allowance: Allowance,
+    mut unacked: usize,
+) -> Result<usize> {
+    let mut must_end = pin!(timeout(LONGEST_HOLD, term.stopped()));
+    while unacked < allowance.prefetch.into() {
+        let delivery = select! {
+            biased;
+            _ = &mut must_end => break,
+            delivery = next(term, subscription) => delivery?,
+        };
+        unacked += store(term, inbox, subscription, delivery).await?;
+    }
+    Ok(unacked)
+}
+
+/// Returns how many messages that was.
+async fn store(
+    term: &Term,
+    inbox: &mut Inbox<'_>,
+    subscription: &Subscription<'_>,
+    delivery: Delivery,
+) -> Result<usize> {
+    let count = delivery.messages.len();
+    inbox.store(delivery.messages).await?;
+    subscription.note_stored(count);
+    term.succeeded(NAME);
+    Ok(count)
 }
 
 /// Waits for deliveries. The broker does not always tell a consumer that its queue has been
 /// deleted, so a queue that stays silent is asked.
-async fn next(
-    term: &Term,
-    consumer: &Consumer,
-    deliveries: &mut Deliveries,
-) -> Result<Option<Delivery>> {
-    let watch = async {
+async fn next(term: &Term, subscription: &mut Subscription<'_>) -> Result<Delivery> {
+    let consumer = subscription.consumer;
+    let is_gone = async {
         let mut was_missing = false;
         loop {
             sleep(LOOK_EVERY).await;
@@ -178,13 +195,18 @@ async fn next(
             let is_missing = consumer.is_missing().await;
             // A queue also shows no consumer while it elects a leader, so one look is not enough.
             if std::mem::replace(&mut was_missing, is_missing) && is_missing {
-                bail!(consumer.lost());
+                return;
             }
             term.succeeded(NAME);
         }
     };
     select! {
-        delivery = deliveries.next() => delivery,
-        lost = watch => lost,
+        delivery = subscription.next() => {
+            term.intake.set(Intake::Receiving);
+            return delivery;
+        }
+        () = is_gone => {}
+        () = term.queue_is_gone.notified() => {}
     }
+    bail!(consumer.lost())
 }

@@ -11,21 +11,30 @@ const LEVELS: [u16; 5] = [4, 16, 64, 256, 1000];
 const BYTES: usize = 64 << 20;
 const SAMPLE: usize = 16;
 
-#[derive(Default)]
 pub struct Prefetch {
-    level: usize,
+    count: u16,
     latest_sizes: VecDeque<usize>,
-    /// How many messages have come at this level.
+    /// How many messages have come at this count.
     seen: usize,
 }
 
+impl Default for Prefetch {
+    fn default() -> Self {
+        Self {
+            count: LEVELS[0],
+            latest_sizes: VecDeque::new(),
+            seen: 0,
+        }
+    }
+}
+
 impl Prefetch {
-    pub fn count(&self) -> usize {
-        LEVELS[self.level].into()
+    /// A subscription begins with this count, which may be higher than was wanted.
+    pub fn begin(&mut self, count: u16) {
+        (self.count, self.seen) = (count, 0);
     }
 
-    /// Returns whether the count should change.
-    pub fn observe(&mut self, sizes: impl Iterator<Item = usize>) -> bool {
+    pub fn observe(&mut self, sizes: impl Iterator<Item = usize>) {
         for size in sizes {
             if self.latest_sizes.len() == SAMPLE {
                 self.latest_sizes.pop_front();
@@ -33,25 +42,21 @@ impl Prefetch {
             self.latest_sizes.push_back(size);
             self.seen += 1;
         }
-        self.best_level() != self.level
     }
 
-    /// The count for a new subscription.
-    pub fn next_count(&mut self) -> u16 {
-        (self.level, self.seen) = (self.best_level(), 0);
-        LEVELS[self.level]
-    }
-
-    fn best_level(&self) -> usize {
+    /// The best count. It is the present one until a message has come.
+    pub fn wanted(&self) -> u16 {
         let mean = self.latest_sizes.iter().sum::<usize>() / self.latest_sizes.len().max(1);
-        let fits = |count: &u16| usize::from(*count).saturating_mul(mean) <= BYTES;
-        let fitting = LEVELS.iter().rposition(fits).unwrap_or(0);
-        if self.count().saturating_mul(mean) > 2 * BYTES {
+        let bytes = |count: u16| usize::from(count).saturating_mul(mean);
+        let mut fitting = LEVELS.into_iter().filter(|level| bytes(*level) <= BYTES);
+        if self.seen > 0 && bytes(self.count) > 2 * BYTES {
+            fitting.next_back().unwrap_or(LEVELS[0])
+        } else if self.seen >= SAMPLE.max(self.count.into()) {
             fitting
-        } else if fitting > self.level && self.seen >= SAMPLE.max(self.count()) {
-            self.level + 1
+                .find(|level| *level > self.count)
+                .unwrap_or(self.count)
         } else {
-            self.level
+            self.count
         }
     }
 }
@@ -63,9 +68,12 @@ mod tests {
     /// The counts that these messages lead to.
     fn counts(prefetch: &mut Prefetch, messages: usize, size: usize) -> Vec<u16> {
         let changes = |_| {
-            prefetch
-                .observe([size].into_iter())
-                .then(|| prefetch.next_count())
+            prefetch.observe([size].into_iter());
+            let wanted = prefetch.wanted();
+            (wanted != prefetch.count).then(|| {
+                prefetch.begin(wanted);
+                wanted
+            })
         };
         (0..messages).filter_map(changes).collect()
     }

@@ -1,49 +1,28 @@
-//! Takes deliveries from the service's queue, on a connection that publishes nothing.
+//! The connection to the service's queue. It publishes nothing.
 
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::{FutureExt, StreamExt, stream::Fuse};
+use anyhow::{Context, Result, ensure};
 use lapin::{
-    AsyncTcpStream, Channel, Connection, ExchangeKind,
-    options::{
-        BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions,
-        ExchangeDeclareOptions, QueueBindOptions,
-    },
+    AsyncTcpStream, Connection, ExchangeKind,
+    options::{ExchangeDeclareOptions, QueueBindOptions},
     tcp::AMQPUriTcpExt,
     types::FieldTable,
 };
 
 use super::{
-    ACCESS_REFUSED, Broker, NOT_FOUND, Topology, code_of, convert,
+    Broker, NOT_FOUND, Subscription, Topology, code_of, convert,
     filter::FrameFilter,
     inspect::{self, QueueLook},
-    request,
+    is_access_refused, request,
 };
-use crate::transport::envelope::Envelope;
-
-const BATCH: usize = 500;
-const LARGE: usize = 1 << 20;
-const TAG: &str = "outbox-relay";
 
 /// Dropping it requeues whatever it has not acked.
 pub struct Consumer {
     connection: Connection,
-    channel: Channel,
     queue: String,
-    filter: FrameFilter,
+    pub(super) filter: FrameFilter,
 }
-
-/// Deliveries in the order they came.
-pub struct Delivery {
-    pub messages: Vec<Envelope>,
-    /// More may be waiting.
-    pub is_full: bool,
-    pub last_tag: u64,
-}
-
-/// Fused, because lapin reports the end only once, and that may be while a batch is being gathered.
-pub struct Deliveries(Fuse<lapin::Consumer>);
 
 impl Consumer {
     pub async fn connect(broker: &Broker) -> Result<Self> {
@@ -69,27 +48,18 @@ impl Consumer {
             })
             .await?;
         broker.topology.declare(&connection).await?;
-        let channel = request(connection.create_channel()).await?;
         Ok(Self {
             connection,
-            channel,
             queue: broker.topology.queue.clone(),
             filter,
         })
     }
 
     /// Subscribes, with at most `prefetch` deliveries unacked.
-    pub async fn start(&self, prefetch: u16) -> Result<Deliveries> {
-        request(self.channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-        let consume = self.channel.basic_consume(
-            self.queue.as_str().into(),
-            TAG.into(),
-            BasicConsumeOptions::default(),
-            FieldTable::default(),
-        );
-        request(consume)
+    pub async fn subscribe(&self, prefetch: u16) -> Result<Subscription<'_>> {
+        let channel = request(self.connection.create_channel()).await?;
+        Subscription::start(self, channel, &self.queue, prefetch)
             .await
-            .map(|consumer| Deliveries(consumer.fuse()))
             .with_context(|| format!("cannot consume the queue {:?}", self.queue))
     }
 
@@ -129,32 +99,9 @@ impl Consumer {
         let (name, kind) = (convert::short(exchange), ExchangeKind::Topic);
         match request(channel.exchange_declare(name, kind, passive, FieldTable::default())).await {
             // Newer brokers want a permission even to look.
-            Err(error) if code_of(&error) == Some(ACCESS_REFUSED) => Ok(()),
+            Err(error) if is_access_refused(&error) => Ok(()),
             looked => looked,
         }
-    }
-
-    /// Asks for no more. What is on its way still arrives, and then the deliveries end.
-    pub async fn cancel(&self) -> Result<()> {
-        request(
-            self.channel
-                .basic_cancel(TAG.into(), BasicCancelOptions::default()),
-        )
-        .await
-    }
-
-    /// The oldest `count` deliveries have left memory, so more may be read.
-    pub fn note_stored(&self, count: usize) {
-        self.filter.settle(count);
-    }
-
-    /// Acks every delivery up to this one.
-    pub async fn ack(&self, last_tag: u64) -> Result<()> {
-        request(
-            self.channel
-                .basic_ack(last_tag, BasicAckOptions { multiple: true }),
-        )
-        .await
     }
 
     /// Adds or removes a binding of the queue.
@@ -186,35 +133,5 @@ impl Consumer {
             "the link to the broker is closed"
         );
         request(self.connection.close(200, "stopping".into())).await
-    }
-}
-
-impl Deliveries {
-    /// Waits for a delivery, and takes those that have come with it. `None` after a cancel.
-    pub async fn next(&mut self) -> Result<Option<Delivery>> {
-        let (mut messages, mut last_tag) = (Vec::new(), 0);
-        let mut next = self.0.next().await;
-        while let Some(delivery) = next {
-            let delivery =
-                delivery.map_err(|error| anyhow!("the link to the broker failed: {error}"))?;
-            last_tag = delivery.delivery_tag;
-            messages.push(convert::to_envelope(
-                &delivery.exchange,
-                &delivery.routing_key,
-                &delivery.properties,
-                delivery.data,
-            ));
-            next = if messages.len() < BATCH {
-                self.0.next().now_or_never().flatten()
-            } else {
-                None
-            };
-        }
-        let bytes: usize = messages.iter().map(|message| message.payload.len()).sum();
-        Ok((!messages.is_empty()).then_some(Delivery {
-            is_full: messages.len() == BATCH || bytes >= LARGE,
-            messages,
-            last_tag,
-        }))
     }
 }

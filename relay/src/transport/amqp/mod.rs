@@ -9,6 +9,7 @@ mod frames;
 mod inspect;
 mod publisher;
 mod sign_of_life;
+mod subscription;
 mod topology;
 
 use std::{cell::Cell, time::Duration};
@@ -17,10 +18,11 @@ pub use address::Addresses;
 use address::Node;
 use anyhow::{Context, Result};
 pub use batch::Outcome;
-pub use consumer::{Consumer, Deliveries, Delivery};
+pub use consumer::Consumer;
 pub use convert::escape;
 use lapin::{ConnectionProperties, ErrorKind, protocol::AMQPError};
 pub use publisher::Publisher;
+pub use subscription::{Delivery, Subscription};
 use tokio::time::timeout;
 pub use topology::{COMMANDS, DEAD, DLX, EVENTS, Topology};
 
@@ -147,6 +149,10 @@ impl std::fmt::Display for Refusal {
 }
 
 impl std::error::Error for Refusal {}
+
+pub fn is_access_refused(error: &anyhow::Error) -> bool {
+    code_of(error) == Some(ACCESS_REFUSED)
+}
 
 fn code_of(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref().map(|refusal: &Refusal| refusal.code)

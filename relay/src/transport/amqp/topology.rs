@@ -8,7 +8,7 @@ use lapin::{
 };
 use serde_json::{Value, json};
 
-use super::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, code_of, convert, request};
+use super::{NOT_FOUND, PRECONDITION_FAILED, code_of, convert, is_access_refused, request};
 use crate::{settings, transport::envelope::from_column};
 
 pub const EVENTS: &str = "outbox.events";
@@ -44,7 +44,7 @@ impl Topology {
         })
     }
 
-    /// The name of a queue that exists only while a relay has lost its database. No service's name
+    /// The name of a queue that exists only while a relay's intake fails. No service's name
     /// has a colon.
     pub fn sign_of_life(&self) -> String {
         format!("outbox.{}:alive", self.service)
@@ -86,9 +86,7 @@ impl Topology {
             return Ok(());
         }
         let declared = self.declare_all(connection).await;
-        let denied = declared
-            .as_ref()
-            .is_err_and(|error| code_of(error) == Some(ACCESS_REFUSED));
+        let denied = declared.as_ref().is_err_and(is_access_refused);
         declared.context(if denied {
             "this user may not declare: have `outbox-relay topology print` applied, and set \
              OUTBOX_TOPOLOGY=existing"
