@@ -1,13 +1,13 @@
 //! An alert's words, in the log and for the webhook.
 
-use std::collections::BTreeSet;
+use std::{cell::RefCell, collections::BTreeSet};
 
 use anyhow::Result;
 use outbox_core::row;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{advice, term::Shared};
+use crate::{advice, observe::Metrics, webhook::Webhook};
 
 const LINES: usize = 10;
 const LONGEST_NAME: usize = 200;
@@ -82,35 +82,49 @@ fn lines(groups: &[Group]) -> Vec<String> {
         .collect()
 }
 
-/// Logs and counts them.
-pub fn log(relay: &Shared, groups: &[Group]) {
-    for group in groups {
-        let label = [("reason", group.reason.clone())];
-        let counter = relay.metrics.alerts.get_or_create(&label);
-        counter.inc_by(group.count.unsigned_abs());
-    }
-    for line in lines(groups) {
-        tracing::error!("ALERT {line}");
-    }
+/// Where alerts go.
+pub struct Alerter {
+    pub webhook: Option<Webhook>,
+    pub metrics: Metrics,
+    /// Until the database has answered, this is only what the settings say.
+    pub service: RefCell<Option<String>>,
 }
 
-/// Posts them, if there is a webhook.
-pub async fn post(relay: &Shared, mut groups: Vec<Group>) -> Result<()> {
-    let Some(webhook) = &relay.webhook else {
-        return Ok(());
-    };
-    for group in &mut groups {
-        group.name = inert(&group.name, LONGEST_NAME);
-        group.detail = group.detail.take().map(|text| inert(&text, LONGEST_DETAIL));
+impl Alerter {
+    /// Logs and counts them.
+    pub fn log(&self, groups: &[Group]) {
+        for group in groups {
+            let label = [("reason", group.reason.clone())];
+            let counter = self.metrics.alerts.get_or_create(&label);
+            counter.inc_by(group.count.unsigned_abs());
+        }
+        for line in lines(groups) {
+            tracing::error!("ALERT {line}");
+        }
     }
-    let service = &relay.broker.topology.service;
-    let text = format!("outbox-relay of {service}:\n{}", lines(&groups).join("\n"));
-    webhook
-        .post(json!({
-            "text": text,
-            "unfurl_links": false,
-            "service": service,
-            "alerts": groups[..groups.len().min(100)],
-        }))
-        .await
+
+    /// Posts them, if there is a webhook.
+    pub async fn post(&self, mut groups: Vec<Group>) -> Result<()> {
+        let Some(webhook) = &self.webhook else {
+            return Ok(());
+        };
+        for group in &mut groups {
+            group.name = inert(&group.name, LONGEST_NAME);
+            group.detail = group.detail.take().map(|text| inert(&text, LONGEST_DETAIL));
+        }
+        let service = self.service.borrow().clone();
+        let whose = inert(
+            service.as_deref().unwrap_or("an unnamed service"),
+            LONGEST_NAME,
+        );
+        let text = format!("outbox-relay of {whose}:\n{}", lines(&groups).join("\n"));
+        webhook
+            .post(json!({
+                "text": text,
+                "unfurl_links": false,
+                "service": service,
+                "alerts": groups[..groups.len().min(100)],
+            }))
+            .await
+    }
 }

@@ -1,6 +1,10 @@
 //! Waits for the lease, and runs every duty while it holds it.
 
-use std::{cell::Cell, rc::Rc, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use chrono::DateTime;
@@ -14,6 +18,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
+    alert::Alerter,
     connections::Connections,
     database::{Abandoned, Address, Database, class_of, schema, sql},
     duties::{
@@ -21,6 +26,7 @@ use crate::{
         troubles,
     },
     escalate,
+    failures::Failures,
     lease::{self, Lease},
     observe,
     retry::Retry,
@@ -60,8 +66,9 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
         .enable_all()
         .build()?;
     let ended = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A thread may be stuck on a frozen connection.
-    runtime.shutdown_background();
+    // A thread may be stuck on a frozen connection, so the wait is short. But one that is logging in
+    // would crash the process, if OpenSSL were unloaded under it.
+    runtime.shutdown_timeout(Duration::from_millis(500));
     ended
 }
 
@@ -77,10 +84,24 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     let webhook = settings.webhook()?;
     let mut shutdown = std::pin::pin!(shutdown);
     let observed = observe::serve(settings.http.as_deref(), listen_by_default, &address).await?;
+    let alerter = Rc::new(Alerter {
+        webhook,
+        metrics: observed.metrics.clone(),
+        service: RefCell::new(service.clone()),
+    });
+    let failures = &observed.failures;
+    let mut lifelong = JoinSet::new();
+    lifelong.spawn_local(escalate::run(
+        failures.clone(),
+        address.clone(),
+        alerter.clone(),
+        settings.alert_age,
+    ));
     let service = select! {
-        service = prepare(&address, service, settings.no_migrate) => service?,
+        service = prepare(&address, service, settings.no_migrate, failures) => service?,
         () = &mut shutdown => return Ok(()),
     };
+    alerter.service.replace(Some(service.clone()));
     let broker = Rc::new(Broker::new(
         addresses,
         Topology::new(&service, &settings.layout)?,
@@ -89,17 +110,15 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
         settings,
         address,
         broker,
-        webhook,
+        alerter,
         metrics: observed.metrics.clone(),
         health: observed.health.clone(),
-        failures: observed.failures.clone(),
+        failures: failures.clone(),
         clock: Rc::default(),
         has_name: Cell::default(),
     });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
     observed.service.get_or_init(|| service);
-    let mut lifelong = JoinSet::new();
-    lifelong.spawn_local(escalate::run(relay.clone()));
     lifelong.spawn_local(ownership::give_signs_of_life(relay.clone()));
     relay
         .health
@@ -144,9 +163,14 @@ async fn serve_terms(
 }
 
 /// Waits for the database, migrates it, and returns the service's name.
-async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -> Result<String> {
+async fn prepare(
+    address: &Address,
+    service: Option<String>,
+    no_migrate: bool,
+    failures: &Failures,
+) -> Result<String> {
     let database = Database::with_deadline(address, Duration::from_secs(3600));
-    let mut retry = Retry::new("start");
+    let mut retry = Retry::new(lease::NAME);
     loop {
         let service = service.clone();
         let prepared = database.call_as_it_is(move |conn, _| {
@@ -158,6 +182,7 @@ async fn prepare(address: &Address, service: Option<String>, no_migrate: bool) -
         });
         match prepared.await {
             Err(error) if !error.is::<Error>() || class_of(&error).is_some() => {
+                failures.note(lease::NAME, format!("{error:#}"));
                 sleep(retry.after(&error)).await
             }
             outcome => return outcome,
@@ -170,20 +195,23 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease) -> Result<Rc<Term>> {
     let mut retry = Retry::new(lease::NAME);
     let mut said_standby = false;
     let mut probe = JoinSet::new();
-    let mut last_probe = Instant::now();
+    let mut next_look = Instant::now();
     loop {
         // Beside the wait for the lease, so that a silent broker does not slow a takeover.
-        if probe.is_empty() && last_probe.elapsed() > Duration::from_secs(1) {
-            last_probe = Instant::now();
+        if probe.is_empty() && Instant::now() >= next_look {
+            next_look = Instant::now() + Duration::from_secs(1);
             let service = &relay.broker.topology.service;
-            match lease.holder_is_cut_off().await {
-                Ok(Some(true)) => {
-                    let publisher = Publisher::new(relay.broker.clone());
-                    probe.spawn_local(async move { publisher.connect().await.is_ok() });
+            match lease.look().await {
+                Ok(Some(holder)) => {
+                    relay.has_name.update(|had| holder.has_name.unwrap_or(had));
+                    if holder.is_cut_off {
+                        let publisher = Publisher::new(relay.broker.clone());
+                        probe.spawn_local(async move { publisher.connect().await.is_ok() });
+                    }
                 }
                 Ok(None) => drop(lease.restore(service).await),
                 // The try for the lease reports what is wrong with the database.
-                Ok(Some(false)) | Err(_) => {}
+                Err(_) => {}
             }
         }
         let has_broker = probe
@@ -196,7 +224,6 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease) -> Result<Rc<Term>> {
             }
             Ok(None) => {
                 relay.failures.clear_all();
-                relay.has_name.set(false);
                 if !std::mem::replace(&mut said_standby, true) {
                     info!("another relay holds the lease; standing by");
                 }
@@ -206,7 +233,9 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease) -> Result<Rc<Term>> {
                 if error.is::<Error>() {
                     lease.check_served().await?;
                 }
-                relay.failures.note(lease::NAME, format!("{error:#}"));
+                relay
+                    .failures
+                    .note_for_all(lease::NAME, format!("{error:#}"));
                 sleep(retry.after(&error)).await;
             }
         }

@@ -1,4 +1,4 @@
-//! Turns this process's lasting failures into alerts. It runs on standbys too.
+//! Turns this process's lasting failures into alerts. It runs from the start, and on standbys too.
 //!
 //! The usual way is through the database: `status` shows a failure from there, and the active relay
 //! raises its alert. If that way is what fails, this logs and posts the alert by itself.
@@ -9,12 +9,11 @@ use anyhow::Result;
 use tokio::time::sleep;
 
 use crate::{
-    alert::{self, Group},
-    database::{Database, sql},
+    alert::{Alerter, Group},
+    database::{Address, Database, sql},
     duties::{alerts, troubles},
-    failures::{DUTY_FAILING, Failure},
+    failures::{DUTY_FAILING, Failure, Failures},
     lease,
-    term::Shared,
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -26,19 +25,19 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
 type Subject = (&'static str, &'static str);
 type Subjects = BTreeSet<Subject>;
 
-pub async fn run(relay: Rc<Shared>) {
-    let patience = LONGEST_PATIENCE.min(relay.settings.alert_age / 2);
+pub async fn run(noted: Failures, address: Address, alerter: Rc<Alerter>, alert_age: Duration) {
+    let patience = LONGEST_PATIENCE.min(alert_age / 2);
     let (mut database, mut stored) = (None, Subjects::new());
     let (mut logged, mut posted) = (None, None);
     loop {
         sleep(POLL).await;
-        let failures = relay.failures.list();
+        let failures = noted.list();
         let mut is_stored = true;
         if failures.is_empty() && stored.is_empty() {
             database = None;
         } else {
             let database =
-                database.get_or_insert_with(|| Database::with_deadline(&relay.address, DEADLINE));
+                database.get_or_insert_with(|| Database::with_deadline(&address, DEADLINE));
             is_stored = store(database, &failures, &mut stored).await.is_ok();
         }
 
@@ -55,11 +54,11 @@ pub async fn run(relay: Rc<Shared>) {
             .filter(|failure| !is_stored || breaks_alerts(failure))
             .max_by_key(|failure| failure.name == lease::NAME);
         if let Some((group, told)) = change(logged, cause, can_alert) {
-            alert::log(&relay, &[group]);
+            alerter.log(&[group]);
             logged = told;
         }
         if let Some((group, told)) = change(posted, cause, can_alert)
-            && alert::post(&relay, vec![group]).await.is_ok()
+            && alerter.post(vec![group]).await.is_ok()
         {
             posted = told;
         }

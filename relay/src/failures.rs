@@ -58,6 +58,14 @@ impl Failures {
         }
     }
 
+    /// Notes an error that stops every duty. Their own errors are the same trouble, and would
+    /// otherwise be reported once it is over.
+    pub fn note_for_all(&self, duty: &'static str, error: impl ToString) {
+        self.note(duty, error);
+        self.current()
+            .retain(|name, failure| *name == duty || failure.reason != DUTY_FAILING);
+    }
+
     /// For a standby, which has no duties.
     pub fn clear_all(&self) {
         self.current().clear();

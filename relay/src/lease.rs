@@ -3,7 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use anyhow::Result;
-use outbox_core::Error;
+use outbox_core::{Error, row};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
@@ -18,6 +18,16 @@ const RENEW_EVERY: Duration = Duration::from_millis(500);
 pub const TRY_EVERY: Duration = Duration::from_millis(150);
 /// A relay that cannot renew for this long assumes that it has been replaced.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
+
+row! {
+    /// What a standby can see of the active relay.
+    pub struct Holder {
+        /// It has been without the broker for a while.
+        pub is_cut_off: bool,
+        /// Whether this database has the service's name, if that is known.
+        pub has_name: Option<bool>,
+    }
+}
 
 pub struct Lease {
     database: Database,
@@ -36,14 +46,15 @@ impl Lease {
         }
     }
 
-    /// Whether the active relay has been without the broker for a while. `None` if the lease's row
-    /// has gone, as when a test truncates every table.
-    pub async fn holder_is_cut_off(&self) -> Result<Option<bool>> {
-        let cut_off =
-            "SELECT (broker_lost_at < now() - interval '2 seconds') IS TRUE FROM outbox.lease";
+    /// `None` if the lease's row has gone, as when a test truncates every table.
+    pub async fn look(&self) -> Result<Option<Holder>> {
+        let look = "SELECT (broker_lost_at < now() - interval '2 seconds') IS TRUE,
+                CASE WHEN rival_since IS NOT NULL THEN false
+                    WHEN owner = outbox.database_identity() THEN true END
+            FROM outbox.lease";
         let rows = self
             .database
-            .call_as_it_is(|conn, _| sql::all(conn, cut_off, &[]));
+            .call_as_it_is(|conn, _| sql::all(conn, look, &[]));
         Ok(rows.await?.pop())
     }
 

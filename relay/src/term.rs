@@ -10,6 +10,7 @@ use tokio::{
 };
 
 use crate::{
+    alert::Alerter,
     clock::Clock,
     database::{Address, Database},
     failures::Failures,
@@ -17,7 +18,6 @@ use crate::{
     observe::Metrics,
     settings,
     transport::amqp::{Broker, Publisher},
-    webhook::Webhook,
 };
 
 /// What stays the same for the life of the process.
@@ -25,12 +25,12 @@ pub struct Shared {
     pub settings: settings::Run,
     pub address: Address,
     pub broker: Rc<Broker>,
-    pub webhook: Option<Webhook>,
+    pub alerter: Rc<Alerter>,
     pub metrics: Metrics,
     pub health: Health,
     pub failures: Failures,
     pub clock: Rc<Clock>,
-    /// This relay has taken the service's name, and has neither given way nor stood by since.
+    /// This process has seen its database take the service's name, and has not seen it give way.
     pub has_name: Cell<bool>,
 }
 

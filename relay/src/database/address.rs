@@ -17,6 +17,8 @@ const EITHER_ROLE: [&str; 2] = ["read-write", "read-only"];
 /// The values of `target_session_attrs` that ask for a server other than the primary, or allow one.
 const STANDBY_ROLES: [&str; 4] = ["any", "read-only", "standby", "prefer-standby"];
 
+const READ_ONLY: &str = "the server is read-only";
+
 /// libpq lets later settings win, so the user's own override these.
 const DEFAULTS: [&str; 7] = [
     "fallback_application_name=outbox-relay",
@@ -130,6 +132,10 @@ impl Address {
             Some(conninfo) if self.may_use_standby => {
                 establish(conninfo).map_err(|error| self.scrub(&error.to_string()))
             }
+            None if self.may_use_standby => self.find_primary().map_err(|error| {
+                let hint = "; to read from a standby, add target_session_attrs=any";
+                error.replace(READ_ONLY, &format!("{READ_ONLY}{hint}"))
+            }),
             _ => self.find_primary(),
         };
         connected.map_err(|error| anyhow!("cannot connect to DATABASE_URL: {error}"))
@@ -189,9 +195,6 @@ fn establish(conninfo: &str) -> Result<PgConnection> {
 fn connect_if_primary(conninfo: &str) -> Result<PgConnection> {
     let mut conn = establish(conninfo)?;
     let is_writable = "SELECT NOT current_setting('transaction_read_only')::boolean";
-    ensure!(
-        sql::one::<bool>(&mut conn, is_writable, &[])?,
-        "the server is read-only"
-    );
+    ensure!(sql::one::<bool>(&mut conn, is_writable, &[])?, READ_ONLY);
     Ok(conn)
 }

@@ -5,12 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::Instant;
 
-use crate::{
-    alert::{self, Group},
-    database::sql,
-    retry::Retry,
-    term::Term,
-};
+use crate::{alert::Group, database::sql, retry::Retry, term::Term};
 
 pub const NAME: &str = "alerts";
 const POLL: Duration = Duration::from_millis(500);
@@ -59,7 +54,7 @@ async fn log(term: &Term) -> Result<bool> {
         SELECT reason, name, count(*), min(saga_id::text), min(detail) FROM new
         GROUP BY 1, 2 ORDER BY 3 DESC";
     let groups: Vec<Group> = term.database.call(|conn| sql::all(conn, take, &[])).await?;
-    alert::log(&term.relay, &groups);
+    term.relay.alerter.log(&groups);
     Ok(!groups.is_empty())
 }
 
@@ -82,7 +77,7 @@ async fn post(term: &Term) -> Result<bool> {
     if ids.is_empty() {
         return Ok(false);
     }
-    alert::post(&term.relay, groups).await?;
+    term.relay.alerter.post(groups).await?;
     term.database
         .call(move |conn| {
             sql::run(

@@ -12,8 +12,8 @@
 //!   most likely its frozen predecessor's, which the broker is about to drop. If that stays, it
 //!   gives way.
 //! - A relay that cannot store deliveries cannot keep a consumer, since that would block its own
-//!   successor. It keeps an exclusive queue instead, as a sign of life. That holds off only a relay
-//!   which has long been waiting.
+//!   successor. It keeps an exclusive queue instead, as a sign of life. That holds off any relay
+//!   which has not seen its own database have the name.
 
 use std::{rc::Rc, time::Duration};
 
@@ -37,6 +37,7 @@ pub const NAME: &str = "ownership";
 pub const INTAKE: &str = "consume";
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const LOOK_WHILE_WAITING: Duration = Duration::from_millis(200);
+const SIGN_EVERY: Duration = Duration::from_secs(1);
 const LOOK_DEADLINE: Duration = Duration::from_secs(3);
 /// A relay that is just stopping has closed its consumer by then.
 const RIVAL_AFTER: Duration = Duration::from_millis(1500);
@@ -44,10 +45,6 @@ const RIVAL_AFTER: Duration = Duration::from_millis(1500);
 const STILL_OURS: Duration = Duration::from_secs(30);
 /// The broker drops a frozen relay's consumer after about 15 s.
 const GIVE_WAY_AFTER: Duration = Duration::from_secs(45);
-
-/// No predecessor in a failover keeps its consumer this long, so such a rival is another
-/// database's.
-const LONG_WAIT: Duration = Duration::from_secs(20);
 
 /// Runs for the whole term, unless the name turns out to be another's. Then it returns, which ends
 /// the term.
@@ -60,6 +57,7 @@ pub async fn run(term: &Term) -> Result<()> {
         .call(|conn| sql::one(conn, inherited, &[&STILL_OURS.as_secs_f64()]))
         .await?
     {
+        term.relay.has_name.set(true);
         term.ownership.send_replace(Ownership::Ours);
     }
     while !term.is_stopping() {
@@ -91,6 +89,12 @@ async fn has_consumer(term: &Term) -> Option<bool> {
     }
 }
 
+/// A relay that knows its database to have the name takes any sign of life for a fellow relay's.
+async fn sees_rivals_sign(term: &Term) -> bool {
+    let name = term.relay.broker.topology.sign_of_life();
+    !term.relay.has_name.get() && term.publisher.sees_sign_of_life(&name).await
+}
+
 async fn has_rival(term: &Term) -> Result<bool> {
     let has_rival = "SELECT rival_since IS NOT NULL FROM outbox.lease";
     term.database
@@ -103,7 +107,10 @@ async fn has_rival(term: &Term) -> Result<bool> {
 async fn is_in_doubt(term: &Term) -> Option<bool> {
     match term.intake.get() {
         Intake::Receiving => Some(false),
-        Intake::Closed => Some(has_consumer(term).await? && term.intake.get() == Intake::Closed),
+        Intake::Closed => {
+            let is_taken = has_consumer(term).await? || sees_rivals_sign(term).await;
+            Some(is_taken && term.intake.get() == Intake::Closed)
+        }
         // The broker does not count consumers that wait behind the active one. So send the queue a
         // message: if ours is the active one, the next look finds it receiving.
         Intake::Subscribed => {
@@ -152,13 +159,8 @@ async fn acquire(term: &Term) -> Result<()> {
                     .await?;
                 term.rest(LOOK_WHILE_WAITING).await;
             }
-            Some(false) => {
-                heed_sign_of_life(term).await?;
-                if take(term).await? {
-                    return Ok(());
-                }
-                taken_since = None;
-            }
+            Some(false) if take(term).await? => return Ok(()),
+            Some(false) => taken_since = None,
             Some(true) => {
                 term.ownership.send_replace(Ownership::Waiting);
                 if taken_since.get_or_insert_with(Instant::now).elapsed() > RIVAL_AFTER {
@@ -172,19 +174,6 @@ async fn acquire(term: &Term) -> Result<()> {
         }
         term.succeeded(NAME);
         term.rest(LOOK_WHILE_WAITING).await;
-    }
-    Ok(())
-}
-
-/// A rival that cannot consume counts as seen, if this relay has long been waiting for it.
-async fn heed_sign_of_life(term: &Term) -> Result<()> {
-    let name = term.relay.broker.topology.sign_of_life();
-    if has_rival(term).await? && term.publisher.sees_sign_of_life(&name).await {
-        let wait_on = "UPDATE outbox.lease SET rival_seen_at = now()
-            WHERE rival_seen_at - rival_since > make_interval(secs => $1)";
-        term.database
-            .call(|conn| sql::run(conn, wait_on, &[&LONG_WAIT.as_secs_f64()]))
-            .await?;
     }
     Ok(())
 }
@@ -254,11 +243,11 @@ async fn keep(term: &Term) -> Result<bool> {
         if !is_in_doubt {
             doubted_since = None;
             take(term).await?;
-            term.succeeded(NAME);
         } else if doubted_since.get_or_insert_with(Instant::now).elapsed() > GIVE_WAY_AFTER {
             record_rival(term).await?;
             return Ok(false);
         }
+        term.succeeded(NAME);
     }
     Ok(true)
 }
@@ -279,7 +268,7 @@ pub async fn give_signs_of_life(relay: Rc<Shared>) {
     let name = relay.broker.topology.sign_of_life();
     let mut publisher = None;
     loop {
-        sleep(LOOK_EVERY).await;
+        sleep(SIGN_EVERY).await;
         let stops_intake = |failure: &Failure| [lease::NAME, INTAKE, NAME].contains(&failure.name);
         if relay.has_name.get() && relay.failures.list().iter().any(stops_intake) {
             let publisher = publisher.get_or_insert_with(|| Publisher::new(relay.broker.clone()));

@@ -12,7 +12,7 @@ use outbox_dev::{
 };
 use outbox_lib::Saga;
 
-use crate::{requeues::REFUSE_TO_STORE, send, ticking};
+use crate::{publish_tick, requeues::REFUSE_TO_STORE, send, ticking};
 
 /// A copy of the database, on the same broker.
 fn clone_of(original: &Sandbox) -> Sandbox {
@@ -159,4 +159,33 @@ fn keeps_its_name(harm: fn(&Sandbox, &Proxy), mend: fn(&Sandbox, &Proxy)) {
     );
     mend(&original, &link);
     original.wait_for_count("outbox.inbox", 1);
+}
+
+#[test]
+fn a_clone_that_starts_during_the_originals_outage_waits_but_its_standby_does_not() {
+    let original = ticking();
+    let (clone, link) = (clone_of(&original), Proxy::to(&original.database_url));
+    let relay = original.relay_with(&[("DATABASE_URL", &link.url)]);
+    relay.wait_for_log("consuming");
+    let mut standby = original.spawn_relay(&[]);
+    standby.wait_for_log("standing by");
+    standby.signal(Signal::SIGSTOP);
+    link.cut();
+    let queues = format!("queues/{}", original.host.name);
+    wait_until("the sign of life", || {
+        let queues = original.host.manage("GET", &queues, serde_json::json!({}));
+        queues.to_string().contains("outbox.clock:alive")
+    });
+
+    let _newcomer = clone.spawn_relay(&[]);
+    publish_tick(&original.client(), 1, "k");
+    wait_until("the clone to act or to object", || {
+        clone.count("outbox.inbox") > 0 || says_the_name_is_in_use(&clone)
+    });
+    assert_eq!(clone.count("outbox.inbox"), 0);
+    // As after a failover, which gives the database another identity.
+    original.run("UPDATE outbox.lease SET owner = NULL");
+    standby.signal(Signal::SIGCONT);
+    original.wait_for_count("outbox.inbox", 1);
+    standby.stop();
 }

@@ -169,7 +169,7 @@ fn commands_read_from_a_standby_that_the_url_asks_for_and_the_relay_never_uses_i
     let url =
         |hosts: &str, settings: &str| sandbox.database_url.replace(&primary_host, hosts) + settings;
     let error = sandbox.cli_error(&["status", "--database-url", &url(&standby_host, "")]);
-    assert!(error.contains("read-only"), "{error}");
+    assert!(error.contains("add target_session_attrs=any"), "{error}");
 
     let chosen = url(&standby_host, "?target_session_attrs=any");
     let status = sandbox.cli_json(&["status", "--database-url", &chosen]);

@@ -102,9 +102,29 @@ fn a_relay_with_no_database_posts_its_own_alert() {
     let watched = Watched::start(&sandbox, &[("DATABASE_URL", &link.url)]);
     link.cut();
     watched.webhook.wait_for("cannot connect to DATABASE_URL");
-    assert!(watched.metrics().contains("outbox_duty_failing_seconds{"));
+    wait_until("the lease to stand for all duties", || {
+        let metrics = watched.metrics();
+        let is_duty = |line: &&str| line.starts_with("outbox_duty_failing_seconds{");
+        matches!(Vec::from_iter(metrics.lines().filter(is_duty))[..], [line] if line.contains("lease"))
+    });
     link.mend();
     watched.webhook.wait_for("is over");
+    assert_eq!(sandbox.count("outbox.failure WHERE name <> 'lease'"), 0);
+}
+
+#[test]
+fn a_relay_that_starts_with_no_database_posts_its_own_alert() {
+    let sandbox = ticking();
+    let (link, webhook) = (Proxy::to(&sandbox.database_url), Webhook::start());
+    link.cut();
+    let _relay = sandbox.spawn_relay(&[
+        ("DATABASE_URL", &link.url),
+        ("OUTBOX_ALERT_AGE", "1s"),
+        ("OUTBOX_ALERT_URL", &webhook.url),
+    ]);
+    webhook.wait_for("cannot connect to DATABASE_URL");
+    link.mend();
+    webhook.wait_for("is over");
 }
 
 #[test]

@@ -18,6 +18,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
+use super::NAME;
 use crate::{
     database::sql,
     term::{Intake, Term},
@@ -25,6 +26,8 @@ use crate::{
 };
 
 const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
+const WAITING: &str = "intake waits for the queue's other consumer to go: \
+    a frozen relay, or the relay of another database with this service's name";
 const EXPLAIN_AFTER: Duration = Duration::from_secs(1);
 /// By then the broker has dropped a frozen predecessor, so a queue that stays slow is used anyway.
 const SLOW_QUEUE_PATIENCE: Duration = Duration::from_secs(20);
@@ -109,9 +112,11 @@ impl<'a> Handover<'a> {
                 return Ok(Some(queue.messages));
             } else if queue.consumers == 0 && began.elapsed() > SLOW_QUEUE_PATIENCE {
                 break;
-            } else if began.elapsed() > EXPLAIN_AFTER && !has_explained {
-                tracing::info!("intake waits for the queue's last consumer to go");
-                has_explained = true;
+            } else if began.elapsed() > EXPLAIN_AFTER {
+                self.term.relay.failures.note(NAME, WAITING);
+                if !std::mem::replace(&mut has_explained, true) {
+                    tracing::info!("{WAITING}");
+                }
             }
             sleep(pause).await;
             pause = PAUSES.1.min(pause * 2);
