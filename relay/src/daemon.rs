@@ -143,7 +143,11 @@ async fn serve_terms(
         relay.metrics.active.set(1);
         let mut duties = spawn_duties(&term);
         select! {
-            () = lease.keep() => warn!("lost the lease"),
+            () = lease.keep() => {
+                warn!("lost the lease");
+                // The next try may hang for long. It clears this as soon as the database answers.
+                relay.failures.note_for_all(lease::NAME, "cannot renew the lease");
+            }
             _ = duties.join_next() => {}
             () = &mut shutdown => {
                 term.stopping.send_replace(true);
