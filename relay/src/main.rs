@@ -11,23 +11,28 @@ use std::{
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// mimalloc keeps freed memory for a second, so a stream of large payloads would take the relay past
-/// its memory limit. A block above this size goes back to the system as soon as it is freed.
-const LARGEST_KEPT: (&str, &str) = ("MIMALLOC_ARENA_MAX_OBJECT_SIZE", "4MiB");
+/// its memory limit. With these, a large block goes back to the system at once, and the rest sooner.
+/// A much shorter delay would cost a page fault for most messages.
+const ALLOCATOR_SETTINGS: [(&str, &str); 2] = [
+    ("MIMALLOC_ARENA_MAX_OBJECT_SIZE", "4MiB"),
+    ("MIMALLOC_PURGE_DELAY", "200"),
+];
 
 fn main() -> ExitCode {
-    limit_kept_blocks();
+    configure_allocator();
     outbox_relay::main()
 }
 
-/// Safe code can set it only through the environment, which mimalloc reads before `main`. So the
+/// Safe code can do that only through the environment, which mimalloc reads before `main`. So the
 /// program replaces itself, once. If that fails, it goes on as it is.
-fn limit_kept_blocks() {
-    let (name, value) = LARGEST_KEPT;
+fn configure_allocator() {
+    let is_unset = |(name, _): &(&str, &str)| env::var_os(name).is_none();
+    let missing = Vec::from_iter(ALLOCATOR_SETTINGS.into_iter().filter(is_unset));
     let mut arguments = env::args_os();
-    if env::var_os(name).is_none()
+    if !missing.is_empty()
         && let (Ok(program), Some(first)) = (env::current_exe(), arguments.next())
     {
         let mut again = Command::new(program);
-        drop(again.arg0(first).args(arguments).env(name, value).exec());
+        drop(again.arg0(first).args(arguments).envs(missing).exec());
     }
 }

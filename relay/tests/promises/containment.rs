@@ -126,7 +126,7 @@ fn the_brokers_channel_limit_makes_no_dead_letters() {
     host.manage(
         "PUT",
         &format!("user-limits/{user}/max-channels"),
-        json!({"value": 4}),
+        json!({"value": 2}),
     );
     client.queue("q");
     send_many(&sandbox, 10_000, "'q'", "''", "");

@@ -41,14 +41,29 @@ struct Run {
     last_confirmed: HashMap<String, usize>,
     /// Whether the broker fails at times.
     is_faulty: bool,
+    /// It then refuses one message in this many.
+    refusal_odds: u8,
 }
 
 impl Run {
     fn write(&mut self) {
         let index = self.random.usize(..WRITERS);
-        let writer = &mut self.writers[index];
         let key = format!("{index}.{}", self.random.usize(..KEYS_PER_WRITER));
         let key = (self.random.u8(..4) > 0).then_some(key);
+        self.write_as(index, key);
+    }
+
+    fn follow_one_in_flight(&mut self) {
+        let mut rows = self.in_flight.iter().flat_map(|batch| &batch.rows);
+        if let Some(key) = rows.find_map(|row| row.key().cloned()) {
+            let index = key[..1].parse().unwrap();
+            self.write_as(index, Some(key));
+            self.end_transaction(index);
+        }
+    }
+
+    fn write_as(&mut self, index: usize, key: Option<String>) {
+        let writer = &mut self.writers[index];
         // Enough to overflow a lane, or a page, in rows or in bytes.
         let (count, size) = match self.random.u8(..40) {
             0 if key.is_none() => (1500, 1),
@@ -97,6 +112,10 @@ impl Run {
 
     /// One database call, during which the broker goes on answering.
     fn record_and_read(&mut self) {
+        // A key's next message then often comes in just after its last has failed.
+        if self.random.bool() {
+            self.follow_one_in_flight();
+        }
         let mut ledger = self.window.take_ledger();
         let reads = self.reader.next_reads(&self.window, true);
         let conn = &mut self.conn;
@@ -148,7 +167,7 @@ impl Run {
             );
             if is_silent && self.random.bool() {
                 return Outcome::Unconfirmed;
-            } else if self.is_faulty && self.random.u8(..20) == 0 {
+            } else if self.is_faulty && self.random.u8(..self.refusal_odds) == 0 {
                 let is_culprit = self.random.bool();
                 return Outcome::Failed {
                     reason: "refused",
@@ -201,6 +220,7 @@ fn every_committed_message_is_sent_once_and_in_its_keys_order() {
             confirmed: HashSet::new(),
             last_confirmed: HashMap::new(),
             is_faulty: seed % 4 > 0,
+            refusal_odds: if seed % 2 == 0 { 20 } else { 3 },
         };
         for _ in 0..400 {
             match run.random.usize(..20) {

@@ -157,7 +157,13 @@ fn goes_on_after_a_freeze(driver: Driver) {
     let sandbox = ticking();
     let link = Arc::new(Proxy::to(&sandbox.database_url));
     let (inner_link, has_frozen) = (link.clone(), AtomicBool::new(false));
-    let worker = AnyWorker::new(AnyPool::new(driver, &link.url, 10))
+    let pool = AnyPool::new(driver, &link.url, 10);
+    if let AnyPool::Diesel(pool) = &pool {
+        // r2d2 logs in on three threads, and opens no more connections if the freeze catches all of
+        // them. So the worker's connections are opened beforehand, one at a time.
+        drop([(); 3].map(|()| pool.get().unwrap()));
+    }
+    let worker = AnyWorker::new(pool)
         .slots(1)
         .event(move |conn, Tick(n), _| {
             conn.run(&format!("INSERT INTO ticks (n) VALUES ({n})"))?;
