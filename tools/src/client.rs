@@ -165,11 +165,12 @@ impl Client {
             let sent =
                 self.channel
                     .basic_publish("".into(), queue.into(), options, &body, properties);
-            sent.await.expect("to publish")
+            sent.await
         };
         block_on(async {
             let confirms: Vec<_> = stream::iter(numbers).then(publish).collect().await;
             for confirm in confirms {
+                let confirm = confirm.expect("to publish");
                 assert!(confirm.await.expect("a confirm").is_ack());
             }
         });
