@@ -30,7 +30,7 @@ use crate::{
     lease::{self, Lease},
     observe,
     retry::Retry,
-    settings,
+    settings, sign_of_life,
     term::{Ownership, Shared, Term},
     transport::amqp::{self, Broker, Publisher, Topology},
 };
@@ -119,7 +119,9 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
     observed.service.get_or_init(|| service);
-    lifelong.spawn_local(ownership::give_signs_of_life(relay.clone()));
+    if !relay.settings.layout.publish_only {
+        lifelong.spawn_local(sign_of_life::run(relay.clone()));
+    }
     relay
         .health
         .watch(lease::NAME, serve_terms(&relay, shutdown))
@@ -146,7 +148,7 @@ async fn serve_terms(
             () = lease.keep() => {
                 warn!("lost the lease");
                 // The next try may hang for long. It clears this as soon as the database answers.
-                relay.failures.note_for_all(lease::NAME, "cannot renew the lease");
+                note_lease_failure(relay, "cannot renew the lease");
             }
             _ = duties.join_next() => {}
             () = &mut shutdown => {
@@ -164,6 +166,11 @@ async fn serve_terms(
     // If this fails, the lease runs out by itself.
     drop(timeout(Duration::from_secs(1), lease.release()).await);
     Ok(())
+}
+
+fn note_lease_failure(relay: &Shared, error: impl ToString) {
+    relay.failures.note(lease::NAME, error);
+    relay.failures.suspend_all_but(lease::NAME);
 }
 
 /// Waits for the database, migrates it, and returns the service's name.
@@ -227,7 +234,7 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease) -> Result<Rc<Term>> {
                 return Ok(Rc::new(term));
             }
             Ok(None) => {
-                relay.failures.clear_all();
+                relay.failures.stand_by(lease::NAME);
                 if !std::mem::replace(&mut said_standby, true) {
                     info!("another relay holds the lease; standing by");
                 }
@@ -237,9 +244,7 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease) -> Result<Rc<Term>> {
                 if error.is::<Error>() {
                     lease.check_served().await?;
                 }
-                relay
-                    .failures
-                    .note_for_all(lease::NAME, format!("{error:#}"));
+                note_lease_failure(relay, format!("{error:#}"));
                 sleep(retry.after(&error)).await;
             }
         }

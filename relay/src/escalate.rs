@@ -32,6 +32,8 @@ pub async fn run(noted: Failures, address: Address, alerter: Rc<Alerter>, alert_
     loop {
         sleep(POLL).await;
         let failures = noted.list();
+        // Deleting its row would announce a recovery. The row lapses unless the next term renews it.
+        stored.retain(|(_, name)| !noted.is_suspended(name));
         let mut is_stored = true;
         if failures.is_empty() && stored.is_empty() {
             database = None;

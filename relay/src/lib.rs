@@ -31,6 +31,7 @@ mod observe;
 mod parser;
 mod retry;
 mod settings;
+mod sign_of_life;
 mod term;
 mod transport;
 mod webhook;

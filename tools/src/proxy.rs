@@ -5,7 +5,7 @@ use std::{
     net::{Shutdown, TcpListener, TcpStream},
     sync::{
         Arc, Mutex, MutexGuard,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
     thread,
@@ -52,6 +52,15 @@ impl Proxy {
         Self::start(url, Duration::ZERO, move |chunk| {
             while let Some(at) = chunk.windows(from.len()).position(|window| window == from) {
                 chunk[at..at + to.len()].copy_from_slice(to);
+            }
+        })
+    }
+
+    /// Counts the pieces from the client that contain `text`.
+    pub fn counting(url: &str, text: &'static [u8], count: &'static AtomicUsize) -> Self {
+        Self::start(url, Duration::ZERO, move |chunk| {
+            if chunk.windows(text.len()).any(|window| window == text) {
+                count.fetch_add(1, SeqCst);
             }
         })
     }

@@ -18,6 +18,8 @@ const EITHER_ROLE: [&str; 2] = ["read-write", "read-only"];
 const STANDBY_ROLES: [&str; 4] = ["any", "read-only", "standby", "prefer-standby"];
 
 const READ_ONLY: &str = "the server is read-only";
+const READ_ONLY_WITH_HINT: &str =
+    "the server is read-only; to read from a standby, add target_session_attrs=any";
 
 /// libpq lets later settings win, so the user's own override these.
 const DEFAULTS: [&str; 7] = [
@@ -41,8 +43,8 @@ pub struct Address {
     first: Arc<AtomicUsize>,
     /// The user's own string, if its `target_session_attrs` allows a standby.
     standby_conninfo: Option<Arc<str>>,
-    /// Whether [`connect`](Self::connect) goes by that string.
-    may_use_standby: bool,
+    /// The error for a read-only server, or `None` if one will do.
+    read_only_error: Option<&'static str>,
     /// The words of whatever may be a password.
     secrets: Arc<[String]>,
 }
@@ -110,7 +112,7 @@ impl Address {
             conninfos: conninfos.into(),
             first: Arc::default(),
             standby_conninfo: allows_standby(text).then(|| as_written.into()),
-            may_use_standby: false,
+            read_only_error: Some(READ_ONLY),
             secrets: words
                 .filter(|word| !word.is_empty())
                 .map(Into::into)
@@ -120,35 +122,29 @@ impl Address {
 
     /// For a person's commands and the console, which can read from a standby if the user says so.
     pub fn or_chosen_standby(self) -> Self {
-        Self {
-            may_use_standby: true,
-            ..self
+        match self.standby_conninfo.as_deref() {
+            Some(conninfo) => Self {
+                conninfos: [conninfo.into()].into(),
+                first: Arc::default(),
+                read_only_error: None,
+                ..self
+            },
+            None => Self {
+                read_only_error: Some(READ_ONLY_WITH_HINT),
+                ..self
+            },
         }
     }
 
     /// Connects to the primary, or to a [chosen standby](Self::or_chosen_standby).
     pub fn connect(&self) -> Result<PgConnection> {
-        let connected = match &self.standby_conninfo {
-            Some(conninfo) if self.may_use_standby => {
-                establish(conninfo).map_err(|error| self.scrub(&error.to_string()))
-            }
-            None if self.may_use_standby => self.find_primary().map_err(|error| {
-                let hint = "; to read from a standby, add target_session_attrs=any";
-                error.replace(READ_ONLY, &format!("{READ_ONLY}{hint}"))
-            }),
-            _ => self.find_primary(),
-        };
-        connected.map_err(|error| anyhow!("cannot connect to DATABASE_URL: {error}"))
-    }
-
-    fn find_primary(&self) -> Result<PgConnection, String> {
         let count = self.conninfos.len();
         let first = self.first.load(Relaxed);
         let mut errors = Vec::new();
         for index in (0..count).cycle().skip(first).take(count) {
             // A pooler whose server is down may keep this try waiting past its caller's deadline.
             self.first.store((index + 1) % count, Relaxed);
-            match connect_if_primary(&self.conninfos[index]) {
+            match establish(&self.conninfos[index], self.read_only_error) {
                 Ok(conn) => {
                     self.first.store(index, Relaxed);
                     return Ok(conn);
@@ -158,7 +154,7 @@ impl Address {
         }
         errors.sort();
         errors.dedup();
-        Err(errors.join("; "))
+        bail!("cannot connect to DATABASE_URL: {}", errors.join("; "))
     }
 
     /// libpq quotes the parts of a connection string that it cannot read.
@@ -184,17 +180,14 @@ fn allows_standby(text: &str) -> bool {
         .is_some_and(|value| STANDBY_ROLES.iter().any(|role| value.starts_with(role)))
 }
 
-fn establish(conninfo: &str) -> Result<PgConnection> {
+fn establish(conninfo: &str, read_only_error: Option<&'static str>) -> Result<PgConnection> {
     let mut conn = PgConnection::establish(conninfo).map_err(|error| anyhow!("{error}"))?;
     // Named statements break behind older poolers. The plans that matter are cached in the
     // schema's functions.
     conn.set_prepared_statement_cache_size(CacheSize::Disabled);
-    Ok(conn)
-}
-
-fn connect_if_primary(conninfo: &str) -> Result<PgConnection> {
-    let mut conn = establish(conninfo)?;
-    let is_writable = "SELECT NOT current_setting('transaction_read_only')::boolean";
-    ensure!(sql::one::<bool>(&mut conn, is_writable, &[])?, READ_ONLY);
+    if let Some(error) = read_only_error {
+        let is_writable = "SELECT NOT current_setting('transaction_read_only')::boolean";
+        ensure!(sql::one::<bool>(&mut conn, is_writable, &[])?, error);
+    }
     Ok(conn)
 }

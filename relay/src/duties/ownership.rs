@@ -15,29 +15,21 @@
 //!   successor. It keeps an exclusive queue instead, as a sign of life. That holds off any relay
 //!   which has not seen its own database have the name.
 
-use std::{rc::Rc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::{
     database::sql,
     duties::timers,
-    failures::Failure,
-    lease,
-    term::{Intake, Ownership, Shared, Term},
-    transport::{
-        amqp::{Outcome, Publisher},
-        envelope::Envelope,
-    },
+    term::{Intake, Ownership, Term},
+    transport::{amqp::Outcome, envelope::Envelope},
 };
 
 pub const NAME: &str = "ownership";
-/// The name of the duty that consumes.
-pub const INTAKE: &str = "consume";
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const LOOK_WHILE_WAITING: Duration = Duration::from_millis(200);
-const SIGN_EVERY: Duration = Duration::from_secs(1);
 const LOOK_DEADLINE: Duration = Duration::from_secs(3);
 /// A relay that is just stopping has closed its consumer by then.
 const RIVAL_AFTER: Duration = Duration::from_millis(1500);
@@ -260,22 +252,4 @@ pub async fn release(term: &Term) -> Result<()> {
         .call(move |conn| sql::run(conn, release, &[&fence]))
         .await
         .map(drop)
-}
-
-/// Shows a waiting relay that this one is alive, whenever it has the name and cannot consume. It runs
-/// for the life of the process, since a relay with no database has no term.
-pub async fn give_signs_of_life(relay: Rc<Shared>) {
-    let name = relay.broker.topology.sign_of_life();
-    let mut publisher = None;
-    loop {
-        sleep(SIGN_EVERY).await;
-        let stops_intake = |failure: &Failure| [lease::NAME, INTAKE, NAME].contains(&failure.name);
-        if relay.has_name.get() && relay.failures.list().iter().any(stops_intake) {
-            let publisher = publisher.get_or_insert_with(|| Publisher::new(relay.broker.clone()));
-            // The broker may be away too, or another relay of this database may have the queue.
-            drop(publisher.declare_sign_of_life(&name).await);
-        } else {
-            publisher = None;
-        }
-    }
 }

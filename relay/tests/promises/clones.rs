@@ -1,6 +1,9 @@
 //! Two databases with one service name, as a staging clone of production has.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::Duration,
+};
 
 use lapin::BasicProperties;
 use outbox_dev::{
@@ -12,7 +15,7 @@ use outbox_dev::{
 };
 use outbox_lib::Saga;
 
-use crate::{publish_tick, requeues::REFUSE_TO_STORE, send, ticking};
+use crate::{publish_tick, requeues::REFUSE_TO_STORE, send, silence::Watched, ticking};
 
 /// A copy of the database, on the same broker.
 fn clone_of(original: &Sandbox) -> Sandbox {
@@ -188,4 +191,32 @@ fn a_clone_that_starts_during_the_originals_outage_waits_but_its_standby_does_no
     standby.signal(Signal::SIGCONT);
     original.wait_for_count("outbox.inbox", 1);
     standby.stop();
+}
+
+#[test]
+fn a_sign_of_life_is_declared_once_and_never_by_a_relay_that_only_publishes() {
+    static DECLARED: AtomicUsize = AtomicUsize::new(0);
+    for (only_publishes, expected) in [("true", 0), ("false", 1)] {
+        let sandbox = ticking();
+        sandbox.relay().stop();
+        sandbox.run("UPDATE outbox.lease SET owner = outbox.database_identity(), owned_at = now()");
+        let database = Proxy::to(&sandbox.database_url);
+        let broker = Proxy::counting(&sandbox.amqp_url, b":alive", &DECLARED);
+        let settings = [
+            ("DATABASE_URL", database.url.as_str()),
+            ("AMQP_URL", &broker.url),
+            ("OUTBOX_PUBLISH_ONLY", only_publishes),
+        ];
+        let watched = Watched::start(&sandbox, &settings);
+        database.cut();
+        wait_until("the lease to fail for 3 s", || {
+            watched.metrics().lines().any(|line| {
+                let seconds = line
+                    .split_once("\"lease\"} ")
+                    .map(|(_, value)| value.parse());
+                matches!(seconds, Some(Ok(3_u32..)))
+            })
+        });
+        assert_eq!(DECLARED.load(SeqCst), expected);
+    }
 }

@@ -91,7 +91,7 @@ fn a_queue_that_confirms_nothing_holds_up_only_its_own(rabbitmq: &RabbitMq, sand
 }
 
 fn a_slow_queue_is_not_taken_for_a_deleted_one(rabbitmq: &RabbitMq, sandbox: &Sandbox) {
-    let relay = sandbox.relay_with(&[("OUTBOX_ALERT_AGE", "12s")]);
+    let mut relay = sandbox.relay_with(&[("OUTBOX_ALERT_AGE", "12s")]);
     relay.wait_for_log("consuming");
     rabbitmq.set_queue_frozen(&sandbox.host.name, "outbox.clock", true);
     // By then the relay has asked the queue twice.
@@ -100,6 +100,13 @@ fn a_slow_queue_is_not_taken_for_a_deleted_one(rabbitmq: &RabbitMq, sandbox: &Sa
     rabbitmq.set_queue_frozen(&sandbox.host.name, "outbox.clock", false);
     sandbox.wait_for_count("outbox.inbox", 1);
     assert!(!relay.log().contains("deleted"), "{}", relay.log());
+
+    relay.stop();
+    rabbitmq.set_queue_frozen(&sandbox.host.name, "outbox.clock", true);
+    let relay = sandbox.relay();
+    relay.wait_for_log("intake waits");
+    rabbitmq.set_queue_frozen(&sandbox.host.name, "outbox.clock", false);
+    assert!(!relay.log().contains("other consumer"), "{}", relay.log());
 }
 
 fn oversized_messages_cause_no_duplicates(sandbox: &Sandbox) {

@@ -1,5 +1,7 @@
 //! P3: the service's queue keeps its order when deliveries go back to it.
 
+use std::time::Duration;
+
 use diesel::connection::SimpleConnection;
 use futures_util::StreamExt;
 use lapin::{options::BasicQosOptions, types::FieldTable};
@@ -159,4 +161,20 @@ fn after_a_clean_stop_the_next_relay_may_start_with_a_low_prefetch() {
     sandbox.wait_for_count("outbox.lease WHERE most_requeued >= 16", 1);
     relay.stop();
     assert_eq!(sandbox.value("SELECT most_requeued FROM outbox.lease"), 0);
+}
+
+#[test]
+fn once_a_crashs_backlog_is_stored_a_large_message_lowers_the_prefetch_at_once() {
+    let sandbox = ticking();
+    sandbox.relay().stop();
+    let client = sandbox.client();
+    client.publish_numbers("outbox.clock", 1..=1000, 10);
+    sandbox.run("UPDATE outbox.lease SET most_requeued = 1000");
+    let _relay = sandbox.relay();
+    sandbox.wait_for_count("outbox.inbox", 1000);
+    client.publish_numbers("outbox.clock", 1001..=1001, 4 << 20);
+    outbox_dev::wait_up_to(Duration::from_secs(30), "a lower prefetch", || {
+        (sandbox.count("outbox.lease WHERE most_requeued < 1000") == 1).then_some(())
+    });
+    assert_stored_in_order(&sandbox, 1001);
 }

@@ -62,14 +62,14 @@ fn doctor(sandbox: &Sandbox) -> String {
     String::from_utf8(sandbox.command(&["doctor"]).output().unwrap().stdout).unwrap()
 }
 
+const BREAK_RETENTION: &str = "CREATE FUNCTION broken() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN RAISE ''an audit trigger is broken''; END';
+    CREATE TRIGGER broken BEFORE DELETE ON outbox.seen EXECUTE FUNCTION broken()";
+
 #[test]
 fn any_duty_that_keeps_failing_is_named_with_its_error_until_it_works_again() {
     let sandbox = ticking();
-    sandbox.run(
-        "CREATE FUNCTION broken() RETURNS trigger LANGUAGE plpgsql
-             AS 'BEGIN RAISE ''an audit trigger is broken''; END';
-         CREATE TRIGGER broken BEFORE DELETE ON outbox.seen EXECUTE FUNCTION broken()",
-    );
+    sandbox.run(BREAK_RETENTION);
     let watched = Watched::start(&sandbox, &[]);
     watched.expect(
         &sandbox,
@@ -93,6 +93,34 @@ fn any_duty_that_keeps_failing_is_named_with_its_error_until_it_works_again() {
     sandbox.run("DROP TRIGGER broken ON outbox.seen");
     watched.webhook.wait_for("`duty_failing retention` is over");
     sandbox.wait_until_all_is_well();
+}
+
+#[test]
+fn a_failing_duty_raises_its_alert_although_the_lease_is_lost_again_and_again() {
+    let sandbox = ticking();
+    sandbox.run(BREAK_RETENTION);
+    let relay = sandbox.relay_with(&[("OUTBOX_ALERT_AGE", "10s")]);
+    let mut terms = 1;
+    let mut terms_with_alert = 0;
+    wait_until("the alert, and one more term", || {
+        // As if another relay had taken the lease, and died.
+        sandbox.run(
+            "UPDATE outbox.lease SET fence = fence + 1, checked_fence = fence + 1,
+                 expires_at = now() + '1.7 seconds'",
+        );
+        terms += 1;
+        wait_until("a new term", || {
+            relay.log().matches("this relay is active").count() >= terms
+        });
+        sandbox.wait_for_count("outbox.failure WHERE name = 'retention'", 1);
+        sandbox.wait_for_count(
+            "outbox.lease WHERE steady_since < now() - interval '3.2 seconds'",
+            1,
+        );
+        terms_with_alert += usize::from(relay.log().contains("ALERT duty_failing"));
+        terms_with_alert == 2
+    });
+    assert!(!relay.log().contains("recovered"), "{}", relay.log());
 }
 
 #[test]

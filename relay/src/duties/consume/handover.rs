@@ -26,7 +26,9 @@ use crate::{
 };
 
 const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
-const WAITING: &str = "intake waits for the queue's other consumer to go: \
+const QUEUE_IS_SLOW: &str = "intake waits for the queue, which is slow to answer: \
+    it may have no leader";
+const QUEUE_IS_TAKEN: &str = "intake waits for the queue's other consumer to go: \
     a frozen relay, or the relay of another database with this service's name";
 const EXPLAIN_AFTER: Duration = Duration::from_secs(1);
 /// By then the broker has dropped a frozen predecessor, so a queue that stays slow is used anyway.
@@ -113,9 +115,13 @@ impl<'a> Handover<'a> {
             } else if queue.consumers == 0 && began.elapsed() > SLOW_QUEUE_PATIENCE {
                 break;
             } else if began.elapsed() > EXPLAIN_AFTER {
-                self.term.relay.failures.note(NAME, WAITING);
+                let cause = match queue.consumers {
+                    0 => QUEUE_IS_SLOW,
+                    _ => QUEUE_IS_TAKEN,
+                };
+                self.term.relay.failures.note(NAME, cause);
                 if !std::mem::replace(&mut has_explained, true) {
-                    tracing::info!("{WAITING}");
+                    tracing::info!("{cause}");
                 }
             }
             sleep(pause).await;

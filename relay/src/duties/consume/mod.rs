@@ -23,7 +23,7 @@ use crate::{
     transport::amqp::{Consumer, Delivery, Subscription},
 };
 
-pub const NAME: &str = ownership::INTAKE;
+pub const NAME: &str = "consume";
 /// How often a queue that gives nothing is asked whether it still has this consumer.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// The broker closes a channel that holds a delivery for too long, by default 30 minutes.
@@ -98,6 +98,8 @@ async fn consume(
     prefetch: &mut Prefetch,
 ) -> Result<usize> {
     let mut must_end = pin!(until_fullness_is(term, true));
+    // Once some are acked, the backlog that forced the prefetch may be gone.
+    let mut is_forced = allowance.is_forced;
     while prefetch.wanted() == allowance.prefetch {
         let delivery = select! {
             biased;
@@ -115,7 +117,7 @@ async fn consume(
         };
         let next_batch = Instant::now() + linger;
         store(term, inbox, subscription, delivery).await?;
-        if allowance.is_forced && prefetch.wanted() < allowance.prefetch {
+        if std::mem::take(&mut is_forced) && prefetch.wanted() < allowance.prefetch {
             return store_whole_prefetch(term, inbox, subscription, allowance, count).await;
         }
         subscription.ack().await?;

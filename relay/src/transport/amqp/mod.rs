@@ -22,6 +22,7 @@ pub use consumer::Consumer;
 pub use convert::escape;
 use lapin::{ConnectionProperties, ErrorKind, protocol::AMQPError};
 pub use publisher::Publisher;
+pub use sign_of_life::SignOfLife;
 pub use subscription::{Delivery, Subscription};
 use tokio::time::timeout;
 pub use topology::{COMMANDS, DEAD, DLX, EVENTS, Topology};
