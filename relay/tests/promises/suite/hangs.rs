@@ -157,12 +157,17 @@ fn goes_on_after_a_freeze(driver: Driver) {
     let sandbox = ticking();
     let link = Arc::new(Proxy::to(&sandbox.database_url));
     let (inner_link, has_frozen) = (link.clone(), AtomicBool::new(false));
-    let pool = AnyPool::new(driver, &link.url, 10);
-    if let AnyPool::Diesel(pool) = &pool {
+    let pool = match driver {
         // r2d2 logs in on three threads, and opens no more connections if the freeze catches all of
-        // them. So the worker's connections are opened beforehand, one at a time.
-        drop([(); 3].map(|()| pool.get().unwrap()));
-    }
+        // them. So this pool opens none in the background, and has the worker's ready beforehand.
+        Driver::Diesel => {
+            let pool = outbox_lib::Pool::builder().min_idle(Some(0));
+            let pool = pool.build_unchecked(diesel::r2d2::ConnectionManager::new(&link.url));
+            drop([(); 3].map(|()| pool.get().unwrap()));
+            AnyPool::Diesel(pool)
+        }
+        _ => AnyPool::new(driver, &link.url, 10),
+    };
     let worker = AnyWorker::new(pool)
         .slots(1)
         .event(move |conn, Tick(n), _| {
