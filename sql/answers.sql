@@ -12,7 +12,8 @@ BEGIN
     IF (m.call).direction = 'undo-again' THEN
         RETURN;
     END IF;
-    SELECT to_service AND m.sender = name, (SELECT true FROM @schema@.lock WHERE saga_id = (m.call).id LIMIT 1)
+    SELECT to_service AND m.sender = name,
+        (SELECT true FROM @schema@.lock WHERE saga_id = @schema@.lock_owner(m.call, m.headers) LIMIT 1)
     INTO to_ourselves, has_locks FROM @schema@.service;
     IF to_ourselves THEN
         PERFORM @schema@.post_reply(m.call, outcome, coalesce(body, ''), has_locks);
@@ -84,21 +85,28 @@ DECLARE
     -- To remove_from_inbox, a NULL claim means "unchecked". A caller's NULL must not pass for that.
     m @schema@.inbox := @schema@.remove_from_inbox(id, coalesce(claim, '00000000-0000-0000-0000-000000000000'));
 BEGIN
-    IF m.call IS NULL THEN
+    IF m.call IS NULL OR m.event_kind = 'step' THEN
         RETURN;
     END IF;
-    -- The usual call: begin_handling has just made its record, and nothing else has happened to it.
-    UPDATE @schema@.barrier b SET state = 'ok', reply = complete.reply, content_type = complete.content_type
-    WHERE step = @schema@.barrier_key(m.call) AND direction = 'do'
-      AND ((m.call).direction = 'do' AND (m.call).generation = 0 AND state = 'none' AND NOT undone
-          AND touched_at = now()
-           AND octet_length(complete.reply) <= 1024 AND octet_length(complete.content_type) <= 255) IS TRUE;
-    IF FOUND THEN
-        PERFORM @schema@.send_reply(m, 'ok', content_type, reply);
-    -- Only begin_handling can have written the record in this transaction, or opened an attempt.
-    ELSIF EXISTS (
-        SELECT FROM @schema@.barrier WHERE step = @schema@.barrier_key(m.call) AND direction = (m.call).direction
-        AND (touched_at = now() OR attempt IS NOT NULL))
+    -- The usual call: begin_handling has just found that the step has no record.
+    IF @schema@.acting_inbox_id() = id AND (m.call).direction = 'do' AND (m.call).generation = 0
+        AND octet_length(reply) <= 1024 AND octet_length(content_type) <= 255
+    THEN
+        INSERT INTO @schema@.barrier (step, direction, state, reply, content_type)
+        VALUES (@schema@.barrier_key(m.call), 'do', 'ok', complete.reply, complete.content_type) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            PERFORM @schema@.send_reply(m, 'ok', content_type, reply);
+            RETURN;
+        END IF;
+    END IF;
+    -- Only begin_handling can have written the record in this transaction, opened an attempt, or taken the lock.
+    IF @schema@.acting_inbox_id() = id
+        OR EXISTS (
+            SELECT FROM @schema@.barrier WHERE step = @schema@.barrier_key(m.call) AND direction = (m.call).direction
+            AND (touched_at = now() OR attempt IS NOT NULL))
+        OR EXISTS (
+            SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory'
+            AND (classid::bigint << 32 | objid::bigint) = @schema@.new_step_lock(m.call))
     THEN
         PERFORM @schema@.check_name('content_type', content_type), @schema@.answer(m, 'ok', content_type, reply);
     ELSE
@@ -115,6 +123,9 @@ DECLARE
 BEGIN
     IF m.call IS NULL OR (m.call).direction = 'undo-again' THEN
         PERFORM @schema@.fail(id, claim, 'refused, with no sender waiting to hear it: ' || reason, max_attempts => 1);
+    ELSIF m.event_kind = 'step' THEN
+        PERFORM @schema@.send_reply(m, 'refused', 'text/plain', convert_to(left(reason, 2000), 'UTF8'));
+        PERFORM @schema@.remove_from_inbox(id);
     ELSE
         -- Since the rollback, another copy may have run and deferred its answer.
         IF (@schema@.lock_barrier(m))[2].state <> 'deferred' THEN
@@ -129,6 +140,9 @@ CREATE OR REPLACE FUNCTION @schema@.defer(id bigint, claim uuid) RETURNS void LA
 DECLARE
     m @schema@.inbox := @schema@.own(id, claim);
 BEGIN
+    IF m.call IS NOT NULL THEN
+        PERFORM @schema@.lock_barrier(m);
+    END IF;
     -- Only an undo can run again, so only an undo needs its payload.
     IF (m.call).direction = 'do' THEN
         m.payload := '';

@@ -12,6 +12,17 @@
 --   deferred  its handler committed, and the answer comes later
 --   unknown   its record may have been pruned, or its handler ended its own transaction
 
+-- The key of the advisory lock that stands in for a step's `do` row until that exists.
+--
+-- The usual call is a step's first, and succeeds at once. It takes this lock, and writes the row only at
+-- its end, so that the row is written once. Whoever else makes the row must take the lock first.
+CREATE OR REPLACE FUNCTION @schema@.new_step_lock(call @schema@.call_id) RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN hashtextextended(@schema@.barrier_key(call), 0);
+
+-- The kit's one transaction would gather such locks without end, and it needs none.
+CREATE OR REPLACE FUNCTION @schema@.lock_new_step(call @schema@.call_id) RETURNS boolean LANGUAGE sql
+RETURN CASE WHEN @schema@.is_under_kit() THEN true ELSE pg_advisory_xact_lock(@schema@.new_step_lock(call))::text = '' END;
+
 -- Locks the record of a call's step, and returns the step's row and the call's own. Both are made
 -- if they are missing.
 CREATE OR REPLACE FUNCTION @schema@.lock_barrier(m @schema@.inbox) RETURNS @schema@.barrier[]
@@ -20,6 +31,8 @@ DECLARE
     first @schema@.barrier;
     own @schema@.barrier;
 BEGIN
+    PERFORM @schema@.lock_new_step(m.call)
+    WHERE NOT EXISTS (SELECT FROM @schema@.barrier WHERE step = @schema@.barrier_key(m.call) AND direction = 'do');
     INSERT INTO @schema@.barrier (step, direction, state)
     VALUES (@schema@.barrier_key(m.call), 'do', CASE
         WHEN (SELECT @schema@.is_before(m.headers ->> 'outbox-first-sent', barrier_horizon) FROM @schema@.service)
@@ -70,28 +83,27 @@ DECLARE
     attempt_is_live boolean;
     verdict text;
 BEGIN
-    -- The usual call is a saga's first for its step, and nothing stands against it. It takes one statement.
-    WITH recorded AS (
-        INSERT INTO @schema@.barrier (step, direction, state)
-        SELECT @schema@.barrier_key(i.call), 'do', 'none' FROM @schema@.inbox i
-        WHERE i.id = begin_handling.id AND (i.claim = begin_handling.claim) IS TRUE AND NOT external
-          AND (i.call).origin = 'saga' AND (i.call).direction = 'do' AND (i.call).generation = 0
-          AND NOT @schema@.is_before(i.headers ->> 'outbox-first-sent', (SELECT barrier_horizon FROM @schema@.service))
-          AND NOT @schema@.is_before(i.headers ->> 'outbox-expires', statement_timestamp())
-          AND (SELECT true FROM @schema@.released WHERE saga_id = (i.call).id) IS NULL
-        ON CONFLICT DO NOTHING RETURNING step)
-    SELECT @schema@.act_for((i.call).id, 'do', i.id) INTO verdict FROM recorded, @schema@.inbox i
-    WHERE i.id = begin_handling.id;
-    IF FOUND THEN
-        RETURN true;
-    END IF;
-
     SELECT * INTO m FROM @schema@.inbox i WHERE i.id = begin_handling.id;
     IF m.claim IS DISTINCT FROM claim THEN
         RETURN false;
     ELSIF m.call IS NULL THEN
         RETURN true;
     END IF;
+
+    -- The usual call is a saga's first for its step, and nothing stands against it.
+    IF NOT external AND (m.call).origin = 'saga' AND (m.call).direction = 'do' AND (m.call).generation = 0
+        AND @schema@.lock_new_step(m.call)
+    THEN
+        PERFORM @schema@.act_for(@schema@.lock_owner(m.call, m.headers), 'do', m.id)
+        WHERE (SELECT true FROM @schema@.barrier WHERE step = @schema@.barrier_key(m.call) AND direction = 'do') IS NULL
+          AND (SELECT true FROM @schema@.released WHERE saga_id = (m.call).id) IS NULL
+          AND NOT @schema@.is_before(m.headers ->> 'outbox-first-sent', (SELECT barrier_horizon FROM @schema@.service))
+          AND NOT @schema@.is_before(m.headers ->> 'outbox-expires', clock_timestamp());
+        IF FOUND THEN
+            RETURN true;
+        END IF;
+    END IF;
+
     pair := @schema@.lock_barrier(m);
     first := pair[1];
     own := pair[2];
@@ -115,7 +127,7 @@ BEGIN
             WHERE step = own.step AND direction = own.direction;
         END IF;
         IF (m.call).origin = 'saga' THEN
-            PERFORM @schema@.act_for((m.call).id, own.direction, m.id);
+            PERFORM @schema@.act_for(@schema@.lock_owner(m.call, m.headers), own.direction, m.id);
         END IF;
         RETURN true;
     WHEN 'wait' THEN
@@ -141,12 +153,14 @@ END $$;
 
 -- For a handler that has ended its own transaction, and so may have committed. Running the step or its
 -- undo again could repeat that work, so the saga is left to a person.
-CREATE OR REPLACE FUNCTION @schema@.mark_unknown(id bigint, claim uuid) RETURNS void
+CREATE OR REPLACE FUNCTION @schema@.mark_unknown(id bigint, claim uuid, error text) RETURNS void
 LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     m @schema@.inbox := @schema@.own(id, claim);
 BEGIN
-    IF @schema@.saga_awaits(m.call) THEN
+    IF m.event_kind = 'step' THEN
+        PERFORM @schema@.post_reply(m.call, 'unknown', convert_to(error, 'UTF8'));
+    ELSIF @schema@.saga_awaits(m.call) THEN
         PERFORM @schema@.lock_barrier(m);
         UPDATE @schema@.barrier SET state = 'unknown' WHERE step = @schema@.barrier_key(m.call) AND direction = 'do';
     END IF;

@@ -5,7 +5,7 @@
 --
 --   origin      `saga`, or `request` for a command from outside any saga
 --   id          the saga's id, or a new one for each request
---   step        the step's name, or `-` for a request
+--   step        the step's path, such as `lines[3].reserve`, or `-` for a request
 --   direction   `do`, `undo`, or `undo-again`, which the barrier sends when a step succeeds after its undo
 --   generation  rises when a person retries a refusal
 
@@ -31,3 +31,16 @@ RETURN (call).id::text || ':' || (call).step;
 -- Whether a saga waits for this call's answer. No saga knows of an `undo-again`.
 CREATE OR REPLACE FUNCTION @schema@.saga_awaits(call @schema@.call_id) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN ((call).origin = 'saga' AND (call).direction <> 'undo-again') IS TRUE;
+
+-- A step's name in its plan: `lines[].reserve` for the path `lines[3].reserve`.
+CREATE OR REPLACE FUNCTION @schema@.planned_name(path text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN strpos(path, '[') = 0 THEN path ELSE regexp_replace(path, '[[][0-9]+]', '[]', 'g') END;
+
+-- The saga that a call's locks belong to. For a child saga's call, that is the root saga.
+CREATE OR REPLACE FUNCTION @schema@.lock_owner(call @schema@.call_id, headers jsonb)
+RETURNS uuid LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN headers ->> 'outbox-root-id' ~ '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$'
+    THEN (headers ->> 'outbox-root-id')::uuid ELSE (call).id END;
+
+CREATE OR REPLACE FUNCTION @schema@.lock_owner_name(headers jsonb) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN coalesce(headers ->> 'outbox-root-saga', headers ->> 'outbox-saga', '');

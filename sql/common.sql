@@ -62,3 +62,7 @@ BEGIN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
 END $$;
+
+-- The test kit runs every handler in one long transaction, and has the schema to itself meanwhile.
+CREATE OR REPLACE FUNCTION @schema@.is_under_kit() RETURNS boolean LANGUAGE sql STABLE
+RETURN (current_setting('outbox.kit', true) = 'on') IS TRUE;

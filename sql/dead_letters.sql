@@ -17,7 +17,7 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.give_up(m @schema@.inbox, reason text)
 RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
-    IF @schema@.saga_awaits(m.call) THEN
+    IF @schema@.saga_awaits(m.call) AND m.saga_id IS NULL THEN
         -- Its saga decides what follows.
         PERFORM @schema@.send_reply(m, 'failed', 'text/plain', convert_to(m.error, 'UTF8'));
         PERFORM @schema@.remove_from_inbox(m.id);

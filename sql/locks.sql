@@ -1,7 +1,12 @@
 -- Semantic locks: they last until a saga ends, and so across transactions and services.
+--
+-- A child saga's locks belong to its root saga, which knows only the services of its own steps. So a
+-- child leaves a row in `held_release` for each service where it has locks, and its service passes the
+-- root's release on. A service also holds that release back until the root's children there have ended,
+-- so that their hooks still have the locks. A row with the service '' stands for that.
 
 -- Makes this transaction act for a saga: it may take the saga's locks, and write what they protect.
--- The stage is a call's direction, or `end` in a hook. `inbox_id` is the row being handled, if any.
+-- The stage is a call's direction, or `end:<id>` in that saga's hook. `inbox_id` is the row being handled, if any.
 CREATE OR REPLACE FUNCTION @schema@.act_for(saga uuid, stage text, inbox_id bigint DEFAULT 0) RETURNS text LANGUAGE sql
 RETURN set_config('outbox.acting', '{' || saga::text || ',' || stage || ',' || inbox_id::text || '}', true);
 
@@ -29,6 +34,7 @@ DECLARE
     own @schema@.saga := (SELECT s FROM @schema@.saga s WHERE id = me);
     holder @schema@.lock;
     ahead @schema@.inbox;
+    ahead_owner uuid;
 BEGIN
     IF me IS NULL THEN
         PERFORM @schema@.reject('a lock',
@@ -40,7 +46,7 @@ BEGIN
     END IF;
     LOOP
         INSERT INTO @schema@.lock (saga_id, saga_name, resource)
-        VALUES (me, coalesce(own.name, job.headers ->> 'outbox-saga', ''), resource) ON CONFLICT DO NOTHING;
+        VALUES (me, coalesce(own.name, @schema@.lock_owner_name(job.headers)), resource) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;
         SELECT * INTO holder FROM @schema@.lock l WHERE l.resource = take_lock.resource;
         IF holder.saga_id = me THEN
@@ -50,8 +56,9 @@ BEGIN
         END IF;
     END LOOP;
     ahead := @schema@.first_in_line(resource);
-    IF (ahead.call).id <> me AND ahead.waiting_since < coalesce(job.waiting_since, 'infinity') THEN
-        PERFORM @schema@.raise_locked(resource, coalesce(ahead.headers ->> 'outbox-saga', ''), (ahead.call).id);
+    ahead_owner := @schema@.lock_owner(ahead.call, ahead.headers);
+    IF ahead_owner <> me AND ahead.waiting_since < coalesce(job.waiting_since, 'infinity') THEN
+        PERFORM @schema@.raise_locked(resource, @schema@.lock_owner_name(ahead.headers), ahead_owner);
     END IF;
 END $$;
 
@@ -111,10 +118,25 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.release(the_saga uuid) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     freed text;
+    held record;
 BEGIN
     INSERT INTO @schema@.released (saga_id) VALUES (the_saga) ON CONFLICT DO NOTHING;
+    IF (SELECT true FROM @schema@.saga WHERE trace ? 'outbox-root-id' AND ended_at IS NULL
+        AND trace ->> 'outbox-root-id' = the_saga::text ORDER BY trace ->> 'outbox-root-id' LIMIT 1)
+    THEN
+        INSERT INTO @schema@.held_release (root_id, saga_id, service, check_until)
+        VALUES (the_saga, the_saga, '', 'infinity') ON CONFLICT DO NOTHING;
+        RETURN;
+    END IF;
     FOR freed IN DELETE FROM @schema@.lock WHERE saga_id = the_saga RETURNING resource LOOP
         PERFORM @schema@.wake(freed);
+    END LOOP;
+    -- A participant of release 0.1.0 knows nothing of roots, and has locked things for the child itself.
+    FOR held IN
+        WITH taken AS (DELETE FROM @schema@.held_release WHERE root_id = the_saga RETURNING *)
+        SELECT DISTINCT owner, service FROM taken, unnest(ARRAY[root_id, saga_id]) owner WHERE service <> ''
+    LOOP
+        PERFORM @schema@.send_release(held.owner, held.service);
     END LOOP;
 END $$;
 
@@ -130,9 +152,14 @@ BEGIN
     END IF;
 END $$;
 
--- A step that was already running when its saga's release came may have locked something since.
+-- A step that was already running when its saga's release came may have locked something since. And two
+-- children that ended at the same time have each left the release to the other.
 CREATE OR REPLACE FUNCTION @schema@.release_stragglers() RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     PERFORM @schema@.release(saga_id) FROM @schema@.lock l
     WHERE since > now() - interval '5 minutes' AND (SELECT true FROM @schema@.released r WHERE r.saga_id = l.saga_id);
+    PERFORM @schema@.release(root_id) FROM (
+        SELECT DISTINCT root_id FROM @schema@.held_release h
+        WHERE check_until > now()
+          AND (service = '' OR (SELECT true FROM @schema@.released r WHERE r.saga_id = h.root_id))) due;
 END $$;

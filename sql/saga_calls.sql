@@ -24,15 +24,15 @@ BEGIN
         SELECT s.saga, s.step, s.call, s.headers, make_interval(secs => s.seconds) AS timeout,
             moment + make_interval(secs => least(s.seconds * s.sends_left, 3e9)) AS expires,
             coalesce(last.first_sent, moment) AS first_sent,
-            coalesce(last.service, s.service, me) AS service,
+            coalesce(last.service, s.service, me) AS service, s.is_routed,
             coalesce(s.name, last.name) AS name,
             coalesce(s.content_type, last.content_type) AS content_type,
             CASE WHEN s.name IS NULL THEN last.payload ELSE s.payload END AS payload
         FROM ROWS FROM (
             jsonb_to_recordset(sends) AS (saga uuid, step text, call text, seconds float8, sends_left integer,
-                service text, name text, content_type text, headers jsonb),
+                service text, is_routed boolean, name text, content_type text, headers jsonb),
             unnest(payloads)
-        ) s (saga, step, call, seconds, sends_left, service, name, content_type, headers, payload)
+        ) s (saga, step, call, seconds, sends_left, service, is_routed, name, content_type, headers, payload)
         LEFT JOIN LATERAL (
             SELECT * FROM @schema@.saga_call c WHERE c.saga_id = s.saga AND c.step = s.step OFFSET 0) last ON true
     ), command AS MATERIALIZED (
@@ -56,8 +56,8 @@ BEGIN
         FROM command WHERE place IS NOT NULL
     )
     INSERT INTO @schema@.saga_call AS c (saga_id, step, deadline, first_sent, expires_at, position, timeout, call,
-        service, message_id, name, content_type, payload)
-    SELECT saga, step, moment + timeout, first_sent, expires, place, timeout, call, service,
+        service, is_routed, message_id, name, content_type, payload)
+    SELECT saga, step, moment + timeout, first_sent, expires, place, timeout, call, service, is_routed,
         message_id, name, content_type, payload
     FROM command
     ON CONFLICT (saga_id, step) DO UPDATE
@@ -70,28 +70,28 @@ BEGIN
 END $$;
 
 -- Sets a deadline with no command: a sleep, a wait for a signal, or the whole saga's.
-CREATE OR REPLACE FUNCTION @schema@.wait_call(the_saga uuid, step_name text, new_call text, wait interval)
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+CREATE OR REPLACE FUNCTION @schema@.wait_call(
+    the_saga uuid, step_name text, new_call text, wait interval, signals jsonb, items integer[]
+) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
-    early_signal bytea;
+    c @schema@.saga_call;
 BEGIN
     INSERT INTO @schema@.saga_call (saga_id, step, call, deadline)
     VALUES (the_saga, step_name, new_call, clock_timestamp() + wait)
     ON CONFLICT (saga_id, step) DO UPDATE SET call = new_call, deadline = excluded.deadline, held_since = NULL
-    RETURNING payload INTO early_signal;
-    IF early_signal IS NOT NULL THEN
-        PERFORM @schema@.post_reply(@schema@.parse_call(new_call), 'ok', early_signal);
+    RETURNING * INTO c;
+    IF signals IS NOT NULL THEN
+        PERFORM @schema@.take_early_signal(c, signals, coalesce(items, '{}'));
     END IF;
 END $$;
 
--- Brings a step's deadline forward, to the backoff after this many failures.
+-- Brings a step's deadline forward, to the backoff after this many failures. A local step may have none yet.
 CREATE OR REPLACE FUNCTION @schema@.hasten_call(the_saga uuid, step_name text, failures integer, base interval)
 RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
-DECLARE
-    soon timestamptz := clock_timestamp() + @schema@.backoff(failures, base);
 BEGIN
-    UPDATE @schema@.saga_call SET deadline = least(deadline, soon), timeout = NULL
-    WHERE saga_id = the_saga AND step = step_name;
+    INSERT INTO @schema@.saga_call AS c (saga_id, step, deadline)
+    VALUES (the_saga, step_name, clock_timestamp() + @schema@.backoff(failures, base))
+    ON CONFLICT (saga_id, step) DO UPDATE SET deadline = least(c.deadline, excluded.deadline), timeout = NULL;
 END $$;
 
 -- Until when a step's command may still start, or NULL if it no longer can.
@@ -129,10 +129,16 @@ BEGIN
 END $$;
 
 -- A deadline does not count while its command is unsent, or an event for its saga waits in the inbox.
+--
+-- A saga with many items always has some event waiting. So once a deadline has been held, newer events hold it
+-- only if they are about its own step, or have failed.
 CREATE OR REPLACE FUNCTION @schema@.is_held(c @schema@.saga_call)
 RETURNS boolean LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM @schema@.inbox WHERE saga_id = c.saga_id) OR @schema@.is_unsent(c);
+    RETURN @schema@.is_unsent(c) OR EXISTS (
+        SELECT FROM @schema@.inbox WHERE saga_id = c.saga_id
+        AND (received_at <= coalesce(c.held_since, 'infinity') OR error IS NOT NULL
+            OR starts_with((event_call).step || '.', c.step || '.')) IS TRUE);
 END $$;
 
 -- The earliest deadlines up to `until`, `max_rows` of each kind.

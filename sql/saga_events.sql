@@ -1,4 +1,4 @@
--- Events that wait in the inbox for a worker with the saga's plan, and the signals that cause some of them.
+-- Events that wait in the inbox for a worker with the saga's plan.
 
 -- Returns false if there is no such saga.
 CREATE OR REPLACE FUNCTION @schema@.post_saga_event(
@@ -31,68 +31,4 @@ BEGIN
     IF removed < cardinality(ids) THEN
         PERFORM @schema@.claim_lost();
     END IF;
-END $$;
-
--- Whether two payloads say the same. JSON may differ in its spaces and in the order of its keys.
-CREATE OR REPLACE FUNCTION @schema@.is_same_payload(one bytea, other bytea) RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-    IF one = other THEN
-        RETURN true;
-    END IF;
-    BEGIN
-        RETURN convert_from(one, 'UTF8')::jsonb = convert_from(other, 'UTF8')::jsonb;
-    EXCEPTION WHEN data_exception THEN
-        RETURN false;
-    END;
-END $$;
-
--- Gives a saga the signal that one of its steps waits for, or will.
--- Returns `ok`, `no such saga`, `no such step`, `turned back` or `already signalled`.
---
--- The first signal wins. It is stored in the step's row of `saga_call` under the saga's lock, so the
--- winner is decided here, and not by the order in which workers read their events.
-CREATE OR REPLACE FUNCTION @schema@.signal(saga text, key text, name text, payload bytea)
-RETURNS text LANGUAGE plpgsql @indexes_only@ AS $$
-DECLARE
-    s @schema@.saga;
-    step_name text;
-    step_index integer;
-    phase jsonb;
-    first_signal bytea;
-BEGIN
-    SELECT * INTO s FROM @schema@.saga found WHERE found.name = signal.saga AND found.key = signal.key FOR UPDATE;
-    IF NOT FOUND THEN
-        RETURN 'no such saga';
-    END IF;
-    SELECT value ->> 'name', ordinality - 1 INTO step_name, step_index
-    FROM @schema@.plan p, jsonb_array_elements(p.definition -> 'steps') WITH ORDINALITY
-    WHERE p.name = s.name AND p.version = s.version AND value #>> '{action,signal}' = signal.name;
-    IF NOT FOUND THEN
-        RETURN 'no such step';
-    END IF;
-    PERFORM @schema@.check_payload(payload);
-
-    phase := s.progress -> 'steps' -> step_index;
-    first_signal := (SELECT c.payload FROM @schema@.saga_call c WHERE c.saga_id = s.id AND c.step = step_name);
-    IF first_signal IS NOT NULL AND @schema@.is_same_payload(first_signal, payload) THEN
-        RETURN 'ok';
-    ELSIF s.progress ? 'undoing' THEN
-        RETURN 'turned back';
-    ELSIF first_signal IS NOT NULL
-        OR s.progress -> 'vouched' @> jsonb_build_array(jsonb_build_object('step', step_index, 'ok', true))
-            AND phase = '"done"'
-    THEN
-        RETURN 'already signalled';
-    ELSIF phase = '"done"' THEN
-        -- Release 0.1.0 kept no copy of the signal that it took, so this may well be a repeat.
-        RETURN 'ok';
-    END IF;
-
-    INSERT INTO @schema@.saga_call (saga_id, step, payload) VALUES (s.id, step_name, payload)
-    ON CONFLICT (saga_id, step) DO UPDATE SET payload = excluded.payload;
-    -- For a step that is still ahead, wait_call posts it when the step begins.
-    IF phase ? 'open' THEN
-        PERFORM @schema@.post_reply(('saga', s.id, step_name, 'do', 0)::@schema@.call_id, 'ok', payload);
-    END IF;
-    RETURN 'ok';
 END $$;

@@ -1,4 +1,4 @@
--- Reading and writing sagas. Their moves are decided in Rust, by one function: saga/transition.rs.
+-- Starting, reading and locking sagas. Their moves are decided in Rust, by one function: saga/transition/.
 --
 -- Lock order. A user's transaction may update its own rows and lock a saga, in either order. So a
 -- worker never runs the user's SQL while it holds a saga's row, and never waits for that row afterwards.
@@ -18,18 +18,19 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.lock_saga(the_saga uuid)
 RETURNS SETOF @schema@.saga LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
-    IF @schema@.acting_saga() = the_saga::text AND @schema@.acting_stage() = 'end' THEN
+    IF @schema@.acting_stage() = 'end:' || the_saga THEN
         PERFORM @schema@.reject('the saga', 'has ended: its own hook cannot move it');
     END IF;
     RETURN QUERY SELECT * FROM @schema@.saga WHERE id = the_saga FOR UPDATE;
 END $$;
 
 -- Locks sagas for moves that share a transaction. It leaves out those that are busy, or too large for a batch.
-CREATE OR REPLACE FUNCTION @schema@.lock_free_sagas(ids uuid[])
+CREATE OR REPLACE FUNCTION @schema@.lock_free_sagas(ids uuid[], any_size boolean DEFAULT false)
 RETURNS SETOF @schema@.saga LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
-    RETURN QUERY SELECT * FROM @schema@.saga WHERE id = ANY (ids) AND octet_length(data) <= 32768
-    FOR UPDATE SKIP LOCKED;
+    -- A worker keeps the data of a saga that has items.
+    RETURN QUERY SELECT * FROM @schema@.saga WHERE id = ANY (ids)
+    AND (any_size OR octet_length(data) <= 32768 OR progress ? 'items') FOR UPDATE SKIP LOCKED;
 END $$;
 
 -- Reads a saga without its row lock, for a move that may run a hook.
@@ -43,63 +44,29 @@ BEGIN
     RETURN QUERY SELECT * FROM @schema@.saga WHERE id = the_saga;
 END $$;
 
--- Locks a saga that was read earlier, without waiting. Fails with OB005 if it is busy, or has changed since.
-CREATE OR REPLACE FUNCTION @schema@.lock_unchanged_saga(the_saga uuid, as_of timestamptz) RETURNS void
-LANGUAGE plpgsql @indexes_only@ AS $$
+CREATE OR REPLACE FUNCTION @schema@.read_saga(the_saga uuid) RETURNS SETOF @schema@.saga
+LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
-    PERFORM FROM @schema@.saga WHERE id = the_saga AND (updated_at = as_of) IS TRUE FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND THEN
-        RAISE 'outbox: another transaction is moving the saga' USING ERRCODE = 'OB005';
-    END IF;
+    RETURN QUERY SELECT * FROM @schema@.saga WHERE id = the_saga;
 END $$;
 
--- Writes the moves of any number of locked sagas: see saga/moves.rs.
-CREATE OR REPLACE FUNCTION @schema@.save_moves(moves jsonb, payloads bytea[])
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
-DECLARE
-    ended uuid[];
+CREATE OR REPLACE FUNCTION @schema@.read_items(the_saga uuid, loop_path text, first integer, last integer)
+RETURNS SETOF @schema@.saga_item LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
-    IF moves ? 'sagas' THEN
-        UPDATE @schema@.saga s
-        SET state = m.state, step = m.step, progress = m.progress, data = coalesce(m.data, s.data),
-            updated_at = clock_timestamp(),
-            ended_at = coalesce(ended_at, CASE WHEN m.state IN ('completed', 'compensated') THEN now() END)
-        FROM jsonb_to_recordset(moves -> 'sagas') m (id uuid, state text, step text, progress jsonb, data text)
-        WHERE s.id = ANY (ARRAY[m.id]);
-    END IF;
-    IF moves ? 'lines' THEN
-        INSERT INTO @schema@.saga_history (saga_id, step, event, detail)
-        SELECT * FROM jsonb_to_recordset(moves -> 'lines') m (saga uuid, step text, event text, detail text);
-    END IF;
-    IF moves ? 'closed' THEN
-        UPDATE @schema@.saga_call c SET deadline = NULL
-        FROM jsonb_to_recordset(moves -> 'closed') m (saga uuid, step text)
-        WHERE c.saga_id = ANY (ARRAY[m.saga]) AND (c.step = m.step) IS TRUE;
-    END IF;
-    IF moves ? 'sends' THEN
-        PERFORM @schema@.send_calls(moves -> 'sends', payloads);
-    END IF;
-    IF moves ?| '{waits,for_worker}' THEN
-        PERFORM @schema@.wait_call(saga, step, call, make_interval(secs => seconds))
-        FROM jsonb_to_recordset(moves -> 'waits') m (saga uuid, step text, call text, seconds float8);
-        PERFORM @schema@.post_saga_event(saga::uuid, 'advance')
-        FROM jsonb_array_elements_text(moves -> 'for_worker') saga;
-    END IF;
-    IF moves ? 'releases' THEN
-        -- A release goes where its step went. The code's own service stands in only once that record is gone.
-        PERFORM @schema@.send_release(saga, service) FROM (
-            SELECT DISTINCT m.saga, coalesce(
-                (SELECT c.service FROM @schema@.saga_call c WHERE c.saga_id = m.saga AND c.step = m.step),
-                    m.service) AS service
-            FROM jsonb_to_recordset(moves -> 'releases') m (saga uuid, step text, service text)) destination;
-    END IF;
-    IF moves ? 'ended' THEN
-        ended := ARRAY(SELECT saga FROM jsonb_to_recordset(moves -> 'ended') m (saga uuid));
-        DELETE FROM @schema@.saga_call c USING jsonb_to_recordset(moves -> 'ended') m (saga uuid, kept_steps text[])
-        WHERE c.saga_id = ANY (ARRAY[m.saga]) AND (c.step <> ALL (m.kept_steps)) IS TRUE;
-        PERFORM @schema@.release(saga_id)
-        FROM (SELECT DISTINCT saga_id FROM @schema@.lock WHERE saga_id = ANY (ended)) holders;
-    END IF;
+    RETURN QUERY SELECT * FROM @schema@.saga_item WHERE saga_id = the_saga AND step = loop_path
+    AND number BETWEEN first AND last;
+END $$;
+
+-- A saga's history, oldest first. `line` is the number of the move.
+CREATE OR REPLACE FUNCTION @schema@.history(the_saga uuid)
+RETURNS TABLE (line bigint, at timestamptz, step text, event text, detail text)
+LANGUAGE plpgsql STABLE @indexes_only@ AS $$
+BEGIN
+    RETURN QUERY SELECT h.line, h.at, l.step, l.event, l.detail FROM @schema@.saga_history h, LATERAL (
+        SELECT h.step, h.event, h.detail, 0::bigint
+        UNION ALL SELECT * FROM ROWS FROM (jsonb_to_recordset(h.more) AS (step text, event text, detail text)) WITH ORDINALITY
+    ) l (step, event, detail, place)
+    WHERE h.saga_id = the_saga ORDER BY h.line, l.place;
 END $$;
 
 -- Stores a plan, or gives the stored one these timings. Returns false if it has other steps.
@@ -129,6 +96,10 @@ BEGIN
     END LOOP;
     RETURN true;
 END $$;
+
+-- The schema of release 0.1.0 has a start_saga too, which would ignore a first move's items and local steps.
+-- A start also calls this, and so fails on that schema.
+CREATE OR REPLACE FUNCTION @schema@.has_saga_trees() RETURNS boolean LANGUAGE sql IMMUTABLE RETURN true;
 
 -- Inserts a saga with its first move. Returns NULL, or as JSON why it did not.
 CREATE OR REPLACE FUNCTION @schema@.start_saga(
@@ -209,6 +180,8 @@ BEGIN
     END IF;
     DELETE FROM @schema@.saga_history WHERE saga_id = the_saga;
     DELETE FROM @schema@.saga_call WHERE saga_id = the_saga;
+    DELETE FROM @schema@.saga_item WHERE saga_id = the_saga;
+    DELETE FROM @schema@.saga_signal WHERE saga_id = the_saga;
     DELETE FROM @schema@.inbox WHERE saga_id = the_saga;
     DELETE FROM @schema@.dead_letter WHERE saga_id = the_saga;
     RETURN true;

@@ -115,6 +115,11 @@ BEGIN
         RETURN QUERY
         (SELECT 'stuck_sagas', '', NULL FROM @schema@.saga WHERE state = 'stuck' ORDER BY created_at LIMIT 1)
         UNION ALL SELECT 'unserved_plan', plan, NULL FROM @schema@.unserved_plans() plan
+        UNION ALL (
+            SELECT DISTINCT 'undecodable_saga', format('%s version %s', s.name, s.version), NULL FROM (
+                SELECT saga_id, error FROM @schema@.inbox WHERE error IS NOT NULL AND NOT dead ORDER BY id DESC LIMIT 1000
+            ) failing, @schema@.read_saga(failing.saga_id) s
+            WHERE failing.saga_id IS NOT NULL AND starts_with(error, 'cannot decode the saga''s data') LIMIT 20)
         UNION ALL (SELECT 'late_timers', '', NULL FROM @schema@.earliest_calls(1, now() - alert_age) LIMIT 1)
         UNION ALL SELECT 'old_lock', '', NULL
         WHERE (SELECT min(since) FROM @schema@.lock) < now() - interval '15 minutes';

@@ -18,6 +18,7 @@ ALTER TABLE @schema@.inbox
     -- Becomes `call` in migration 12.
     ADD COLUMN typed_call @schema@.call_id,
     -- These four describe an event for the saga in `saga_id`. Its kind is advance, reply or resolve.
+    -- A local step has the kind `step`: see sql/local_steps.sql.
     ADD COLUMN event_kind text,
     ADD COLUMN event_call @schema@.call_id,
     ADD COLUMN event_outcome text,

@@ -11,7 +11,8 @@ BEGIN
         SELECT indexrelid::regclass AS index, indrelid::regclass AS its_table FROM pg_index
         WHERE indexrelid IN (
             SELECT to_regclass('@schema@.' || name)
-            FROM unnest('{seen_identity,inbox_key_tail,inbox_age,inbox_unlinked,saga_call_due}'::text[]) name)
+            FROM unnest(
+                '{seen_identity,inbox_key_tail,inbox_age,inbox_unlinked,saga_call_due,saga_children}'::text[]) name)
           AND NOT indisvalid
     LOOP
         -- An index is also invalid while another session builds it. That session holds this lock.

@@ -7,7 +7,8 @@ UPDATE @schema@.migration SET serves = 9 WHERE version = 11;
 DO $$
 BEGIN
     IF EXISTS (
-            SELECT FROM unnest('{seen_identity,inbox_key_tail,inbox_age,inbox_unlinked,saga_call_due}'::text[]) name
+            SELECT FROM unnest(
+                '{seen_identity,inbox_key_tail,inbox_age,inbox_unlinked,saga_call_due,saga_children}'::text[]) name
             WHERE NOT EXISTS (SELECT FROM pg_index WHERE indexrelid = to_regclass('@schema@.' || name) AND indisvalid))
         OR EXISTS (SELECT FROM @schema@.inbox
                    WHERE call IS NOT NULL AND typed_call IS NULL OR saga_id IS NOT NULL AND event_kind IS NULL)

@@ -16,7 +16,7 @@ DROP FUNCTION
     @schema@.lock_sagas, @schema@.news_of_reply, @schema@.park_saga, @schema@.post_to_saga, @schema@.step_of,
     @schema@.tell_saga, @schema@.unpark_saga,
     @schema@.due_calls, @schema@.read_page, @schema@.runnable, @schema@.store, @schema@.troubles,
-    @schema@.waiting_since;
+    @schema@.waiting_since, @schema@.signal, @schema@.wait_call;
 
 ALTER TABLE @schema@.barrier DROP COLUMN command;
 
@@ -40,6 +40,48 @@ ALTER TYPE @schema@.claimed
     ADD ATTRIBUTE event_call @schema@.call_id,
     ADD ATTRIBUTE event_outcome text,
     ADD ATTRIBUTE event_has_locks boolean;
+
+-- With the saga's id, this names one value of its data. NULL until that first changes.
+ALTER TABLE @schema@.saga ADD COLUMN data_changed_at timestamptz;
+-- A row has one move. Its columns have the first line, and this has the others.
+ALTER TABLE @schema@.saga_history ADD COLUMN more jsonb;
+-- The command chose its service from its data.
+ALTER TABLE @schema@.saga_call ADD COLUMN is_routed boolean;
+
+-- The items of a `for_each`, and the iterations of a `repeat`. See outbox-core/src/saga/items.rs.
+CREATE TABLE @schema@.saga_item (
+    saga_id uuid,
+    number  integer,
+    -- The loop's path.
+    step    text,
+    value   text,
+    phases  jsonb,
+    PRIMARY KEY (saga_id, step, number)
+) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.02);
+
+-- The signals that came with an id. See sql/signals.sql.
+CREATE TABLE @schema@.saga_signal (
+    saga_id  uuid,
+    at       timestamptz NOT NULL,
+    is_taken boolean NOT NULL,
+    -- The numbers of the `for_each` items that it is for.
+    items    integer[],
+    name     text,
+    id       text,
+    payload  bytea NOT NULL,
+    PRIMARY KEY (saga_id, items, name, id)
+);
+CREATE INDEX saga_signal_waiting ON @schema@.saga_signal (saga_id, items, at) WHERE NOT is_taken;
+
+-- Releases that wait for a root saga's end, or for its children's. See sql/locks.sql.
+CREATE TABLE @schema@.held_release (
+    root_id     uuid,
+    saga_id     uuid,
+    check_until timestamptz NOT NULL,
+    service     text,
+    PRIMARY KEY (root_id, saga_id, service)
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+CREATE INDEX held_release_checked ON @schema@.held_release (check_until);
 
 -- Messages that were dropped on purpose. The relay moves these counts into its metrics.
 CREATE TABLE @schema@.dropped (

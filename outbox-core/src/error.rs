@@ -172,8 +172,18 @@ pub enum Objection {
     #[error("it has turned back, so the signal comes too late")]
     TurnedBack,
     /// A different signal came first.
-    #[error("it has had that signal already, and only the first counts")]
+    #[error("another signal came first, and only the first counts")]
     AlreadySignalled,
+    /// Nothing waits for the signal any more: a timer has won its race, or the saga has taken another
+    /// branch.
+    #[error("it no longer waits for that signal")]
+    TooLate,
+    /// It is a child saga whose steps are done, and only its parent can undo it now.
+    #[error("it has told its parent saga that it is done: cancel the parent")]
+    ParentDecides,
+    /// A `first_of` cannot be resolved as `ok`, since that would name no winner.
+    #[error("it waits for the first of several signals: give it one of them")]
+    NeedsSignal,
     /// Only a stuck saga can be retried.
     #[error("it is not stuck")]
     NotStuck,

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// How long a claim lasts unless it is renewed.
-const CLAIM_SECONDS: f64 = 10.0;
+pub const CLAIM_SECONDS: f64 = 10.0;
 
 row! {
     /// The SQL type `outbox.call_id`. Only `outbox.parse_call` reads a call id's text.
@@ -32,6 +32,8 @@ row! {
     pub struct Awaited {
         pub call: CallId,
         pub undone_key: Option<String>,
+        /// It is a local step with no barrier. See `sql/local_steps.sql`.
+        pub is_direct: bool,
     }
 }
 
@@ -70,6 +72,14 @@ row! {
         pub suspect: bool,
         /// When the oldest row of its batch became ready.
         pub ready_at: Option<DateTime<Utc>>,
+    }
+}
+
+impl Claimed {
+    pub fn is_direct(&self) -> bool {
+        self.awaited
+            .as_ref()
+            .is_some_and(|awaited| awaited.is_direct)
     }
 }
 
@@ -124,6 +134,7 @@ pub async fn claim(
         "SELECT id, claim::text, name, payload, content_type, headers, properties,
              sender, message_id, ordering_key, attempt, idempotency_key,
              (call).id::text, (call).step, (call).direction, (call).generation, undone_key,
+             (event_kind = 'step') IS TRUE,
              saga_id::text, event_kind, (event_call).id::text, (event_call).step,
              (event_call).direction, (event_call).generation, event_outcome, event_has_locks,
              suspect, ready_at
@@ -317,6 +328,9 @@ pub async fn refuse_later(conn: &mut dyn Driver, token: &str, reason: &str) -> R
 /// Marks a worker's transaction. The mark goes if a handler runs `COMMIT` or `ROLLBACK` itself.
 pub const MARK_TRANSACTION: &str = "SET LOCAL outbox.worker = on";
 
+/// Says that a transaction is the test kit's. See `outbox.is_under_kit`.
+pub const MARK_KIT: &str = "SET LOCAL outbox.kit = on";
+
 /// What has become of a transaction whose handler has failed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TransactionState {
@@ -338,9 +352,20 @@ pub async fn transaction_state(conn: &mut dyn Driver) -> TransactionState {
 
 /// Records that nobody knows whether a command has had its effect. It then never runs again, and
 /// neither does its undo.
-pub async fn mark_unknown(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Error> {
-    let mark = "SELECT outbox.mark_unknown($1, $2::uuid)";
-    database::run(conn, mark, &[&job.id, &job.claim]).await
+pub async fn mark_unknown(conn: &mut dyn Driver, job: &Claimed, error: &str) -> Result<(), Error> {
+    let mark = "SELECT outbox.mark_unknown($1, $2::uuid, $3)";
+    database::run(conn, mark, &[&job.id, &job.claim, &error]).await
+}
+
+/// Call it before recording that a direct step has not succeeded. With no `timeout`, the fault is in the
+/// saga's data or closures, and not in the step.
+pub async fn note_local_failure(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    timeout: Option<Duration>,
+) -> Result<(), Error> {
+    let note = "SELECT outbox.note_local_failure($1, $2::uuid, make_interval(secs => $3))";
+    database::run(conn, note, &[&job.id, &job.claim, &timeout.map(seconds)]).await
 }
 
 /// Lets another connection find a handler's transaction, and end it.

@@ -31,6 +31,10 @@ pub fn new_id() -> String {
     uuid::Uuid::now_v7().to_string()
 }
 
+pub fn is_id(text: &str) -> bool {
+    uuid::Uuid::parse_str(text).is_ok_and(|id| id.to_string() == text)
+}
+
 /// Returns the message's id.
 pub async fn enqueue(conn: &mut dyn Driver, m: NewMessage) -> Result<String, Error> {
     m.check_text()?;

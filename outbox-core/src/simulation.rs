@@ -8,7 +8,7 @@ use crate::{
     database::{self, Driver, Transaction},
     inbox::Claimed,
     row,
-    saga::{operate, progress::State, store::from_stored},
+    saga::{operate, plan::Plan, progress::State, store::from_stored},
 };
 
 row! {
@@ -151,14 +151,21 @@ async fn deliver(conn: &mut dyn Driver, message: &Sent, is_handled: bool) -> Res
     .await
 }
 
-/// Answers a saga's command in its participant's place.
+/// Answers a saga's command in its participant's place. If the same step is open for several items, it
+/// answers the first of those.
 pub async fn answer(
     conn: &mut dyn Driver,
     call: &str,
     outcome: &str,
     body: &[u8],
 ) -> Result<(), Error> {
-    let post = "SELECT outbox.post_reply(outbox.parse_call($1), $2, $3)";
+    let post = "SELECT outbox.post_reply(coalesce((
+            SELECT outbox.parse_call(c.call) FROM outbox.saga_call c
+            WHERE saga_id = last.id AND deadline IS NOT NULL AND c.step <> outbox.planned_name(c.step)
+              AND outbox.planned_name(c.step) = outbox.planned_name(last.step)
+              AND (outbox.parse_call(c.call)).direction = last.direction
+            ORDER BY first_sent, length(c.step), c.step LIMIT 1), outbox.parse_call($1)), $2, $3)
+        FROM outbox.parse_call($1) last";
     database::run(conn, post, &[&call, &outcome, &body]).await
 }
 
@@ -218,12 +225,51 @@ pub async fn shift_time(conn: &mut dyn Driver, seconds: f64) -> Result<(), Error
     .await
 }
 
-/// A saga's state, and whether it turned back because a step or its own deadline ran out.
-pub async fn saga_state(conn: &mut dyn Driver, id: &str) -> Result<(State, bool), Error> {
-    let read = "SELECT to_jsonb(state), (progress -> 'undoing' ?| '{gave_up,deadline}') IS TRUE
-        FROM outbox.saga WHERE id = $1::uuid";
-    let (state, has_given_up) = database::one(conn, read, &[&id]).await?;
-    Ok((from_stored(state)?, has_given_up))
+/// A saga under test, or one of the child sagas below it.
+pub struct Member {
+    pub id: String,
+    /// The paths of the steps that lead to it, each followed by a slash.
+    pub prefix: String,
+    pub state: State,
+    /// It turned back because a step or its own deadline ran out.
+    pub has_given_up: bool,
+    pub last_move: i64,
+    pub plan: Plan,
+}
+
+/// The saga first, and then all below it.
+pub async fn family(conn: &mut dyn Driver, root: &str) -> Result<Vec<Member>, Error> {
+    row! {
+        struct Row {
+            id: String,
+            prefix: String,
+            state: Value,
+            has_given_up: bool,
+            last_move: i64,
+            plan: Value,
+        }
+    }
+    let read = "WITH RECURSIVE family (id, prefix) AS (
+            SELECT $1::uuid, ''
+            UNION ALL SELECT s.id, prefix || (outbox.parse_call(key)).step || '/'
+            FROM family JOIN outbox.saga s ON starts_with(key, 'saga:' || family.id || ':'))
+        SELECT id::text, prefix, to_jsonb(state), (progress -> 'undoing' ?| '{gave_up,deadline}') IS TRUE,
+            outbox.last_move(id), definition
+        FROM family JOIN outbox.saga USING (id) JOIN outbox.plan USING (name, version) ORDER BY prefix";
+    let rows = database::all::<Row>(conn, read, &[&root])
+        .await?
+        .into_iter();
+    rows.map(|row| {
+        Ok(Member {
+            id: row.id,
+            prefix: row.prefix,
+            state: from_stored(row.state)?,
+            has_given_up: row.has_given_up,
+            last_move: row.last_move,
+            plan: from_stored(row.plan)?,
+        })
+    })
+    .collect()
 }
 
 pub async fn drop_message(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Error> {
@@ -231,9 +277,9 @@ pub async fn drop_message(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Er
 }
 
 pub async fn duplicate_message(conn: &mut dyn Driver, job: &Claimed) -> Result<(), Error> {
-    let copy = "INSERT INTO outbox.inbox (run_at, call, sender, message_id, name, exchange,
-            routing_key, content_type, headers, properties, payload)
-        SELECT clock_timestamp(), call, sender, message_id, name, exchange,
+    let copy = "INSERT INTO outbox.inbox (run_at, call, event_kind, sender, message_id, name,
+            exchange, routing_key, content_type, headers, properties, payload)
+        SELECT clock_timestamp(), call, event_kind, sender, message_id, name, exchange,
             routing_key, content_type, headers, properties, payload
         FROM outbox.inbox WHERE id = $1";
     database::run(conn, copy, &[&job.id]).await

@@ -71,6 +71,18 @@ pub enum Error {
         /// The key.
         key: String,
     },
+    /// A worker's code could not go on with some unfinished sagas. See
+    /// [`check_sagas_async`](crate::Worker::check_sagas_async).
+    #[error(
+        "this code could not go on with {count} unfinished saga(s):{}",
+        String::from_iter(examples.iter().map(|saga| format!("\n  {saga}")))
+    )]
+    IncompatibleSagas {
+        /// How many they are.
+        count: usize,
+        /// The first 20.
+        examples: Vec<crate::saga::Incompatible>,
+    },
     /// An argument or a definition breaks a rule. The text names the rule and the remedy.
     #[error("{0}")]
     Invalid(String),

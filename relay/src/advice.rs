@@ -68,6 +68,10 @@ pub fn about(reason: &str) -> (&'static str, &'static str) {
             "A saga has held a lock for over 15 minutes",
             "outbox-relay lock list",
         ),
+        "undecodable_saga" => (
+            "A worker cannot decode a saga's data",
+            "outbox-relay status shows the error: mend the code, or roll the deploy back",
+        ),
         "unserved_plan" => (
             "Unfinished sagas have no live worker",
             "start a worker that registers that version",

@@ -65,6 +65,7 @@ mod manual {
         deployment: "docs/deployment.md",
         isolation: "docs/isolation.md",
         receiving: "docs/receiving.md",
+        saga_trees: "docs/saga-trees.md",
         sagas: "docs/sagas.md",
         sending: "docs/sending.md",
         testing: "docs/testing.md"

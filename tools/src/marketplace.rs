@@ -10,19 +10,32 @@ use crate::{
     wait_for,
 };
 
+/// What each wallet but that of customer 0 starts with, in cents. It is also the stock of all but the piano.
+pub const START: i64 = 10_000_000;
+
+/// A cart has each line's sku and quantity.
+pub fn order(id: i64, customer: i64, cart: &[(&str, i32)], card: Option<&str>) -> Value {
+    let lines = cart
+        .iter()
+        .map(|(sku, quantity)| json!({"sku": sku, "quantity": quantity}));
+    json!({"id": id, "customer": customer, "lines": Value::from_iter(lines), "card": card})
+}
+
 pub struct Marketplace {
     orders: String,
     provider: String,
     step_timeout: String,
+    review_timeout: String,
 }
 
 impl Marketplace {
-    pub fn new(step_timeout: &str) -> Self {
+    pub fn new(step_timeout: &str, review_timeout: &str) -> Self {
         let [orders, provider] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
         Self {
             orders,
             provider,
             step_timeout: step_timeout.into(),
+            review_timeout: review_timeout.into(),
         }
     }
 
@@ -33,6 +46,7 @@ impl Marketplace {
             .env("ORDERS_HTTP", &self.orders)
             .env("PROVIDER_HTTP", &self.provider);
         command.env("ORDERS_STEP_TIMEOUT", &self.step_timeout);
+        command.env("ORDERS_REVIEW_TIMEOUT", &self.review_timeout);
         command
     }
 
@@ -41,9 +55,10 @@ impl Marketplace {
         http::request(method, &format!("http://{}{path}", self.orders), body).unwrap_or_default()
     }
 
-    pub fn place(&self, id: i64, customer: i64, sku: &str, cents: i64) -> u16 {
-        let order = json!({"id": id, "customer": customer, "sku": sku, "cents": cents});
-        self.request("POST", "/orders", &order.to_string()).0
+    /// The status, and how the order stands.
+    pub fn place(&self, order: &Value) -> (u16, Value) {
+        let (status, body) = self.request("POST", "/orders", &order.to_string());
+        (status, serde_json::from_str(&body).unwrap_or_default())
     }
 
     /// Waits until the order is no longer pending and, if it is approved, has its tracking number.

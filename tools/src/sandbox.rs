@@ -1,6 +1,7 @@
 //! One service's own database, in a virtual host of its own or one shared with its neighbours.
 
 use std::{
+    collections::BTreeMap,
     process::Command,
     sync::{Arc, Mutex},
 };
@@ -21,6 +22,25 @@ use crate::{
     servers::Addresses,
     wait_for, wait_until,
 };
+
+/// Every line of every saga's history, for a `FROM`.
+pub const HISTORY: &str = "(SELECT h.* FROM outbox.saga, outbox.history(id) h) history";
+
+const TEMPLATE_PREFIX: &str = "template_of_";
+
+/// Drops the databases that tests have made their sandboxes from. The server may be someone's own.
+pub fn drop_templates(servers: &Addresses) {
+    let Ok(admin) = &mut PgConnection::establish(&servers.database) else {
+        return;
+    };
+    let list = format!(
+        "SELECT datname AS json FROM pg_database WHERE starts_with(datname, '{TEMPLATE_PREFIX}outbox_dev_')"
+    );
+    let templates: Vec<Cell> = diesel::sql_query(list).load(admin).unwrap_or_default();
+    for template in templates.into_iter().filter_map(|cell| cell.json) {
+        drop(admin.batch_execute(&format!("DROP DATABASE {template}")));
+    }
+}
 
 pub fn unique_name() -> String {
     format!(
@@ -109,6 +129,7 @@ pub struct Sandbox {
     pub database_url: String,
     pub amqp_url: String,
     pub host: Arc<VirtualHost>,
+    is_copy: bool,
     conn: Mutex<Option<PgConnection>>,
 }
 
@@ -121,7 +142,7 @@ struct Cell {
 impl Sandbox {
     /// A migrated database on the servers of `./dev test`.
     pub fn new(service: &str) -> Self {
-        Self::on(Addresses::shared(), service)
+        Self::copy_of_template(Arc::new(VirtualHost::create(Addresses::shared())), service)
     }
 
     pub fn on(servers: Addresses, service: &str) -> Self {
@@ -135,7 +156,10 @@ impl Sandbox {
 
     /// Another service, which can exchange messages with this one.
     pub fn neighbour(&self, service: &str) -> Self {
-        self.empty_neighbour(service).migrated()
+        match self.is_copy {
+            true => Self::copy_of_template(self.host.clone(), service),
+            false => self.empty_neighbour(service).migrated(),
+        }
     }
 
     pub fn empty_neighbour(&self, service: &str) -> Self {
@@ -164,12 +188,42 @@ impl Sandbox {
         conn
     }
 
+    /// Hundreds of tests need a migrated database, and a copy takes a third of the time of a migration.
+    fn copy_of_template(host: Arc<VirtualHost>, service: &str) -> Self {
+        static TEMPLATES: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
+        let make = || {
+            let (migrated, name) = (
+                Self::in_host(host.clone(), service).migrated(),
+                unique_name(),
+            );
+            let template = format!("{TEMPLATE_PREFIX}{name}");
+            migrated.conn.lock().expect("the connection").take();
+            let copy = format!("CREATE DATABASE {template} TEMPLATE {}", migrated.database);
+            let mut admin = PgConnection::establish(&host.servers.database).expect("PostgreSQL");
+            admin.batch_execute(&copy).expect("to create a template");
+            template
+        };
+        let template = TEMPLATES
+            .lock()
+            .expect("the templates")
+            .entry(service.into())
+            .or_insert_with(make)
+            .clone();
+        let mut copy = Self::from_template(host, service, &template);
+        copy.is_copy = true;
+        copy
+    }
+
     fn in_host(host: Arc<VirtualHost>, service: &str) -> Self {
+        Self::from_template(host, service, "template1")
+    }
+
+    fn from_template(host: Arc<VirtualHost>, service: &str, template: &str) -> Self {
         let database = unique_name();
         let mut admin =
             PgConnection::establish(&host.servers.database).expect("to reach PostgreSQL");
         admin
-            .batch_execute(&format!("CREATE DATABASE {database}"))
+            .batch_execute(&format!("CREATE DATABASE {database} TEMPLATE {template}"))
             .expect("to create a database");
         Self {
             service: service.into(),
@@ -177,6 +231,7 @@ impl Sandbox {
             amqp_url: with_path(&host.servers.amqp, &host.name),
             database,
             host,
+            is_copy: false,
             conn: Mutex::default(),
         }
     }
@@ -264,11 +319,22 @@ impl Sandbox {
             .unwrap_or_default()
     }
 
+    /// How often these events, quoted as in SQL, stand in the histories of all sagas.
+    #[track_caller]
+    pub fn count_in_history(&self, events: &str) -> i64 {
+        self.count(&format!("{HISTORY} WHERE event IN ({events})"))
+    }
+
     #[track_caller]
     pub fn wait_for_count(&self, from: &str, count: i64) {
         wait_until(&format!("{count} rows in {from}"), || {
             self.count(from) == count
         });
+    }
+
+    #[track_caller]
+    pub fn wait_in_history(&self, events: &str, count: i64) {
+        self.wait_for_count(&format!("{HISTORY} WHERE event IN ({events})"), count);
     }
 
     pub fn schema_version(&self) -> usize {

@@ -72,6 +72,40 @@ fn the_compiler_names_the_mistake() {
             "must come before the pivot",
         ),
         (
+            format!(
+                r#"{saga}.pivot("a", {ship}).choose("b", |by| by.otherwise("c", |then| then.then("d", {ship}).undo({refund})))"#
+            ),
+            "only a step before the pivot can have an undo",
+        ),
+        (
+            format!(
+                r#"{saga}.pivot("a", {ship}).for_each("b", |_| vec![1], |each| each.step("c", |o, _| Ship {{ order: o.id }}))"#
+            ),
+            "must come before the pivot",
+        ),
+        (
+            format!(
+                r#"{saga}.pivot("a", {ship}).first_of("b", |race| race.signal::<Ship>(|then| then.refuse("c")))"#
+            ),
+            "must come before the pivot",
+        ),
+        (
+            format!(
+                r#"{saga}.choose("a", |by| by.otherwise("b", |then| then.pivot("c", {ship})))"#
+            ),
+            "no method named `pivot`",
+        ),
+        (
+            format!(r#"{saga}.choose("a", |by| by.when("b", |_| true, |then| then))"#),
+            "expected `Chosen<Order>`",
+        ),
+        (
+            format!(
+                r#"{saga}.repeat("a", |again| again.step("b", {ship})).until(|_| true).finish()"#
+            ),
+            "RepeatUntil",
+        ),
+        (
             format!(r#"{saga}.step("a", {ship}).on_reply(|o, reply| o.receipt = reply)"#),
             "mismatched types",
         ),

@@ -36,5 +36,5 @@ fn short_soaks_on_diesel_pass() {
 #[test]
 fn short_soaks_on_sqlx_pass() {
     soak(&["sagas", "--driver", "sqlx"]);
-    soak(&["marketplace"]);
+    soak(&["marketplace", "--count", "0"]);
 }

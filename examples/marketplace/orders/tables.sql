@@ -6,15 +6,18 @@ CREATE TABLE IF NOT EXISTS wallets (
     cents    bigint NOT NULL CHECK (cents >= 0),
     version  bigint NOT NULL DEFAULT 0
 );
-INSERT INTO wallets SELECT generate_series(1, 100), 1000000 ON CONFLICT DO NOTHING;
+-- Customer 0 has no money.
+INSERT INTO wallets SELECT n, sign(n) * 10000000 FROM generate_series(0, 100) n ON CONFLICT DO NOTHING;
 
 CREATE TABLE IF NOT EXISTS orders (
     id       bigint PRIMARY KEY,
     customer bigint NOT NULL,
-    sku      text NOT NULL,
-    cents    bigint NOT NULL,
+    lines    jsonb NOT NULL,
+    card     text,
     -- pending, approved or rejected
     status   text NOT NULL DEFAULT 'pending',
+    -- What was paid.
+    cents    bigint,
     -- The payment's reference, or why the order was rejected.
     note     text,
     tracking text

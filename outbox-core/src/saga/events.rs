@@ -1,66 +1,81 @@
-//! What an event that has waited in the inbox means for its saga.
+//! What the events that have waited in the inbox mean for their saga.
 
 use super::{
     code::Code,
-    moves::{Moves, Record},
+    moves::Moves,
+    moving::Moving,
     progress::Call,
+    record::Record,
     transition::{Event, Outcome},
 };
-use crate::{Error, database::storable, inbox::SagaEvent};
+use crate::{
+    Error,
+    database::{Driver, storable},
+    inbox::{Claimed, SagaEvent},
+};
 
 /// The history line of a person's resolution that a worker has turned down.
 pub const NOT_RESOLVED: &str = "not resolved";
 
-/// The moves that follow from one event. `body` is its payload.
-pub fn decide(
+/// Whether [`decide`] may be given this event together with others.
+pub fn may_share_a_move(event: &SagaEvent) -> bool {
+    event.kind != "resolve"
+}
+
+/// The one move that follows from these events of one saga.
+pub async fn decide(
+    conn: &mut dyn Driver,
     saga: &mut Record,
     code: &Code,
-    event: &SagaEvent,
-    body: &[u8],
+    jobs: &[&Claimed],
 ) -> Result<Moves, Error> {
-    let Some(about) = &event.call else {
-        return saga.decide(Some(code), vec![Event::Advance], &[]);
-    };
-    let Some(call) = Call::in_plan(about, &saga.plan) else {
-        return Ok(Moves::default());
-    };
-    if event.kind == "resolve" {
-        return resolve(saga, code, call, body);
+    let mut moving = Moving::new(conn, saga, Some(code));
+    for (event, body) in jobs
+        .iter()
+        .filter_map(|job| Some((job.event.as_ref()?, &job.payload)))
+    {
+        let Some(about) = &event.call else {
+            moving.apply(Event::Advance, &[]).await?;
+            continue;
+        };
+        let Some(call) = Call::in_plan(about, &code.plan) else {
+            continue;
+        };
+        if !may_share_a_move(event) {
+            return resolve(conn, saga, code, call, body).await;
+        }
+        let said = || storable(&String::from_utf8_lossy(&body[..body.len().min(2000)]));
+        let outcome = match event.outcome.as_deref() {
+            Some("ok") => Outcome::Ok,
+            Some("refused") => Outcome::Refused(said()),
+            Some("unknown") => Outcome::Unknown(said()),
+            _ => Outcome::Failed(said()),
+        };
+        if event.has_locks == Some(true) {
+            moving.apply(Event::Locks(call.id.step), &[]).await?;
+        }
+        moving.apply(Event::Reply(call, outcome), body).await?;
     }
-    let said = || storable(&String::from_utf8_lossy(&body[..body.len().min(2000)]));
-    let outcome = match event.outcome.as_deref() {
-        Some("ok") => Outcome::Ok,
-        Some("refused") => Outcome::Refused(said()),
-        _ => Outcome::Failed(said()),
-    };
-    let locks = (event.has_locks == Some(true)).then_some(Event::Locks(call.step));
-    saga.decide(
-        Some(code),
-        locks
-            .into_iter()
-            .chain([Event::Reply(call, outcome)])
-            .collect(),
-        body,
-    )
+    moving.finish().await
 }
 
 /// A person's `ok`, with a reply that only the closures can read. A mistake leaves the saga as it
 /// was.
-fn resolve(saga: &mut Record, code: &Code, call: Call, reply: &[u8]) -> Result<Moves, Error> {
-    let step = &code.plan.steps[call.step];
-    let problem = if !saga
-        .progress
-        .open()
-        .any(|(step, attempt)| Call::of(step, attempt) == call)
-    {
-        format!(
-            "{} got its outcome before a worker read the resolution",
-            step.name
-        )
-    } else if let Some(problem) = step.missing_reply(!reply.is_empty()) {
+async fn resolve(
+    conn: &mut dyn Driver,
+    saga: &mut Record,
+    code: &Code,
+    call: Call,
+    reply: &[u8],
+) -> Result<Moves, Error> {
+    let problem = if saga.progress.attempt_of(&code.plan, call).is_none() {
+        let path = code.plan.path(call.id);
+        format!("{path} got its outcome before a worker read the resolution")
+    } else if let Some(problem) = code.plan.steps[call.id.step].missing_reply(!reply.is_empty()) {
         problem
     } else {
-        match saga.decide(Some(code), vec![Event::Resolve(call, Outcome::Ok)], reply) {
+        let moving = Moving::new(conn, saga, Some(code));
+        match moving.only(Event::Resolve(call, Outcome::Ok), reply).await {
             Err(error @ Error::Decode { .. }) => error.to_string(),
             decided => return decided,
         }

@@ -4,11 +4,12 @@ use chrono::{DateTime, Utc};
 use serde_json::Value;
 
 use super::{
-    moves::{Moves, Record},
-    plan::{Action, Plan},
+    moves::Moves,
+    plan::Plan,
     progress::Call,
+    record::Record,
     store,
-    transition::{Event, Outcome},
+    transition::{Event, FromParent, Outcome},
 };
 use crate::{
     Error, Objection,
@@ -96,9 +97,9 @@ fn check_reply(saga: &Record, plan: &Plan, resolution: &Resolution) -> Result<()
     if let Resolution::Ok(reply) = resolution
         && plan.version == saga.plan.version
         && plan.shape() == saga.plan.shape()
-        && let Some((step, attempt)) = saga.progress.current()
+        && let Some((id, attempt)) = saga.progress.current()
         && !attempt.undo
-        && let Some(problem) = plan.steps[step].missing_reply(reply.is_some())
+        && let Some(problem) = plan.steps[id.step].missing_reply(reply.is_some())
     {
         return Err(Error::Invalid(format!(
             "the saga {} cannot be resolved: {problem}",
@@ -114,7 +115,16 @@ async fn resolve(
     resolution: Resolution,
     force: bool,
 ) -> Result<(), Error> {
-    let Some((index, attempt)) = saga.progress.current() else {
+    if saga.progress.waits_for_parent() {
+        // Its parent may have been lost, so a person may say how that ended.
+        let word = match resolution {
+            _ if !force => return Err(saga.objects(Objection::ParentDecides)),
+            Resolution::Ok(_) => FromParent::Completed,
+            Resolution::Refused => FromParent::Compensated,
+        };
+        return store::apply(conn, saga, Event::Parent(word)).await;
+    }
+    let Some((id, attempt)) = saga.progress.current() else {
         let reason = if saga.progress.ended {
             Objection::Ended
         } else {
@@ -122,16 +132,13 @@ async fn resolve(
         };
         return Err(saga.objects(reason));
     };
-    let call = Call::of(index, attempt);
-    let step = &saga.plan.steps[index];
+    let call = Call::of(id, attempt);
+    let (step, path) = (&saga.plan.steps[id.step], saga.plan.path(id));
     let is_answered = attempt.has_final_answer() || !attempt.unanswered && attempt.error.is_some();
-    if !force && !is_answered && matches!(step.action, Action::Command(_)) {
+    if !force && !is_answered && step.action.is_command() {
         let expiry = "SELECT outbox.call_expiry($1::uuid, $2)";
-        if let Some(until) = database::one(conn, expiry, &[&saga.id, &step.name]).await? {
-            return Err(saga.objects(Objection::MayStillStart {
-                step: step.name.clone(),
-                until,
-            }));
+        if let Some(until) = database::one(conn, expiry, &[&saga.id, &path]).await? {
+            return Err(saga.objects(Objection::MayStillStart { step: path, until }));
         }
     }
     let event = match resolution {
@@ -175,7 +182,7 @@ pub async fn fire(
             Ok(Some(mut saga)) => {
                 let event = saga
                     .plan
-                    .step_named(step)
+                    .parse_path(step)
                     .map_or(Event::Overdue, Event::Timeout);
                 store::apply(conn, &mut saga, event).await
             }

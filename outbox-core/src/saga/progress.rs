@@ -1,10 +1,20 @@
 //! How far one saga has come.
+//!
+//! It has a phase for each step. A loop's phase holds the phases of its items that are in flight.
+//! An item that has finished moves to a row of its own, so the size of this does not grow with the
+//! number of items.
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::plan::Plan;
+use super::{
+    path::{Indexes, ItemId, StepId},
+    plan::{Plan, is_default},
+};
 use crate::inbox::CallId;
 
 /// A saga's state.
@@ -52,21 +62,21 @@ impl State {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Why {
-    /// A participant said no.
+    /// A participant said no, or the saga's own `refuse` did.
     Refused {
-        /// The step's name.
+        /// The step's path, such as `lines[3].reserve`.
         step: String,
         /// What the participant gave as its reason.
         reason: String,
     },
-    /// A step ran out of retries, or its signal never came.
+    /// A step ran out of retries, its signal never came, or a `repeat` ran out of iterations.
     GaveUp {
-        /// The step's name.
+        /// The step's path.
         step: String,
     },
     /// The saga did not reach its pivot by its deadline.
     Deadline,
-    /// A person or a program cancelled it.
+    /// A person, a program or its parent saga cancelled it.
     Cancelled,
 }
 
@@ -94,9 +104,19 @@ pub struct Attempt {
     /// An earlier send got no answer, so it may yet be running.
     pub unanswered: bool,
     pub stuck: Option<Stuck>,
+    /// It is a local step whose writes commit with the saga's move. So it has had no effect yet, and
+    /// needs no barrier.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_direct: bool,
 }
 
 impl Attempt {
+    /// Whether a worker may run it as a direct step. As with any late reply, a success frees a step that
+    /// has run out of retries.
+    pub fn may_run_directly(&self) -> bool {
+        self.is_direct && matches!(self.stuck, None | Some(Stuck::OutOfRetries))
+    }
+
     /// Whether it is stuck although its participant has answered for good.
     pub fn has_final_answer(&self) -> bool {
         matches!(self.stuck, Some(Stuck::Refused | Stuck::ResolvedByHand))
@@ -111,6 +131,8 @@ pub enum Stuck {
     /// The undo was answered `ok`, but a person had resolved its step. The participant knows
     /// nothing of work done by hand, so its `ok` may mean "nothing to undo".
     ResolvedByHand,
+    /// A direct step ended its own transaction, so its writes may have committed.
+    OutcomeUnknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -125,12 +147,40 @@ pub enum Phase {
     /// It was given up, and may have had its effect.
     Unknown,
     Undone,
+    Loop(Loop),
+}
+
+/// A `for_each` or a `repeat` that has begun.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Loop {
+    /// How many items it has. For a `repeat`, how many iterations so far.
+    pub count: u32,
+    /// Items begin in order, so these are the first ones.
+    pub begun: u32,
+    /// The items in flight, forward or back. Each has a phase for each step inside the loop.
+    pub live: BTreeMap<u32, Vec<Phase>>,
+    pub is_done: bool,
+    /// How many of those that began have had their turn to be undone. They are the last ones.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reopened: u32,
+}
+
+/// What a child saga owes its parent.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AsChild {
+    /// The parent may still undo it, so it must not complete.
+    pub awaits_parent: bool,
+    pub has_answered: bool,
+    /// The parent's undo has come, and is answered when the child has been compensated.
+    pub owes_undo_answer: bool,
 }
 
 /// What a person said had happened to a step.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Vouched {
     pub step: usize,
+    #[serde(default, skip_serializing_if = "Indexes::is_empty")]
+    pub indexes: Indexes,
     pub undo: bool,
     pub generation: u32,
     pub ok: bool,
@@ -142,11 +192,23 @@ pub struct Vouched {
 impl Vouched {
     pub fn that(call: Call, ok: bool) -> Self {
         Self {
-            step: call.step,
+            step: call.id.step,
+            indexes: call.id.indexes,
             undo: call.undo,
             generation: call.generation,
             ok,
             contradicted: false,
+        }
+    }
+
+    pub fn call(&self) -> Call {
+        Call {
+            id: StepId {
+                step: self.step,
+                indexes: self.indexes,
+            },
+            undo: self.undo,
+            generation: self.generation,
         }
     }
 }
@@ -163,6 +225,11 @@ pub struct Progress {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub to_release: BTreeSet<usize>,
     pub ended: bool,
+    /// How many items and iterations its loops have had.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub items: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub as_child: Option<AsChild>,
 }
 
 impl Progress {
@@ -173,33 +240,100 @@ impl Progress {
             vouched: Vec::new(),
             to_release: BTreeSet::new(),
             ended: false,
+            items: 0,
+            as_child: None,
         }
     }
 
-    pub fn open(&self) -> impl Iterator<Item = (usize, &Attempt)> {
-        self.steps
-            .iter()
-            .enumerate()
-            .filter_map(|(step, phase)| match phase {
-                Phase::Open(attempt) => Some((step, attempt)),
-                _ => None,
-            })
+    /// `None` if the step's item is not in flight.
+    pub fn phase(&self, plan: &Plan, id: StepId) -> Option<&Phase> {
+        let (mut phases, mut first) = (&self.steps, 0);
+        for ItemId { of_loop, index } in plan.items_around(id) {
+            let Phase::Loop(state) = phases.get(of_loop.step - first)? else {
+                return None;
+            };
+            (phases, first) = (state.live.get(&index)?, of_loop.step + 1);
+        }
+        phases.get(id.step - first)
     }
 
-    pub fn stuck(&self) -> Option<(usize, &Attempt)> {
-        self.open().find(|(_, attempt)| attempt.stuck.is_some())
+    pub fn phase_mut(&mut self, plan: &Plan, id: StepId) -> Option<&mut Phase> {
+        let (mut phases, mut first) = (&mut self.steps, 0);
+        for ItemId { of_loop, index } in plan.items_around(id) {
+            let Phase::Loop(state) = phases.get_mut(of_loop.step - first)? else {
+                return None;
+            };
+            (phases, first) = (state.live.get_mut(&index)?, of_loop.step + 1);
+        }
+        phases.get_mut(id.step - first)
+    }
+
+    /// The step's attempt, if it is open.
+    pub fn attempt(&self, plan: &Plan, id: StepId) -> Option<&Attempt> {
+        match self.phase(plan, id)? {
+            Phase::Open(attempt) => Some(attempt),
+            _ => None,
+        }
+    }
+
+    /// The attempt, if it is this very call that is open.
+    pub fn attempt_of(&self, plan: &Plan, call: Call) -> Option<&Attempt> {
+        let attempt = self.attempt(plan, call.id)?;
+        (Call::of(call.id, attempt) == call).then_some(attempt)
+    }
+
+    /// In the order of the plan, and of each loop's items.
+    pub fn open(&self) -> Vec<(StepId, &Attempt)> {
+        fn find<'a>(phases: &'a [Phase], first: StepId, found: &mut Vec<(StepId, &'a Attempt)>) {
+            for (step, phase) in (first.step..).zip(phases) {
+                match phase {
+                    Phase::Open(attempt) => found.push((first.at(step), attempt)),
+                    Phase::Loop(state) => {
+                        for (&index, phases) in &state.live {
+                            let of_loop = first.at(step);
+                            find(phases, ItemId { of_loop, index }.step(step + 1), found);
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let mut found = Vec::new();
+        find(&self.steps, StepId::FIRST, &mut found);
+        found
+    }
+
+    pub fn stuck(&self) -> Option<(StepId, &Attempt)> {
+        let mut open = self.open().into_iter();
+        open.find(|(_, attempt)| attempt.stuck.is_some())
     }
 
     /// Whether a person, and not its participant, said that this step took effect.
-    pub fn was_resolved_as_done(&self, step: usize) -> bool {
+    pub fn was_resolved_as_done(&self, id: StepId) -> bool {
         self.vouched
             .iter()
-            .any(|vouched| vouched.step == step && !vouched.undo && vouched.ok)
+            .any(|vouched| vouched.call().id == id && !vouched.undo && vouched.ok)
     }
 
     /// The step that a person would ask about.
-    pub fn current(&self) -> Option<(usize, &Attempt)> {
-        self.stuck().or_else(|| self.open().next())
+    pub fn current(&self) -> Option<(StepId, &Attempt)> {
+        self.stuck().or_else(|| self.open().first().copied())
+    }
+
+    pub fn has_told_parent_done(&self) -> bool {
+        self.as_child
+            .as_ref()
+            .is_some_and(|child| child.has_answered)
+            && self.undoing.is_none()
+    }
+
+    /// Whether it is a child whose steps are done, and whose parent has yet to end.
+    pub fn waits_for_parent(&self) -> bool {
+        self.has_told_parent_done()
+            && self
+                .as_child
+                .as_ref()
+                .is_some_and(|child| child.awaits_parent)
     }
 
     pub fn state(&self) -> State {
@@ -214,26 +348,26 @@ impl Progress {
 }
 
 /// One step or undo in one generation: what a correlation id names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Call {
-    pub step: usize,
+    pub id: StepId,
     pub undo: bool,
     pub generation: u32,
 }
 
 impl Call {
-    pub fn of(step: usize, attempt: &Attempt) -> Self {
+    pub fn of(id: StepId, attempt: &Attempt) -> Self {
         Self {
-            step,
+            id,
             undo: attempt.undo,
             generation: attempt.generation,
         }
     }
 
     pub fn correlation_id(self, saga_id: &str, plan: &Plan) -> String {
+        let path = plan.path(self.id);
         format!(
-            "saga:{saga_id}:{}:{}:{}",
-            plan.steps[self.step].name,
+            "saga:{saga_id}:{path}:{}:{}",
             self.direction(),
             self.generation
         )
@@ -241,11 +375,10 @@ impl Call {
 
     /// `None` if the plan has no such step.
     pub fn in_plan(call: &CallId, plan: &Plan) -> Option<Self> {
-        let (step, generation) = (plan.step_named(&call.step)?, call.generation.unsigned_abs());
         Some(Self {
-            step,
+            id: plan.parse_path(&call.step)?,
             undo: call.direction != "do",
-            generation,
+            generation: call.generation.unsigned_abs(),
         })
     }
 

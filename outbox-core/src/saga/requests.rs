@@ -6,9 +6,13 @@ use serde_json::{Map, Value};
 
 use super::{
     code::Code,
-    moves::{Moves, Record},
+    data::Stored,
+    items::Items,
+    moves::{Moves, Saved, Wait},
+    moving::Moving,
     operate::WHOLE_SAGA,
-    progress::{Progress, State},
+    progress::{AsChild, Progress, State},
+    record::Record,
     store::{from_stored, to_json},
     transition::Event,
 };
@@ -50,36 +54,50 @@ pub async fn start(
     conn: &mut dyn Driver,
     code: &Code,
     key: &str,
-    input: &str,
-    trace: Map<String, Value>,
+    input: String,
+    headers: Map<String, Value>,
+    as_child: Option<AsChild>,
 ) -> Result<StartOutcome, Error> {
     check_key(key)?;
     code.check()?;
     let plan = &code.plan;
+    let (id, input) = (outbox::new_id(), Stored::new(input));
+    let at_start = Progress {
+        as_child,
+        ..Progress::new(plan)
+    };
     let mut saga = Record {
-        id: outbox::new_id(),
+        items: Items::of(&id),
+        id,
         key: key.into(),
         plan: plan.clone(),
-        progress: Progress::new(plan),
+        progress: at_start.clone(),
         is_marked_stuck: false,
-        data: input.into(),
-        trace,
+        data: Some(input.clone()),
+        data_changed_at: None,
+        headers,
+        updated_at: DateTime::UNIX_EPOCH,
     };
-    let mut moves = saga.decide(Some(code), vec![Event::Advance], &[])?;
-    if moves.ends() {
-        // Every step was skipped, and ending may run a hook, which takes a worker.
+    let moving = Moving::new(conn, &mut saga, Some(code)).as_start();
+    let mut moves = moving.only(Event::Advance, &[]).await?;
+    let is_plain = |saved: &Saved| saved.state == State::Running && saved.data.is_none();
+    if !moves.sagas.iter().all(is_plain) || !moves.side_effects.is_empty() {
+        // It has come to an end, a refusal or an answer with no step to wait for. That takes a worker.
         moves = Moves::default();
         moves.for_worker.push(saga.id.clone());
-        saga.progress = Progress::new(plan);
+        saga.progress = at_start;
     }
     if let Some(deadline) = plan.deadline {
-        moves.wait(&saga.id, WHOLE_SAGA, None, deadline);
+        moves
+            .waits
+            .push(Wait::new(&saga.id, WHOLE_SAGA, None, deadline));
     }
     let step = moves.sagas.pop().and_then(|saved| saved.step);
     let not_started: Option<String> = database::one(
         conn,
         "SELECT outbox.start_saga(
-             $1::uuid, $2, $3, $4, $5, $6, $7, $8::jsonb, $9, $10::jsonb, $11::jsonb, $12)",
+             $1::uuid, $2, $3, $4, $5, $6, $7, $8::jsonb, $9, $10::jsonb, $11::jsonb, $12)
+         WHERE outbox.has_saga_trees()",
         &[
             &saga.id,
             &plan.name,
@@ -89,8 +107,8 @@ pub async fn start(
             &key,
             &step,
             &to_json(&saga.progress)?,
-            &saga.data,
-            &to_json(&saga.trace)?,
+            &input.text(),
+            &to_json(&saga.headers)?,
             &to_json(&moves)?,
             &moves.payloads,
         ],
@@ -143,27 +161,49 @@ pub async fn find_id(conn: &mut dyn Driver, name: &str, key: &str) -> Result<Str
     .await
 }
 
+/// A signal, as it is stored.
+#[derive(Clone)]
+pub struct EncodedSignal {
+    pub name: &'static str,
+    pub body: Vec<u8>,
+    pub id: Option<String>,
+    /// The numbers of the `for_each` items that it is for, outermost first.
+    pub items: Vec<i64>,
+}
+
 pub async fn signal(
     conn: &mut dyn Driver,
     name: &str,
     key: &str,
-    signal: &str,
-    body: &[u8],
+    EncodedSignal {
+        name: signal,
+        body,
+        id,
+        items,
+    }: &EncodedSignal,
 ) -> Result<(), Error> {
     check_key(key)?;
     let answer: String = database::one(
         conn,
-        "SELECT outbox.signal($1, $2, $3, $4)",
-        &[&name, &key, &signal, &body],
+        "SELECT outbox.signal($1, $2, $3, $4, $5, $6::integer[])",
+        &[
+            &name,
+            &key,
+            signal,
+            body,
+            &id.as_deref().map(database::storable),
+            items,
+        ],
     )
     .await?;
     let reason = match answer.as_str() {
         "ok" => return Ok(()),
         "turned back" => Objection::TurnedBack,
         "already signalled" => Objection::AlreadySignalled,
+        "too late" => Objection::TooLate,
         "no such step" => {
             return Err(Error::Invalid(format!(
-                "no step of {name:?} waits for {signal:?}: add one with `wait_for`"
+                "no step of {name:?} waits for {signal:?}: add one with `wait_for` or `first_of`"
             )));
         }
         _ => return Err(Error::NoRow),
@@ -182,7 +222,7 @@ row! {
     pub struct HistoryLine {
         /// When it happened.
         pub at: DateTime<Utc>,
-        /// The step, unless it concerns the whole saga.
+        /// The step's path, unless it concerns the whole saga.
         pub step: Option<String>,
         /// What happened, such as `began`, `ok`, `refused` or `undone`.
         pub event: String,
@@ -193,7 +233,6 @@ row! {
 
 /// Oldest first.
 pub async fn history(conn: &mut dyn Driver, id: &str) -> Result<Vec<HistoryLine>, Error> {
-    let history = "SELECT at, step, event, detail FROM outbox.saga_history
-        WHERE saga_id = $1::uuid ORDER BY line";
+    let history = "SELECT at, step, event, detail FROM outbox.history($1::uuid)";
     database::all(conn, history, &[&id]).await
 }

@@ -7,14 +7,19 @@ use serde_json::{Value, json};
 
 use super::{
     code::Code,
-    moves::{Moves, Record, SideEffect},
+    data::Stored,
+    items::Items,
+    moves::{LocalStep, Moves, SideEffect},
+    moving::Moving,
     plan::Plan,
     progress::{Call, Progress, State},
+    record::Record,
     transition::Event,
 };
 use crate::{
     Error,
     database::{self, Driver},
+    inbox::{Awaited, CLAIM_SECONDS, CallId, Claimed},
     row,
 };
 
@@ -24,17 +29,22 @@ row! {
         key: String,
         state: String,
         progress: Value,
-        data: String,
+        data: Option<String>,
+        data_changed_at: Option<DateTime<Utc>>,
         trace: Value,
         updated_at: DateTime<Utc>,
     }
 }
 
 /// Selects a [`Row`] and one value of its stored plan, from a function that returns sagas.
+///
+/// It leaves out large data, which a worker may have kept from the saga's last move.
 macro_rules! select {
     ($of_plan:literal, $from:literal) => {
         concat!(
-            "SELECT id::text, key, state, progress, data, trace, updated_at, (SELECT ",
+            "SELECT id::text, key, state, progress, CASE WHEN octet_length(data) <= ",
+            "CASE WHEN progress ? 'items' THEN 4096 ELSE 1048576 END THEN data END, ",
+            "data_changed_at, trace, updated_at, (SELECT ",
             $of_plan,
             " FROM outbox.plan p WHERE p.name = s.name AND p.version = s.version) FROM ",
             $from
@@ -49,15 +59,17 @@ impl Row {
             return Err(plan_changed(&self.id));
         }
         let is_marked_stuck = self.state == State::Stuck.as_str();
-        let trace = from_stored(self.trace)?;
         Ok(Record {
+            items: Items::of(&self.id),
             id: self.id,
             key: self.key,
             plan,
             progress,
             is_marked_stuck,
-            data: self.data,
-            trace,
+            data: self.data.map(Stored::new),
+            data_changed_at: self.data_changed_at,
+            headers: from_stored(self.trace)?,
+            updated_at: self.updated_at,
         })
     }
 }
@@ -96,28 +108,56 @@ pub async fn lock_for_worker(
     code: &Code,
     id: &str,
 ) -> Result<Option<Record>, Error> {
-    let row = database::optional(
-        conn,
-        select!("shape = $2", "outbox.lock_saga($1::uuid) s"),
-        &[&id, &code.plan.shape()],
-    )
-    .await?;
-    row.map(|row| with_own_plan(code, row)).transpose()
+    let lock = select!("shape = $2", "outbox.lock_saga($1::uuid) s");
+    for_worker(conn, lock, code, id).await
 }
 
-/// Reads a saga without its row lock. Also gives what [`write_if_unchanged`] needs.
-pub async fn read_for_worker(
+/// Reads a saga in turn with other workers, and without its row lock. Write its move with
+/// [`write_if_unchanged`].
+pub async fn read_in_turn(
     conn: &mut dyn Driver,
     code: &Code,
     id: &str,
-) -> Result<Option<(Record, DateTime<Utc>)>, Error> {
+) -> Result<Option<Record>, Error> {
     let read = select!("shape = $2", "outbox.read_saga_in_turn($1::uuid) s");
-    let Some(row) = database::optional::<(Row, _)>(conn, read, &[&id, &code.plan.shape()]).await?
-    else {
-        return Ok(None);
-    };
-    let as_of = row.0.updated_at;
-    Ok(Some((with_own_plan(code, row)?, as_of)))
+    for_worker(conn, read, code, id).await
+}
+
+/// Locks a saga after the user's SQL has run. It fails if the saga stays busy for a moment.
+pub async fn lock_if_soon_free(
+    conn: &mut dyn Driver,
+    code: &Code,
+    id: &str,
+) -> Result<Option<Record>, Error> {
+    let lock = select!("shape = $2", "outbox.lock_saga_if_soon_free($1::uuid) s");
+    for_worker(conn, lock, code, id).await
+}
+
+/// Reads a saga with no lock at all.
+pub async fn read(conn: &mut dyn Driver, code: &Code, id: &str) -> Result<Option<Record>, Error> {
+    let read = select!("shape = $2", "outbox.read_saga($1::uuid) s");
+    for_worker(conn, read, code, id).await
+}
+
+async fn for_worker(
+    conn: &mut dyn Driver,
+    select: &'static str,
+    code: &Code,
+    id: &str,
+) -> Result<Option<Record>, Error> {
+    let row = database::optional(conn, select, &[&id, &code.plan.shape()]).await?;
+    row.map(|row| with_own_plan(code, row)).transpose()
+}
+
+/// Reads the saga of a direct step with no lock, and makes the transaction act for it.
+pub async fn begin_local_step(
+    conn: &mut dyn Driver,
+    code: &Code,
+    job: &Claimed,
+) -> Result<Option<Record>, Error> {
+    let begin = select!("shape = $3", "outbox.begin_local_step($1, $2::uuid) s");
+    let row = database::optional(conn, begin, &[&job.id, &job.claim, &code.plan.shape()]).await?;
+    row.map(|row| with_own_plan(code, row)).transpose()
 }
 
 /// Locks those of the sagas that are neither busy nor large.
@@ -139,20 +179,10 @@ pub async fn lock_free(
         .collect()
 }
 
-/// Runs a hook's deferred constraints and triggers now. At the commit, they would run under the
-/// saga's row lock.
-pub async fn run_deferred_checks(conn: &mut dyn Driver) -> Result<(), Error> {
-    // Under the test kit the transaction is the test's, and its later writes must keep their own
-    // modes.
-    if conn.depth() == 1 {
-        conn.batch("SET CONSTRAINTS ALL IMMEDIATE").await?;
-    }
-    Ok(())
-}
-
 /// Makes a move that needs no closure.
 pub async fn apply(conn: &mut dyn Driver, saga: &mut Record, event: Event) -> Result<(), Error> {
-    write(conn, &saga.decide(None, vec![event], &[])?).await
+    let moves = Moving::new(conn, saga, None).only(event, &[]).await?;
+    write(conn, &moves).await
 }
 
 /// Writes the moves of locked sagas.
@@ -170,22 +200,77 @@ pub async fn write(conn: &mut dyn Driver, moves: &Moves) -> Result<(), Error> {
 }
 
 /// Locks the saga without waiting, and writes its moves. Fails if it is busy, or has changed since
-/// it was read.
+/// it was read. It also fails if the user's SQL has ended the worker's transaction.
+///
+/// `next` is a direct step that this worker will run, under the given claim. It is returned as if it
+/// had been claimed.
 pub async fn write_if_unchanged(
     conn: &mut dyn Driver,
-    id: &str,
-    as_of: DateTime<Utc>,
+    saga: &Record,
     moves: &Moves,
-) -> Result<(), Error> {
-    let write =
-        "SELECT outbox.save_moves($1::jsonb, $2) FROM outbox.lock_unchanged_saga($3::uuid, $4)";
-    database::run(
+    next: Option<(&LocalStep, &str)>,
+) -> Result<Option<Claimed>, Error> {
+    let (step, claim) = next.unzip();
+    let posted: Option<(i64, String)> = database::one(
         conn,
-        write,
-        &[&to_json(moves)?, &moves.payloads, &id, &as_of],
+        "SELECT next_id, sender FROM outbox.save_unlocked_move(
+             $1::uuid, $2, $3::jsonb, $4, $5::jsonb, $6::uuid, make_interval(secs => $7))
+         WHERE current_setting('outbox.worker', true) = 'on'",
+        &[
+            &saga.id,
+            &saga.updated_at,
+            &to_json(moves)?,
+            &moves.payloads,
+            &step.map(to_json).transpose()?,
+            &claim,
+            &CLAIM_SECONDS,
+        ],
     )
     .await?;
-    write_side_effects(conn, moves).await
+    write_side_effects(conn, moves).await?;
+    Ok(next
+        .zip(posted)
+        .map(|((step, claim), (id, sender))| as_claimed(saga, step, id, claim, sender)))
+}
+
+/// What `outbox.claim` would give for a direct step.
+fn as_claimed(saga: &Record, step: &LocalStep, id: i64, claim: &str, sender: String) -> Claimed {
+    let call = step.typed_call;
+    let undone = Call {
+        undo: false,
+        generation: 0,
+        ..call
+    };
+    let awaited = Awaited {
+        call: CallId {
+            id: saga.id.clone(),
+            step: saga.plan.path(call.id),
+            direction: call.direction().into(),
+            generation: call.generation.cast_signed(),
+        },
+        undone_key: call
+            .undo
+            .then(|| undone.correlation_id(&saga.id, &saga.plan)),
+        is_direct: true,
+    };
+    Claimed {
+        id,
+        claim: claim.into(),
+        name: step.name.clone(),
+        payload: Vec::new(),
+        content_type: None,
+        headers: Some(step.headers.clone().into()),
+        properties: None,
+        sender,
+        message_id: step.call.clone(),
+        ordering_key: None,
+        attempt: 1,
+        idempotency_key: step.call.clone(),
+        awaited: Some(awaited),
+        event: None,
+        suspect: false,
+        ready_at: None,
+    }
 }
 
 pub fn to_json(record: &impl serde::Serialize) -> Result<String, Error> {
@@ -223,6 +308,10 @@ async fn write_side_effect(
             )
             .await
         }
+        SideEffect::PostOk { call } => {
+            let post = "SELECT outbox.post_reply(outbox.parse_call($1), 'ok', 'null')";
+            database::run(conn, post, &[call]).await
+        }
         SideEffect::AlertContradiction { plan } => {
             database::run(
                 conn,
@@ -247,6 +336,15 @@ async fn write_side_effect(
                 &[saga, step, &i64::from(*sends), error],
             )
             .await
+        }
+        SideEffect::AnswerParent {
+            call,
+            undo,
+            outcome,
+            body,
+        } => {
+            let answer = "SELECT outbox.answer_parent($1, $2, $3, $4)";
+            database::run(conn, answer, &[call, undo, outcome, body]).await
         }
     }
 }

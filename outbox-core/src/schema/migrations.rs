@@ -48,7 +48,8 @@ pub const MIGRATIONS: &[Migration] = &[
     Migration {
         before: &files!["migrations/0011_backfill":
             "1_drop_unfinished_indexes", "2_index_seen", "3_index_key_tails", "4_index_ages",
-            "5_index_unlinked", "6_index_deadlines", "7_convert_rows", "8_guard_truncate"],
+            "5_index_unlinked", "6_index_deadlines", "7_index_children", "8_convert_rows",
+            "9_guard_truncate"],
         ..migration!("0011_backfill")
     },
     Migration {
@@ -61,7 +62,9 @@ pub const MIGRATIONS: &[Migration] = &[
             "inbox",
             "barrier",
             "seen",
+            "saga",
             "saga_call",
+            "saga_history",
             "alert",
             "audit",
         ],
@@ -74,8 +77,8 @@ pub const MIGRATIONS: &[Migration] = &[
 /// A function written in plain SQL must come after those that it calls.
 const FUNCTIONS: &[&str] = &files!["sql":
     "common", "calls", "lease", "intake", "enqueue", "subscriptions", "read_outbox", "publish",
-    "claims", "locks", "guard", "barrier", "answers", "dead_letters", "saga_events", "saga_calls",
-    "sagas", "retention", "repairs", "troubles",
+    "claims", "locks", "guard", "barrier", "answers", "dead_letters", "saga_events", "signals",
+    "saga_calls", "saga_moves", "sagas", "local_steps", "children", "retention", "repairs", "troubles",
 ];
 
 const INDEXES_ONLY: &str = "SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off

@@ -151,13 +151,13 @@ handlers! {
 
 /// A saga's local step or hook: `async fn(&mut Connection, &Data, &State) -> Result<Output, E>`.
 ///
-/// For `on_compensated_async`, `Extra` is [`Why`], and comes before the state. The state may be
-/// left out.
+/// `Extra` comes before the state: [`Why`] for `on_compensated_async`, and the item inside a `for_each`.
+/// The state may be left out.
 #[diagnostic::on_unimplemented(
     message = "this is not an async step or hook for a saga whose data is `{Data}`",
     note = "expected `async fn(tx: &mut Connection, data: &{Data}, state: &State) -> Result<_, E>`",
-    note = "`on_compensated_async` also passes `why: &Why`, before the state. \
-         The state may be left out",
+    note = "before the state, `on_compensated_async` also passes `why: &Why`, and a `for_each` \
+         passes `item: &Item`. The state may be left out",
     note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an \
          `.await`"
 )]
@@ -181,12 +181,12 @@ pub trait SagaFn<Data, Extra, Signature>: Send + Sync + 'static {
 
 macro_rules! saga_fns {
     (
-        $why:ident, $state:ident;
-        $($extra:ty, [$($s:ident)?]: ($($value:ident: $type:ty),*);)*
+        $extra:ident, $state:ident;
+        $($extra_type:ty, [$($item:ident)?], [$($s:ident)?]: ($($value:expr => $type:ty),*);)*
     ) => { $(
         #[allow(unused_variables, unused_parens, reason = "the function may leave them out")]
-        impl<F, C: Send + 'static, Data: 'static, T: 'static, E, $($s: Sync + 'static)?>
-            SagaFn<Data, $extra, (C, T, E, $($s)?)> for F
+        impl<F, C: Send + 'static, Data: 'static, T: 'static, E, $($item: 'static,)? $($s: Sync + 'static)?>
+            SagaFn<Data, $extra_type, (C, T, E, $($s)?)> for F
         where
             E: Into<Failure> + 'static,
             F: for<'a> SendFn<(&'a mut C, &'a Data, $(&'a $type,)*), Output = Result<T, E>>,
@@ -199,7 +199,7 @@ macro_rules! saga_fns {
                 &self,
                 conn: &'a mut C,
                 data: &'a Data,
-                $why: &'a $extra,
+                $extra: &'a $extra_type,
                 $state: &'a Self::State
             ) -> Outcome<'a, T> {
                 boxed(self.call((conn, data, $($value,)*)))
@@ -209,11 +209,75 @@ macro_rules! saga_fns {
 }
 
 saga_fns! {
-    why, state;
-    (), []: ();
-    (), [S]: (state: S);
-    Why, []: (why: Why);
-    Why, [S]: (why: Why, state: S);
+    extra, state;
+    (), [], []: ();
+    (), [], [S]: (state => S);
+    Why, [], []: (extra => Why);
+    Why, [], [S]: (extra => Why, state => S);
+    (Item,), [Item], []: (&extra.0 => Item);
+    (Item,), [Item], [S]: (&extra.0 => Item, state => S);
+}
+
+/// A saga's external step: `async fn(&Data, &Context, &State) -> Result<Output, E>`.
+///
+/// Inside a `for_each`, the item comes after the data. The state may be left out.
+#[diagnostic::on_unimplemented(
+    message = "this is not an async external step for a saga whose data is `{Data}`",
+    note = "expected `async fn(data: &{Data}, cx: &Context, state: &State) -> Result<_, E>`",
+    note = "inside a `for_each`, `item: &Item` comes after the data. The state may be left out",
+    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an \
+         `.await`"
+)]
+pub trait ExternalStep<Data, Extra, Signature>: Send + Sync + 'static {
+    /// The state that it takes, or `()`.
+    type State: Sync + 'static;
+    /// What it gives if it succeeds.
+    type Output;
+
+    #[doc(hidden)]
+    fn run<'a>(
+        &self,
+        data: &'a Data,
+        extra: &'a Extra,
+        cx: &'a Context,
+        state: &'a Self::State,
+    ) -> Outcome<'a, Self::Output>;
+}
+
+macro_rules! external_steps {
+    (
+        $extra:ident, $cx:ident, $state:ident;
+        $([$($item:ident)?], [$($s:ident)?]: ($($value:expr),*);)*
+    ) => { $(
+        #[allow(unused_variables, unused_parens, reason = "the function may leave them out")]
+        impl<F, Data: 'static, T: 'static, E, $($item: 'static,)? $($s: Sync + 'static)?>
+            ExternalStep<Data, ($($item,)?), (T, E, $($s)?)> for F
+        where
+            E: Into<Failure> + 'static,
+            F: for<'a> SendFn<(&'a Data, $(&'a $item,)? &'a Context, $(&'a $s)?), Output = Result<T, E>>,
+        {
+            type State = ($($s)?);
+            type Output = T;
+
+            fn run<'a>(
+                &self,
+                data: &'a Data,
+                $extra: &'a ($($item,)?),
+                $cx: &'a Context,
+                $state: &'a Self::State
+            ) -> Outcome<'a, T> {
+                boxed(self.call((data, $($value,)*)))
+            }
+        }
+    )* };
+}
+
+external_steps! {
+    extra, cx, state;
+    [], []: (cx);
+    [], [S]: (cx, state);
+    [Item], []: (&extra.0, cx);
+    [Item], [S]: (&extra.0, cx, state);
 }
 
 /// An `async fn(Next<'_, D>, &Context, &State) -> Result<Done, Failure>`. The state may be left

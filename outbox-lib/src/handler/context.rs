@@ -1,8 +1,14 @@
 //! What a handler can know of its message.
 
-use std::fmt;
+use std::{
+    fmt,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
-use outbox_core::inbox::Claimed;
+use outbox_core::{
+    inbox::Claimed,
+    saga::{code::Input, progress::Call, record::Record},
+};
 use serde_json::Value;
 
 /// What a handler can know of its message, besides the payload.
@@ -12,9 +18,32 @@ use serde_json::Value;
 ///     cx.header("tenant")?.as_str()
 /// }
 /// ```
-pub struct Context(pub(crate) Claimed);
+pub struct Context(pub(crate) Claimed, Mutex<StepState>);
+
+/// What the parts of one try hand each other, if the message is a saga's local or external step.
+#[derive(Default)]
+pub(crate) struct StepState {
+    /// What the step's closure gets, if that is not just the payload.
+    pub input: Option<Input>,
+    /// For a direct step: its saga as it stood before the step ran.
+    pub saga: Option<(Record, Call)>,
+    /// A failure now comes from the saga's other closures, and not from the step.
+    pub blames_saga: bool,
+    /// Whether the saga's next step may go to the same worker.
+    pub may_go_on: bool,
+    /// That step. It is claimed if this try commits.
+    pub next: Option<Claimed>,
+}
 
 impl Context {
+    pub(crate) fn new(job: Claimed) -> Self {
+        Self(job, Mutex::default())
+    }
+
+    pub(crate) fn step(&self) -> MutexGuard<'_, StepState> {
+        self.1.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// The message's name.
     pub fn name(&self) -> &str {
         &self.0.name

@@ -4,13 +4,15 @@
 
 mod async_fn;
 pub(crate) mod cause;
-mod context;
+pub(crate) mod context;
 pub(crate) mod erased;
 pub(crate) mod failure;
 pub(crate) mod middleware;
 mod refused;
 
-pub use async_fn::{AsyncMiddleware, ExternalHandler, SagaFn, SendFn, TransactionalHandler};
+pub use async_fn::{
+    AsyncMiddleware, ExternalHandler, ExternalStep, SagaFn, SendFn, TransactionalHandler,
+};
 pub use context::Context;
 pub use failure::{Answer, Failure, FailureKind, IntoAnswer};
 pub use middleware::{Done, Next};

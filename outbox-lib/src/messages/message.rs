@@ -96,10 +96,18 @@ pub trait Command: Message {
     /// What its handler answers, as JSON.
     type Reply: Serialize + DeserializeOwned + 'static;
 
+    /// The service that this very command goes to; [`SERVICE`](Self::SERVICE) by default. Choose it from the
+    /// command's fields to address a shard.
+    ///
+    /// A saga stores it at a step's first send. Resends and the undo then go there too.
+    fn destination(&self) -> String {
+        Self::SERVICE.into()
+    }
+
     /// [`send_async`](Self::send_async), on a blocking connection.
     #[cfg(feature = "diesel")]
     fn send(&self, conn: &mut diesel::PgConnection) -> Result<String, Error> {
-        self.outgoing().to_service(Self::SERVICE).enqueue(conn)
+        self.outgoing().to_service(self.destination()).enqueue(conn)
     }
 
     /// Sends this command outside any saga, if the transaction commits. Nobody hears its reply.
@@ -108,7 +116,7 @@ pub trait Command: Message {
         conn: &mut impl AsyncLink<D>,
     ) -> impl Future<Output = Result<String, Error>> + Send {
         self.outgoing()
-            .to_service(Self::SERVICE)
+            .to_service(self.destination())
             .enqueue_async(conn)
     }
 }

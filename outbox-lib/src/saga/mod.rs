@@ -1,19 +1,23 @@
 //! Sagas: steps across services that either all take effect, or are all undone.
 
 mod builder;
+mod define;
 pub(crate) mod definition;
 mod instance;
-mod local;
 mod operate;
 pub mod place;
+pub mod scope;
+mod signal;
 mod start;
 
 pub use builder::Saga;
+pub use define::{Choose, Chosen, Continuation, Race, Repeat, RepeatUntil, StepOutput};
 pub use instance::Instance;
 pub use operate::AtMove;
 pub use outbox_core::{
     Objection,
     saga::{
+        check::Incompatible,
         data::SagaData,
         operate::Resolution,
         progress::{State, Why},
@@ -21,4 +25,5 @@ pub use outbox_core::{
     },
 };
 pub use place::Start;
+pub use signal::{AsSignal, Signal};
 pub use start::Started;

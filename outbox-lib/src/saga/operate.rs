@@ -11,22 +11,23 @@ use outbox_core::{
     },
 };
 
-use super::{builder::Saga, definition::Definition};
+use super::{builder::Saga, definition::Definition, signal::AsSignal};
 #[cfg(feature = "diesel")]
 use crate::drivers::blocking;
-use crate::{AsyncLink, Error, Message};
+use crate::{AsyncLink, Error};
 
 /// Each of these fails with [`Error::SagaNotFound`] if there is no saga with the key, and with
 /// [`Error::NotAllowed`] if its state does not allow the action.
 impl<Data: SagaData, At> Saga<Data, At> {
     /// Gives a saga the signal that one of its steps waits for, or will.
     ///
-    /// The first signal wins. Repeating it is fine, and a different one is not allowed.
+    /// A wait takes the first signal. Repeating that is fine. One that loses, or comes too late, is not
+    /// allowed. To give it an id, or to address an item, pass a [`Signal`](super::Signal).
     pub async fn signal_async<D>(
         &self,
         conn: &mut impl AsyncLink<D>,
         key: impl ToString,
-        signal: &impl Message,
+        signal: &impl AsSignal,
     ) -> Result<(), Error> {
         self.at_any_move(key)
             .signal(&mut *conn.driver(), signal)
@@ -98,7 +99,7 @@ impl<Data: SagaData, At> Saga<Data, At> {
 #[cfg(feature = "diesel")]
 impl<Data: SagaData, At> Saga<Data, At> {
     /// [`signal_async`](Self::signal_async), on a blocking connection.
-    pub fn signal<Signal: Message>(
+    pub fn signal<Signal: AsSignal>(
         &self,
         conn: &mut diesel::PgConnection,
         key: impl ToString,
@@ -188,16 +189,9 @@ impl AtMove {
         performed.map_err(saga.naming(&key))
     }
 
-    async fn signal<Signal: Message>(
-        self,
-        conn: &mut dyn Driver,
-        signal: &Signal,
-    ) -> Result<(), Error> {
+    async fn signal(self, conn: &mut dyn Driver, signal: &impl AsSignal) -> Result<(), Error> {
         let Self { saga, key, .. } = self;
-        let body = signal
-            .encode()
-            .map_err(outbox_core::Error::encode(Signal::NAME))?;
-        requests::signal(conn, saga.name(), &key, Signal::NAME, &body)
+        requests::signal(conn, saga.name(), &key, &signal.to_encoded_signal()?)
             .await
             .map_err(saga.naming(&key))
     }

@@ -4,11 +4,15 @@ use outbox_core::saga::plan::Kind;
 
 use crate::BoxError;
 
-type Decoder<Reply> = fn(&[u8]) -> Result<Reply, BoxError>;
+pub(super) type Decoder<Reply> = fn(&[u8]) -> Result<Reply, BoxError>;
 
-/// Before the first step.
+/// Before the first step of the saga, or of a block before its pivot.
 #[derive(Debug)]
 pub struct Start;
+
+/// Before the first step of a block after the pivot.
+#[derive(Debug)]
+pub struct StartAfterPivot;
 
 /// In a step before the pivot, which answers `Reply`.
 #[derive(Debug)]
@@ -33,7 +37,7 @@ impl<Reply> CanUndo for BeforePivot<Reply> {}
 
 /// A place before the pivot.
 #[diagnostic::on_unimplemented(
-    message = "`step` and `pivot` must come before the pivot",
+    message = "`step`, `pivot` and `refuse` must come before the pivot",
     label = "after the pivot, add steps with `then`"
 )]
 pub trait NoPivotYet {}
@@ -50,6 +54,8 @@ impl<Reply> NoPivotYet for BeforePivot<Reply> {}
 pub trait HasPivot {}
 #[diagnostic::do_not_recommend]
 impl<Reply> HasPivot for AfterPivot<Reply> {}
+#[diagnostic::do_not_recommend]
+impl HasPivot for StartAfterPivot {}
 
 /// A place inside a step.
 #[diagnostic::on_unimplemented(message = "this tunes a step, so it must follow one")]
@@ -85,21 +91,28 @@ pub trait Extendable {
     type Next<Reply>;
     #[doc(hidden)]
     fn next<Reply>(decoder: Decoder<Reply>) -> Self::Next<Reply>;
+    /// The place at the start of a block that follows.
+    type First: Extendable;
+    #[doc(hidden)]
+    const FIRST: Self::First;
 }
 
 macro_rules! same_side {
-    ($(impl$(<$last:ident>)? for $place:ty => $kind:ident, $next:ident;)*) => { $(
+    ($(impl$(<$last:ident>)? for $place:ty => $kind:ident, $next:ident, $first:ident;)*) => { $(
         impl$(<$last>)? Extendable for $place {
             const KIND: Kind = Kind::$kind;
             type Next<Reply> = $next<Reply>;
             fn next<Reply>(decoder: Decoder<Reply>) -> $next<Reply> {
                 $next(decoder)
             }
+            type First = $first;
+            const FIRST: $first = $first;
         }
     )* };
 }
 same_side! {
-    impl for Start => Undoable, BeforePivot;
-    impl<Last> for BeforePivot<Last> => Undoable, BeforePivot;
-    impl<Last> for AfterPivot<Last> => Forward, AfterPivot;
+    impl for Start => Undoable, BeforePivot, Start;
+    impl<Last> for BeforePivot<Last> => Undoable, BeforePivot, Start;
+    impl for StartAfterPivot => Forward, AfterPivot, StartAfterPivot;
+    impl<Last> for AfterPivot<Last> => Forward, AfterPivot, StartAfterPivot;
 }

@@ -136,7 +136,16 @@ async fn start<Data: SagaData>(
     data: &Data,
 ) -> Result<Started, Error> {
     let input = data::save(data)?;
-    match requests::start(conn, &saga.code, &key, &input, trace::current()).await? {
+    match requests::start(
+        conn,
+        &saga.code,
+        &key,
+        input.clone(),
+        trace::current(),
+        None,
+    )
+    .await?
+    {
         StartOutcome::New { id } => Ok(Started { id, is_new: true }),
         StartOutcome::Exists { id, input: first }
             if data::is_same_input::<Data>(&first, &input) =>

@@ -7,7 +7,7 @@ use outbox_core::{
     simulation::{self, Sent},
 };
 
-use super::{faults::Broken, simulator::Simulator};
+use super::{simulator::Simulator, sweep::Broken};
 use crate::{
     AsyncLink, BoxError, Command, Error, Message, Worker, drivers::AsyncBackend, messages::reply,
 };
@@ -84,7 +84,8 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
         self.simulator.run(&mut *D::driver(self.conn)).await
     }
 
-    /// Answers the last command of this type that a saga sent, and runs.
+    /// Answers the last command of this type that a saga sent, and runs. Of several items that wait for
+    /// one, it answers the first.
     pub async fn reply<C: Command>(&mut self, reply: &C::Reply) -> Result<(), Error> {
         self.simulator
             .answer(
@@ -127,14 +128,31 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
     /// may panic or return an error. Each run is rolled back. A saga that gets stuck is retried
     /// with the fault gone. Every command needs its handler in the kit.
     ///
+    /// Each item of a loop gets its own faults, and so do the steps of child sagas. It fails if a branch
+    /// is never taken: see [`try_faults_with`](Self::try_faults_with).
+    ///
     /// Returns the number of runs.
     pub async fn try_faults<E: Into<BoxError>>(
         &mut self,
-        start: impl AsyncFnMut(&mut D::Connection) -> Result<String, E>,
-        invariant: impl AsyncFnMut(&mut D::Connection, State) -> Result<(), BoxError>,
+        mut start: impl AsyncFnMut(&mut D::Connection) -> Result<String, E>,
+        mut invariant: impl AsyncFnMut(&mut D::Connection, State) -> Result<(), BoxError>,
+    ) -> Result<usize, Broken> {
+        let start = async |conn: &mut _, (): &()| start(conn).await;
+        let invariant = async |conn: &mut _, (): &(), state| invariant(conn, state).await;
+        self.try_faults_with(&[()], start, invariant).await
+    }
+
+    /// [`try_faults`](Self::try_faults) for each of the cases, which both closures get.
+    ///
+    /// Together, the cases must take every branch of a `choose`, and give every signal of a `first_of`.
+    pub async fn try_faults_with<Case, E: Into<BoxError>>(
+        &mut self,
+        cases: &[Case],
+        start: impl AsyncFnMut(&mut D::Connection, &Case) -> Result<String, E>,
+        invariant: impl AsyncFnMut(&mut D::Connection, &Case, State) -> Result<(), BoxError>,
     ) -> Result<usize, Broken> {
         self.simulator
-            .try_faults(&mut *D::driver(self.conn), start, invariant)
+            .try_faults(&mut *D::driver(self.conn), cases, start, invariant)
             .await
     }
 }

@@ -8,7 +8,7 @@ use outbox_core::{
     simulation::{self, Sent},
 };
 
-use super::{faults::Broken, simulator::Simulator};
+use super::{simulator::Simulator, sweep::Broken};
 use crate::{BoxError, Command, Error, Message, Pool, Worker, drivers::blocking, messages::reply};
 
 /// A worker with no database of its own, to give handlers and sagas to.
@@ -119,13 +119,25 @@ impl<'a> Kit<'a> {
         mut start: impl FnMut(&mut PgConnection) -> Result<String, Error>,
         mut invariant: impl FnMut(&mut PgConnection, State) -> Result<(), BoxError>,
     ) -> Result<usize, Broken> {
+        self.try_faults_with(
+            &[()],
+            |conn, ()| start(conn),
+            |conn, (), state| invariant(conn, state),
+        )
+    }
+
+    /// The same for each of the cases: see [`AsyncKit::try_faults_with`](super::AsyncKit::try_faults_with).
+    pub fn try_faults_with<Case>(
+        &mut self,
+        cases: &[Case],
+        mut start: impl FnMut(&mut PgConnection, &Case) -> Result<String, Error>,
+        mut invariant: impl FnMut(&mut PgConnection, &Case, State) -> Result<(), BoxError>,
+    ) -> Result<usize, Broken> {
+        let start = async |conn: &mut _, case: &Case| start(conn, case);
+        let invariant = async |conn: &mut _, case: &Case, state| invariant(conn, case, state);
         blocking(self.conn, async |conn| {
             self.simulator
-                .try_faults(
-                    conn,
-                    async |conn| start(conn),
-                    async |conn, state| invariant(conn, state),
-                )
+                .try_faults(conn, cases, start, invariant)
                 .await
         })
     }

@@ -8,9 +8,10 @@ mod asynchronous;
 mod blocking;
 mod faults;
 mod simulator;
+mod sweep;
 
 pub use asynchronous::AsyncKit;
 #[cfg(feature = "diesel")]
 pub use blocking::{Kit, worker};
-pub use faults::Broken;
 pub use outbox_core::simulation::Sent;
+pub use sweep::Broken;

@@ -147,7 +147,7 @@ impl<'a> Simulator<'a> {
             {
                 outside_has_acted = false;
                 if intercept(conn, &job).await? {
-                    self.handle(conn, &Context(job)).await?;
+                    self.handle(conn, &Context::new(job)).await?;
                 }
             } else if simulation::fire_deadline(conn).await? {
                 outside_has_acted = false;

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::builder::Worker;
 use crate::{
-    Command, Message, Next,
+    Command, Error, Message, Next,
     drivers::AsyncBackend,
     handler::{
         AsyncMiddleware, ExternalHandler, IntoAnswer, TransactionalHandler,
@@ -31,7 +31,7 @@ impl Worker<crate::DieselAsync> {
 }
 
 impl<D: AsyncBackend> Worker<D> {
-    /// What handlers, middleware, hooks and local steps get as their last argument. Call it before
+    /// What handlers, middleware, hooks and sagas' own steps get as their last argument. Call it before
     /// adding those that take it.
     pub fn state<State: Send + Sync + 'static>(mut self, state: State) -> Worker<D, State> {
         self.setup.registry.state = AppState::new(state);
@@ -47,6 +47,15 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
     pub fn transactions(mut self, transactions: usize) -> Self {
         self.setup.slots = Some(transactions);
         self
+    }
+
+    /// Tells, before a deploy, whether this code could go on with every unfinished saga that has the name
+    /// of one of its own. Returns how many it has checked. It only reads.
+    ///
+    /// It fails with [`Error::IncompatibleSagas`] if the worker lacks a saga's version, if that version's
+    /// steps have changed, or if its data or one of its items does not decode.
+    pub async fn check_sagas_async(&self) -> Result<usize, Error> {
+        self.setup.check_sagas().await
     }
 
     /// Subscribes to an event, and handles it in a transaction.

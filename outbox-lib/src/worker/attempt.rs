@@ -6,7 +6,7 @@
 //!
 //! In each function, `Err` means that nothing could be recorded, so the message is still claimed.
 
-use std::{panic::AssertUnwindSafe, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_lite::FutureExt;
 use outbox_core::{
@@ -17,7 +17,7 @@ use outbox_core::{
 };
 use tracing::Instrument;
 
-use super::{activity::Wait, registry::Registry, session::Session};
+use super::{activity::Wait, registry::Registry, sagas::steps, session::Session};
 use crate::{
     Context, Done, Failure, FailureKind,
     handler::{
@@ -27,6 +27,7 @@ use crate::{
         middleware::{Innermost, Rest, Running},
     },
     noted::Notes,
+    saga::definition::Definition,
     trace,
 };
 
@@ -133,10 +134,18 @@ impl Handling<'_> {
     /// for locks have been cut short.
     async fn ask_barrier(self, conn: &mut dyn Driver) -> Result<Option<bool>, Error> {
         let job = &self.cx.0;
-        if job.awaited.is_some() && !inbox::begin_handling(conn, job, false).await? {
+        if let Some((saga, _)) = self.direct_step() {
+            return Ok(steps::begin(conn, saga, self.cx).await?.then_some(false));
+        } else if job.awaited.is_some() && !inbox::begin_handling(conn, job, false).await? {
             return Ok(None);
         }
         inbox::give_way_to_answer(conn, job).await.map(Some)
+    }
+
+    fn direct_step(&self) -> Option<&(Arc<Definition>, usize)> {
+        let job = &self.cx.0;
+        job.is_direct()
+            .then(|| self.registry.own_steps.get(&job.name))?
     }
 
     /// Records that an external handler is about to run. Returns whether it should.
@@ -145,7 +154,14 @@ impl Handling<'_> {
         session: &mut Session<'_>,
         keeps_connection: bool,
     ) -> Result<bool, Error> {
-        let should_run = inbox::begin_handling(session.begin().await?, &self.cx.0, true).await;
+        let conn = session.begin().await?;
+        let begin = async {
+            if let Some((saga, step)) = self.registry.own_steps.get(self.cx.name()) {
+                steps::read_data(conn, saga, *step, self.cx).await?;
+            }
+            inbox::begin_handling(conn, &self.cx.0, true).await
+        };
+        let should_run = begin.await;
         match should_run {
             Ok(_) => session.commit(keeps_connection).await?,
             Err(_) => session.roll_back().await,
@@ -274,6 +290,12 @@ impl Handling<'_> {
         Failed { failure, cause }: &Failed,
     ) -> Result<(), Error> {
         let (job, retries) = (&self.cx.0, self.handler.retries);
+        let blames_saga = match self.direct_step() {
+            // Neither of these is the step's fault, so its time does not run.
+            _ if matches!(cause, Some(ErrorClass::Outage | ErrorClass::SagaBusy)) => false,
+            Some((saga, step)) => steps::note_failure(conn, saga, *step, self.cx, failure).await?,
+            None => job.event.is_some(),
+        };
         match cause {
             Some(ErrorClass::Locked(resource)) => {
                 return inbox::wait_for_lock(conn, job, resource).await;
@@ -308,7 +330,7 @@ impl Handling<'_> {
             }
             Kind::Never(_) => ("handler_failed", RetryPolicy::NO_RETRY),
             // A saga's closures only compute, so they would panic again.
-            Kind::Panic(_) if job.event.is_some() => ("handler_failed", RetryPolicy::NO_RETRY),
+            Kind::Panic(_) if blames_saga => ("handler_failed", RetryPolicy::NO_RETRY),
             Kind::Error(_) | Kind::Panic(_) | Kind::Timeout(_) => ("handler_failed", retries),
         };
         count_attempt(conn, job, reason, &failure.to_string(), retries).await
@@ -426,7 +448,7 @@ impl InTransaction<'_, '_> {
             }
             Stage::Failed(TransactionState::Ended) => {
                 let conn = self.session.begin().await?;
-                let marked = inbox::mark_unknown(conn, &self.handling.cx.0).await;
+                let marked = inbox::mark_unknown(conn, &self.handling.cx.0, ENDED).await;
                 self.session.end(marked).await?;
                 failed = Failed {
                     failure: Failure::never(ENDED),

@@ -92,6 +92,11 @@ impl Worker<Diesel> {
         self
     }
 
+    /// [`check_sagas_async`](Worker::check_sagas_async), but it blocks.
+    pub fn check_sagas(&self) -> Result<usize, Error> {
+        block_on(self.setup.check_sagas())
+    }
+
     /// Checks the schema and the sagas' plans, subscribes, and starts the threads. It needs no
     /// async runtime.
     pub fn start(self) -> Result<Running, Error> {

@@ -4,7 +4,7 @@ use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
 
 use outbox_core::database::Backend;
 
-use super::{health::Health, lifecycle::Setup, queue::Queue, registry::Registry, saga_moves};
+use super::{health::Health, lifecycle::Setup, queue::Queue, registry::Registry, sagas};
 use crate::{
     Error, Saga,
     drivers::{ConnectionPool, Diesel, runtime::Runtime},
@@ -69,18 +69,10 @@ impl<D: Backend, State> Worker<D, State> {
 
 impl<D, State> Worker<D, State> {
     /// Moves the sagas of this name and version. Call it once for each version still in use.
+    ///
+    /// It also handles the command that the saga is [`started_by`](Saga::started_by), with its newest version.
     pub fn saga<Data, At>(mut self, saga: &Saga<Data, At>) -> Self {
-        let definition = &saga.definition;
-        let handler = saga_moves::handler(definition.clone());
-        self.setup
-            .registry
-            .sagas
-            .insert(handler.name.clone(), definition.clone());
-        self = self.with(handler);
-        for step in &definition.local_steps {
-            self.last_added.push(step.name.clone());
-            self.setup.registry.add(step.clone());
-        }
+        self.last_added = sagas::register(&mut self.setup.registry, &saga.definition);
         self
     }
 
@@ -106,7 +98,7 @@ impl<D, State> Worker<D, State> {
     }
 
     /// How long the handler added last may run; 15 minutes by default. After `saga`, it limits that
-    /// saga's hooks and local steps.
+    /// saga's hooks, and its local and external steps.
     ///
     /// An async handler is then cancelled, and a blocking one has its transaction ended. Either
     /// counts as an attempt. Nothing can stop a blocking external handler, so it keeps its message,
@@ -168,7 +160,7 @@ impl<D, State> Worker<D, State> {
         self.tune_first(1, method, is_zero, change)
     }
 
-    /// Also changes a saga's local steps.
+    /// Also changes a saga's local and external steps.
     fn tune_all(self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
         self.tune_first(usize::MAX, method, is_zero, change)
     }

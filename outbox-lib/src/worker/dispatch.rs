@@ -114,7 +114,7 @@ impl OwnConnection {
             Verdict::Failed(error) => {
                 count_attempt(conn, job, "handler_failed", error, retries).await
             }
-            Verdict::Unknown => match inbox::mark_unknown(conn, job).await {
+            Verdict::Unknown => match inbox::mark_unknown(conn, job, ENDED).await {
                 Ok(()) => {
                     count_attempt(conn, job, "handler_failed", ENDED, RetryPolicy::NO_RETRY).await
                 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_lite::future::or;
-use outbox_core::{ErrorClass, inbox::TransactionTag, schema};
+use outbox_core::{ErrorClass, inbox::TransactionTag, saga::check, schema};
 
 use super::{queue::Queue, registry::Registry, watchdog::Watchdog};
 use crate::{Error, drivers::ConnectionPool};
@@ -41,6 +41,20 @@ impl Setup {
         or(async { drop(shutdown.await) }, queue.stopping()).await;
         drop(stop);
         queue.result().await
+    }
+
+    pub async fn check_sagas(&self) -> Result<usize, Error> {
+        self.registry.check()?;
+        let definitions = Vec::from_iter(self.registry.sagas.values().map(|saga| &saga.code));
+        let mut conn = self.pool.connect(None).await?;
+        let report = check::unfinished(&mut *conn, &definitions).await?;
+        match report.incompatible {
+            0 => Ok(report.checked),
+            count => Err(Error::IncompatibleSagas {
+                count,
+                examples: report.examples,
+            }),
+        }
     }
 
     async fn launch_or_end(self) {

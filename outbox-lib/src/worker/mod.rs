@@ -20,7 +20,7 @@ mod health;
 mod lifecycle;
 mod queue;
 pub(crate) mod registry;
-mod saga_moves;
+mod sagas;
 pub(crate) mod session;
 mod slot;
 mod watchdog;

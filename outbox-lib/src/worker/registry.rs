@@ -17,7 +17,7 @@ use crate::{
         erased::{AppState, Handler, RuntimeType},
         middleware::Layer,
     },
-    saga::definition::{Definition, Needs},
+    saga::definition::Definition,
 };
 
 pub struct Registry {
@@ -26,6 +26,8 @@ pub struct Registry {
     pub handlers: HashMap<String, Handler>,
     /// By the name of the handler that moves each.
     pub sagas: HashMap<String, Arc<Definition>>,
+    /// The saga and the place in its plan, by the name of each local or external step's handler.
+    pub own_steps: HashMap<String, (Arc<Definition>, usize)>,
     pub middleware: Vec<Layer>,
     pub state: AppState,
     /// The first mistake in the worker's definition. It is reported when the worker starts.
@@ -39,6 +41,7 @@ impl Registry {
             connection,
             handlers: HashMap::new(),
             sagas: HashMap::new(),
+            own_steps: HashMap::new(),
             middleware: Vec::new(),
             state: AppState::new(()),
             mistake: None,
@@ -64,10 +67,7 @@ impl Registry {
         }
         for saga in self.sagas.values() {
             saga.code.check()?;
-            saga.check_worker(Needs {
-                connection: self.connection,
-                state: self.state.of_type,
-            })?;
+            saga.check_worker(self.connection, self.runtime.is_async(), self.state.of_type)?;
         }
         Ok(())
     }

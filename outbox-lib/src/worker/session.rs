@@ -94,7 +94,8 @@ impl<'a> Session<'a> {
             self.transaction = Some(Transaction::begin_with(conn, &self.setup).await?);
             if !is_pooled {
                 // A savepoint runs no setup.
-                conn.batch(inbox::MARK_TRANSACTION).await?;
+                let marks = [inbox::MARK_TRANSACTION, inbox::MARK_KIT];
+                conn.batch(&marks.join("; ")).await?;
             }
         }
         Ok(conn)

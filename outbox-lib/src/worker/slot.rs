@@ -12,7 +12,7 @@ use super::{
     attempt::{Failed, Handling},
     queue::{Job, Queue, Task},
     registry::Registry,
-    saga_moves,
+    sagas,
     session::{IDLE_LIMIT, Session},
 };
 use crate::drivers::ConnectionPool;
@@ -102,7 +102,7 @@ impl Slot<'_> {
         {
             let activity = self.session.activity.clone();
             let waiting = activity.waiting(Wait::Transaction);
-            let done = saga_moves::apply_together(&mut self.session, saga, &jobs).await;
+            let done = sagas::moves::apply_together(&mut self.session, saga, &jobs).await;
             drop(waiting);
             if done.is_err() {
                 self.session.release().await;
@@ -116,7 +116,13 @@ impl Slot<'_> {
                 other => other.map(drop),
             }
         } else {
-            handling.run(&mut self.session).await.map(drop)
+            job.step().may_go_on = true;
+            let handled = handling.run(&mut self.session).await;
+            let next = job.step().next.take();
+            if let (Ok(None), Some(next)) = (&handled, next) {
+                self.queue.push_after(&job, next);
+            }
+            handled.map(drop)
         };
         self.finish(handling, recorded).await;
     }

@@ -23,6 +23,11 @@ pub struct Filter {
     pub step: Option<String>,
     /// Part of a name, a key, an id or an error.
     pub search: Option<String>,
+    /// Of a saga's plan.
+    #[serde(skip_deserializing)]
+    pub version: Option<u16>,
+    #[serde(skip)]
+    pub is_unfinished: bool,
     #[serde(skip)]
     pub older_than: Option<Duration>,
     #[serde(skip)]
@@ -32,6 +37,12 @@ pub struct Filter {
 impl Filter {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    pub fn allows_state(&self, state: &str) -> bool {
+        let is_finished = ["completed", "compensated"].contains(&state);
+        self.state.as_deref().is_none_or(|wanted| wanted == state)
+            && !(self.is_unfinished && is_finished)
     }
 
     pub(super) fn to_json(&self) -> Result<Value, Error> {

@@ -11,9 +11,11 @@ use outbox_core::{
     saga::{
         events::NOT_RESOLVED,
         operate::{self, Operation, Resolution},
+        plan::{Action, Plan},
+        progress::{Call, Progress},
         requests::{self, HistoryLine},
         store::from_stored,
-        transition::{RESOLVING, UNDO_ANSWERED},
+        transition::{Event, RESOLVING, UNDO_ANSWERED, transition},
     },
 };
 use serde::Serialize;
@@ -59,11 +61,31 @@ pub struct Whole {
     pub data: Option<Value>,
     /// Why it is stuck.
     pub problem: Option<String>,
+    /// For a child: the id of its parent saga, which may be another service's.
+    pub parent: Option<String>,
+    /// The key of the child saga that it waits for, in that child's service.
+    pub child_key: Option<String>,
+    #[serde(skip)]
+    pub may_cancel: bool,
     pub steps: Vec<timeline::StepView>,
     pub history: Vec<HistoryLine>,
 }
 
 impl Whole {
+    /// The start of a history, how many lines come between, and its end. A short one is all start.
+    pub fn abridged_history(&self) -> (&[HistoryLine], usize, &[HistoryLine]) {
+        const FIRST: usize = 50;
+        const LAST: usize = 150;
+        match self.history.len().saturating_sub(FIRST + LAST) {
+            0 => (&self.history, 0, &[]),
+            between => (
+                &self.history[..FIRST],
+                between,
+                &self.history[FIRST + between..],
+            ),
+        }
+    }
+
     /// Whether it is stuck because a step that was resolved by hand must be reversed by hand. A
     /// retry cannot help then.
     pub fn needs_reversal(&self) -> bool {
@@ -74,12 +96,7 @@ impl Whole {
 /// Stuck sagas first, then unfinished ones, each kind newest first.
 pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<Summary>, Error> {
     let mut sagas = Vec::new();
-    for state in STATES.iter().filter(|state| {
-        filter
-            .state
-            .as_deref()
-            .is_none_or(|wanted| wanted == **state)
-    }) {
+    for state in STATES.iter().filter(|state| filter.allows_state(state)) {
         // A key is looked up through the plans' names, since the index begins with the name.
         sagas.extend(sql::all(
             conn,
@@ -89,6 +106,7 @@ pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<
                AND ($1 ->> 'key' IS NULL OR name = ANY (ARRAY(SELECT name FROM outbox.plan))
                    AND key = $1 ->> 'key')
                AND ($1 ->> 'step' IS NULL OR step = $1 ->> 'step')
+               AND ($1 ->> 'version' IS NULL OR version = ($1 ->> 'version')::integer)
                AND ($1 ->> 'older_than' IS NULL
                    OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
                AND ($1 ->> 'newer_than' IS NULL
@@ -163,20 +181,55 @@ pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
          FROM outbox.saga JOIN outbox.plan USING (name, version) WHERE id = $1::uuid",
         &[&summary.id],
     )?;
+    let (plan, mut progress): (Plan, Progress) = (from_stored(plan)?, from_stored(progress)?);
     let history = history(conn, &summary.id)?;
+    let retired = retired_items(conn, &summary.id)?;
     let steps = timeline::steps(
-        &from_stored(plan)?,
-        &from_stored(progress)?,
+        &plan,
+        &progress,
+        &retired,
         &history,
         summary.state == "stuck",
     );
+    let parent = match progress.as_child {
+        Some(_) => {
+            let caller = "SELECT id::text FROM outbox.parse_call($1) WHERE origin = 'saga'";
+            sql::all(conn, caller, &[&summary.key])?.pop()
+        }
+        None => None,
+    };
+    let child = progress
+        .current()
+        .filter(|(id, _)| matches!(plan.steps[id.step].action, Action::Child(_)));
+    let child_key = child.map(|(id, attempt)| {
+        let generation = if attempt.undo { 0 } else { attempt.generation };
+        Call {
+            id,
+            undo: false,
+            generation,
+        }
+        .correlation_id(&summary.id, &plan)
+    });
     Ok(Whole {
         data: serde_json::from_str(&data).ok(),
         problem,
+        parent,
+        child_key,
+        may_cancel: progress.undoing.is_none()
+            && transition(&plan, &mut progress, Event::Cancel).is_ok(),
         steps,
         history,
         summary,
     })
+}
+
+fn retired_items(conn: &mut PgConnection, id: &str) -> Result<timeline::Retired, Error> {
+    let read = "SELECT step, number, phases FROM outbox.saga_item
+        WHERE saga_id = $1::uuid AND phases IS NOT NULL";
+    let rows: Vec<(String, i32, Value)> = sql::all(conn, read, &[&id])?;
+    rows.into_iter()
+        .map(|(step, number, phases)| Ok(((step, number.unsigned_abs()), from_stored(phases)?)))
+        .collect()
 }
 
 /// `seen` is the saga as the person saw it.

@@ -7,6 +7,7 @@ mod lock;
 mod logging;
 pub(crate) mod output;
 mod saga;
+mod saga_text;
 mod signals;
 mod status;
 

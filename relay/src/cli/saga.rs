@@ -7,11 +7,12 @@ use outbox_core::saga::operate::{Operation, Resolution};
 
 use super::{
     bulk::{Bulk, Common, Signature},
-    output::{self, Format, Listing, clipped, printable, say, table},
+    output::{Format, Listing, say},
+    saga_text::{list, show, standing},
 };
 use crate::admin::{
     Filter,
-    sagas::{self, STATES, Summary, Whole},
+    sagas::{self, STATES},
 };
 
 #[derive(Subcommand)]
@@ -65,6 +66,12 @@ pub struct Filters {
     /// The step that the saga waits for
     #[arg(long)]
     step: Option<String>,
+    /// The version of the saga's plan
+    #[arg(long, value_name = "N")]
+    version: Option<u16>,
+    /// Running, compensating or stuck
+    #[arg(long)]
+    unfinished: bool,
 }
 
 impl Filters {
@@ -72,6 +79,8 @@ impl Filters {
         Filter {
             state: self.state.clone(),
             step: self.step.clone(),
+            version: self.version,
+            is_unfinished: self.unfinished,
             ..self.common.filter()
         }
     }
@@ -171,13 +180,10 @@ fn act(
         .iter()
         .map(|id| sagas::as_seen(conn, id, *at_move))
         .collect::<Result<Vec<_>, _>>()?;
-    for state in states.iter().filter(|state| {
-        chooses
-            && filter
-                .state
-                .as_deref()
-                .is_none_or(|wanted| wanted == **state)
-    }) {
+    for state in states
+        .iter()
+        .filter(|state| chooses && filter.allows_state(state))
+    {
         chosen.extend(sagas::list(
             conn,
             &Filter {
@@ -242,94 +248,4 @@ fn act(
         )),
         (Some(done), _) => say(&format!("Done for {done} saga(s).")),
     }
-}
-
-fn standing(saga: &Summary) -> String {
-    saga.step.as_ref().map_or(saga.state.clone(), |step| {
-        format!("{} at {step}", saga.state)
-    })
-}
-
-fn list(sagas: &[Summary]) -> String {
-    let rows = sagas.iter().map(|s| {
-        [
-            s.id.clone(),
-            s.name.clone(),
-            s.key.clone(),
-            s.state.clone(),
-            s.step.clone().unwrap_or_default(),
-            output::time(s.created_at),
-        ]
-    });
-    table(["ID", "NAME", "KEY", "STATE", "STEP", "STARTED"], rows)
-}
-
-fn next_step(saga: &Whole) -> String {
-    let Summary { id, last_move, .. } = &saga.summary;
-    if saga.needs_reversal() {
-        format!("reverse the step, then: outbox-relay saga resolve {id} --ok --at-move {last_move}")
-    } else {
-        format!("mend the cause, then: outbox-relay saga retry {id}")
-    }
-}
-
-fn show(saga: &Whole) -> String {
-    let Whole {
-        summary,
-        data,
-        problem,
-        steps,
-        history,
-    } = saga;
-    let steps = steps.iter().map(|view| {
-        let undo = view
-            .undo
-            .as_ref()
-            .filter(|undo| undo.state != "ahead")
-            .map(|undo| format!(", undo {}", undo.state));
-        format!(
-            "{}{} ({}{})",
-            view.name,
-            if view.is_pivot { "*" } else { "" },
-            view.step.state,
-            undo.unwrap_or_default()
-        )
-    });
-    let facts = [
-        ("started", Some(output::time(summary.created_at))),
-        ("last move", Some(summary.last_move.to_string())),
-        ("steps", Some(Vec::from_iter(steps).join(" > "))),
-        (
-            "data",
-            data.as_ref().map(|data| clipped(&data.to_string(), 2000)),
-        ),
-        ("problem", problem.clone()),
-        ("next", problem.as_ref().map(|_| next_step(saga))),
-    ];
-    let lines = history.iter().map(|line| {
-        let since = format!("+{:.3}s", (line.at - summary.created_at).as_seconds_f64());
-        [
-            since,
-            line.step.clone().unwrap_or_default(),
-            line.event.clone(),
-            clipped(line.detail.as_deref().unwrap_or_default(), 200),
-        ]
-    });
-    format!(
-        "{}\n{}\n\n{}",
-        printable(&format!(
-            "{} {:?} (version {}) is {}.",
-            summary.name,
-            summary.key,
-            summary.version,
-            standing(summary)
-        )),
-        table(
-            ["", ""],
-            facts
-                .into_iter()
-                .filter_map(|(label, value)| Some([label.into(), value?]))
-        ),
-        table(["TIME", "STEP", "EVENT", "DETAIL"], lines)
-    )
 }

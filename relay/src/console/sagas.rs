@@ -8,8 +8,12 @@ use axum::{
 };
 use chrono::{DateTime, Utc};
 use maud::{Markup, html};
-use outbox_core::saga::operate::{Operation, Resolution};
+use outbox_core::saga::{
+    operate::{Operation, Resolution},
+    requests::HistoryLine,
+};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
     Console, PAGE, PER_CLICK, Problem, Shared, done,
@@ -128,52 +132,64 @@ pub async fn list(console: Shared, Query(filter): Query<Filter>) -> Result<Marku
 }
 
 pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Problem> {
-    let Whole {
-        summary,
-        data,
-        problem,
-        steps,
-        history,
-    } = console
+    let saga = console
         .ask(move |conn| sagas::show(conn, &id.replace('\0', "")))
         .await?;
-    let lines = history.iter().map(|line| {
+    let summary = &saga.summary;
+    let row = |line: &HistoryLine| {
         html! {
             td.count { "+" (span(summary.created_at, line.at)) }
             td { (line.step.as_deref().unwrap_or_default()) }
             td { (line.event) }
             td.error { (line.detail.as_deref().unwrap_or_default()) }
         }
-    });
+    };
+    let (first, between, last) = saga.abridged_history();
+    let gap = html! { td.quiet colspan="4" { (between) " more lines are left out." } };
+    let lines = first
+        .iter()
+        .map(row)
+        .chain((between > 0).then_some(gap))
+        .chain(last.iter().map(row));
+    // A column has one stage of the top level, with all that is inside it.
+    let columns = saga
+        .steps
+        .chunk_by(|a, b| b.depth > 0 || a.stage == b.stage);
     let content = html! {
         .split {
             h1.wrap { (summary.name) " " span.quiet { (summary.key) } " " (badge(&summary.state)) }
-            .actions { (actions(&console, &summary, &steps)) }
+            .actions { (actions(&console, &saga)) }
         }
         p.quiet {
             "Version " (summary.version) ", started " (when(summary.created_at)) ". " code { (summary.id) }
+            @if let Some(parent) = &saga.parent { " It is a child of " code { (parent) } "." }
         }
-        @if let Some(problem) = problem { section.verdict.bad { p.wrap { (problem) } } }
+        @if let Some(problem) = &saga.problem { section.verdict.bad { p.wrap { (problem) } } }
         section.card {
             ol.flow {
-                @for stage in steps.chunk_by(|a, b| a.stage == b.stage) {
-                    li { @for step in stage { (draw(step)) } }
+                @for column in columns {
+                    li {
+                        @for step in column {
+                            @if step.depth == 0 || step.step.state != "skipped" { (draw(step)) }
+                        }
+                    }
                 }
             }
         }
         .columns {
             section.card {
                 h2 { "Timeline" }
-                (table(&["Time", "Step", "Event", "Detail"], "", lines))
+                (table(&["Time", "Step", "Event", "Detail"], "", Vec::from_iter(lines).into_iter()))
             }
-            section.card { h2 { "Data" } (layout::json(&data.unwrap_or_default())) }
+            section.card { h2 { "Data" } (layout::json(saga.data.as_ref().unwrap_or(&Value::Null))) }
         }
     };
     Ok(layout::page(&console, "/sagas", &summary.name, content))
 }
 
 /// Only what the saga allows now.
-fn actions(console: &Console, saga: &Summary, steps: &[StepView]) -> Markup {
+fn actions(console: &Console, whole: &Whole) -> Markup {
+    let saga = &whole.summary;
     let here = format!("/sagas/{}", saga.id);
     let seen = html! { input type="hidden" name="seen" value=(saga.last_move); };
     let force = html! {
@@ -186,13 +202,6 @@ fn actions(console: &Console, saga: &Summary, steps: &[StepView]) -> Markup {
         label { "Its reply, as JSON, if the saga reads one" textarea name="reply" rows="2" {} }
         (force)
     };
-    let turned_back = saga.state == "compensating"
-        || steps
-            .iter()
-            .any(|view| view.undo.as_ref().is_some_and(|undo| undo.state != "ahead"));
-    let past_pivot = steps
-        .iter()
-        .any(|view| view.is_pivot && !["ahead", "refused"].contains(&view.step.state));
     html! {
         @if saga.state == "stuck" {
             (action(console, &here, "retry", "Retry", RETRY, seen.clone()))
@@ -213,7 +222,7 @@ fn actions(console: &Console, saga: &Summary, steps: &[StepView]) -> Markup {
                 force,
             ))
         }
-        @if ["running", "stuck"].contains(&saga.state.as_str()) && !past_pivot && !turned_back {
+        @if whole.may_cancel {
             (action(console, &here, "cancel", "Cancel", "Every step so far is undone.", seen))
         }
     }
@@ -231,10 +240,11 @@ fn draw(view: &StepView) -> Markup {
             }
         }
     };
+    let depth = format!("depth{}", view.depth.min(4));
     html! {
-        .step.(view.step.state) {
+        .step.(view.step.state).(depth) {
             strong {
-                (view.name) @if view.is_pivot {
+                (view.label) @if view.is_pivot {
                     " " span.badge title="The point of no return" { "pivot" }
                 }
             }
@@ -242,7 +252,7 @@ fn draw(view: &StepView) -> Markup {
             (facts(&view.step))
         }
         @if let Some(undo) = &view.undo {
-            .step.undo.(undo.state) {
+            .step.undo.(undo.state).(depth) {
                 strong { "↩ undo" }
                 @if undo.state != "ahead" { (facts(undo)) }
             }

@@ -47,7 +47,8 @@ fn aborting_its_task_stops_it() {
     let sandbox = ticking();
     let run = relay(&sandbox).run_until(std::future::pending::<()>());
     let task = block_on(async { Some(tokio::spawn(run)) }).unwrap();
-    sandbox.wait_for_count(HAS_THE_LEASE, 1);
+    // By then it knows that it has the lease, and so can give it back.
+    sandbox.wait_for_count(&format!("{HAS_THE_LEASE} AND owner IS NOT NULL"), 1);
     task.abort();
     let connections = "pg_stat_activity WHERE datname = current_database() 
         AND application_name LIKE 'outbox-relay%'";

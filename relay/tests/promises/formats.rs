@@ -94,6 +94,7 @@ fn every_recorded_format_opens_and_its_work_goes_on() {
     for folder in fs::read_dir(formats())
         .unwrap()
         .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_dir())
     {
         let read = |name| fs::read_to_string(folder.join(name)).unwrap();
         let sandbox = Sandbox::empty(Addresses::shared(), "orders");

@@ -24,6 +24,7 @@ mod operators;
 mod ordering;
 mod outages;
 mod publishing;
+mod released_sagas;
 mod requeues;
 mod silence;
 mod suite;

@@ -57,6 +57,12 @@ impl Night {
                  FROM generate_series(1, 1500);
              SELECT count(outbox.enqueue('tick', n::text)) FROM generate_series(1, 500) n",
         );
+        // Beside other tests this takes long, so only a stall may fail it.
+        for count in (400..5200).step_by(400) {
+            wait_until("more dead letters", || {
+                orders.count("outbox.dead_letter") >= count
+            });
+        }
         orders.wait_for_count("outbox.dead_letter", 5200);
         Self {
             _worker: worker,

@@ -43,7 +43,7 @@ fn a_step_that_was_resolved_by_hand_is_reversed_by_hand() {
             .unwrap();
         (saga.state, saga.step)
     };
-    sandbox.wait_for_count("outbox.saga_history WHERE event = 'failed'", 1);
+    sandbox.wait_in_history("'failed'", 1);
     sandbox.run("INSERT INTO effects DEFAULT VALUES");
     sandbox.cli(&["saga", "resolve", &id, "--ok", "--yes"]);
 
@@ -81,12 +81,7 @@ fn a_contradiction_does_not_make_the_saga_forget_the_work_done_by_hand() {
     stage.client.reply(&second, "refused", "");
     stage.answer(&["undo a"]);
     stage.reaches(State::Stuck);
-    assert_eq!(
-        stage
-            .sandbox
-            .count("outbox.saga_history WHERE event = 'contradicted'"),
-        1
-    );
+    assert_eq!(stage.sandbox.count_in_history("'contradicted'"), 1);
 }
 
 #[test]
@@ -130,9 +125,7 @@ fn the_console_does_nothing_to_a_saga_that_got_stuck_again_at_the_same_step() {
     let (_console, url) = crate::night::console(&stage.sandbox, &[]);
     let gets_stuck = |times| {
         stage.client.reply(&stage.expect("a"), "failed", "broken");
-        stage
-            .sandbox
-            .wait_for_count("outbox.saga_history WHERE event = 'stuck'", times);
+        stage.sandbox.wait_in_history("'stuck'", times);
     };
     // The hidden fields of the page's last form, as a browser would send them.
     let form_of = |path: &str| {
@@ -170,12 +163,7 @@ fn the_console_does_nothing_to_a_saga_that_got_stuck_again_at_the_same_step() {
         "{status} {body}"
     );
     assert_eq!(post("/sagas/retry", &retry_all).0, 303);
-    assert_eq!(
-        stage
-            .sandbox
-            .count("outbox.saga_history WHERE event IN ('retried', 'resolved')"),
-        1
-    );
+    assert_eq!(stage.sandbox.count_in_history("'retried', 'resolved'"), 1);
     assert_eq!(post(&page, &form_of(&page)).0, 303);
     wait_until("it to end", || {
         stage.sandbox.column("SELECT state FROM outbox.saga") == json!(["compensated"])
@@ -221,9 +209,7 @@ fn a_resolution_that_no_worker_has_read_yet_still_counts_as_work_done_by_hand() 
         .sandbox
         .run("UPDATE outbox.service SET retry_base = '4 minutes'");
     stage.client.reply(&stage.expect("a"), "failed", "broken");
-    stage
-        .sandbox
-        .wait_for_count("outbox.saga_history WHERE event = 'failed'", 1);
+    stage.sandbox.wait_in_history("'failed'", 1);
     stage.worker = None;
     let conn = &mut stage.sandbox.connect();
     stage

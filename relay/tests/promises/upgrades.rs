@@ -37,7 +37,7 @@ fn at_version_9() -> Sandbox {
     sandbox
 }
 
-fn with_no_work() -> Sandbox {
+pub fn with_no_work() -> Sandbox {
     let sandbox = at_version_9();
     sandbox.run(
         "TRUNCATE ticks, outbox.inbox, outbox.message, outbox.parked, outbox.dead_letter, \
@@ -392,7 +392,10 @@ fn events_that_no_worker_had_read_move_their_sagas_and_the_first_signal_still_wi
         .wait_for::<Tick>("tick")
         .on_reply(|n, tick| *n = tick.0)
         .finish();
-    // A start is the same statement in both releases.
+    let too_early = sandbox.with_conn(|conn| saga.start(conn, "early", &0));
+    assert!(matches!(too_early, Err(outbox_lib::Error::Schema(_))));
+    // For this saga, a start is otherwise the same in both releases.
+    sandbox.run("CREATE FUNCTION outbox.has_saga_trees() RETURNS boolean LANGUAGE sql RETURN true");
     ["signalled", "resolved", "replied", "done"]
         .iter()
         .for_each(|key| drop(sandbox.with_conn(|conn| saga.start(conn, key, &0)).unwrap()));

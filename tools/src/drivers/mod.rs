@@ -10,7 +10,7 @@ mod worker;
 use std::cell::Cell;
 
 pub use connection::{AnyPool, Conn};
-pub use saga::{DefineOnAny, SagaOnAny};
+pub use saga::{DefineEachOnAny, DefineOnAny, HooksOnAny, SagaOnAny};
 pub use worker::{AnyWorker, Working};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]

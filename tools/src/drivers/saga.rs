@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use diesel_async::AsyncPgConnection;
 use outbox_lib::{
-    Error, Failure, Message, Saga,
+    Context, Error, Failure, Saga,
     saga::{
-        HistoryLine, Instance, Resolution, SagaData, Started, Why,
+        AsSignal, HistoryLine, Instance, Resolution, SagaData, Started, StepOutput, Why,
         place::{CanUndo, Extendable},
+        scope::{Each, NoItem, Scope},
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -92,7 +93,7 @@ pub trait SagaOnAny<Data: SagaData> {
         &self,
         conn: &mut Conn,
         key: impl ToString,
-        signal: &impl Message,
+        signal: &impl AsSignal,
     ) -> Result<(), Error> {
         on_conn!(
             conn,
@@ -175,52 +176,93 @@ macro_rules! define {
     };
 }
 
-/// Local steps and hooks for [`Driver::current`].
-pub trait DefineOnAny<Data: SagaData + Send + Sync, At>: Sized {
-    fn into_saga(self) -> Saga<Data, At>;
+/// Declares a trait of local and external steps for [`Driver::current`], in the scope `$In`.
+macro_rules! own_steps {
+    ($(#[$doc:meta])* $name:ident<$parameter:ident: [$($bounds:tt)*]> in $In:ty $(, with $item:ident: $Item:ident)?) => {
+        $(#[$doc])*
+        pub trait $name<Data: SagaData + Send + Sync, At, $parameter: $($bounds)*>: Into<Saga<Data, At, $In>> {
+            fn local_any<Reply: Serialize + DeserializeOwned + Send + 'static>(
+                self,
+                name: &str,
+                work: impl Fn(&mut Conn, &Data $(, &$Item)?) -> Result<Reply, Failure> + Send + Sync + 'static,
+            ) -> Saga<Data, At::Next<Reply>, $In>
+            where
+                At: Extendable,
+            {
+                define!(self.into(), local / local_async(name), work(data: &Data $(, $item: &$Item)?))
+            }
 
-    fn local_any<Reply: Serialize + DeserializeOwned + Send + 'static>(
-        self,
-        name: &str,
-        work: impl Fn(&mut Conn, &Data) -> Result<Reply, Failure> + Send + Sync + 'static,
-    ) -> Saga<Data, At::Next<Reply>>
-    where
-        At: Extendable,
-    {
-        define!(self.into_saga(), local / local_async(name), work(data: &Data))
-    }
+            fn undo_local_any(
+                self,
+                work: impl Fn(&mut Conn, &Data $(, &$Item)?) -> Result<(), Failure> + Send + Sync + 'static,
+            ) -> Saga<Data, At, $In>
+            where
+                At: CanUndo,
+            {
+                define!(self.into(), undo_local / undo_local_async(), work(data: &Data $(, $item: &$Item)?))
+            }
 
-    fn undo_local_any(
-        self,
-        work: impl Fn(&mut Conn, &Data) -> Result<(), Failure> + Send + Sync + 'static,
-    ) -> Saga<Data, At>
-    where
-        At: CanUndo,
-    {
-        define!(self.into_saga(), undo_local / undo_local_async(), work(data: &Data))
-    }
+            fn external_any<Output: StepOutput + Send + 'static>(
+                self,
+                name: &str,
+                work: impl Fn(&Data $(, &$Item)?, &Context) -> Result<Output, Failure> + Send + Sync + 'static,
+            ) -> Saga<Data, At::Next<Output::Reply>, $In>
+            where
+                At: Extendable,
+            {
+                match Driver::current() {
+                    Driver::Diesel => self.into().external(name, work),
+                    _ => self.into().external_async(name, move |data: &Data $(, $item: &$Item)?, cx: &Context| {
+                        in_place(|| work(data $(, $item)?, cx))
+                    }),
+                }
+            }
 
+            fn undo_external_any(
+                self,
+                work: impl Fn(&Data $(, &$Item)?, &Context) -> Result<(), Failure> + Send + Sync + 'static,
+            ) -> Saga<Data, At, $In>
+            where
+                At: CanUndo,
+            {
+                match Driver::current() {
+                    Driver::Diesel => self.into().undo_external(work),
+                    _ => self.into().undo_external_async(move |data: &Data $(, $item: &$Item)?, cx: &Context| {
+                        in_place(|| work(data $(, $item)?, cx))
+                    }),
+                }
+            }
+        }
+
+        impl<Data: SagaData + Send + Sync, At, $parameter: $($bounds)*> $name<Data, At, $parameter> for Saga<Data, At, $In> {}
+    };
+}
+
+own_steps! {
+    /// A saga's own steps, outside any `for_each`.
+    DefineOnAny<In: [NoItem + Scope<Data, Extra = ()>]> in In
+}
+
+own_steps! {
+    /// A saga's own steps, inside a `for_each`.
+    DefineEachOnAny<Item: [SagaData + Send + Sync]> in Each<Item>, with item: Item
+}
+
+/// Hooks for [`Driver::current`].
+pub trait HooksOnAny<Data: SagaData + Send + Sync, At>: Into<Saga<Data, At>> {
     fn on_completed_any(
         self,
         hook: impl Fn(&mut Conn, &Data) -> Result<(), Error> + Send + Sync + 'static,
     ) -> Saga<Data> {
-        define!(self.into_saga(), on_completed / on_completed_async(), hook(data: &Data))
+        define!(self.into(), on_completed / on_completed_async(), hook(data: &Data))
     }
 
     fn on_compensated_any(
         self,
         hook: impl Fn(&mut Conn, &Data, &Why) -> Result<(), Error> + Send + Sync + 'static,
     ) -> Saga<Data> {
-        define!(
-            self.into_saga(),
-            on_compensated / on_compensated_async(),
-            hook(data: &Data, why: &Why)
-        )
+        define!(self.into(), on_compensated / on_compensated_async(), hook(data: &Data, why: &Why))
     }
 }
 
-impl<Data: SagaData + Send + Sync, At> DefineOnAny<Data, At> for Saga<Data, At> {
-    fn into_saga(self) -> Self {
-        self
-    }
-}
+impl<Data: SagaData + Send + Sync, At> HooksOnAny<Data, At> for Saga<Data, At> {}

@@ -9,7 +9,7 @@ use outbox_lib::{
 use tokio::{runtime::Runtime, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use super::{AnyPool, Conn, in_place};
+use super::{AnyPool, Conn, in_place, wait};
 use crate::wait_until;
 
 pub enum AnyWorker {
@@ -132,6 +132,14 @@ impl AnyWorker {
 
     pub fn concurrency(self, most: usize) -> Self {
         on_worker!(self, |w| w.concurrency(most))
+    }
+
+    pub fn check_sagas(&self) -> Result<usize, Error> {
+        match self {
+            Self::Diesel(worker) => worker.check_sagas(),
+            Self::DieselAsync(worker) => wait(worker.check_sagas_async()),
+            Self::Sqlx(worker) => wait(worker.check_sagas_async()),
+        }
     }
 
     pub fn health(&self) -> Health {

@@ -3,11 +3,13 @@
 use outbox_lib::{Command, Message};
 use serde::{Deserialize, Serialize};
 
-/// Sets one item aside.
+/// Sets the goods of one line of an order aside.
 #[derive(Serialize, Deserialize)]
 pub struct Reserve {
     pub order: i64,
+    pub line: i32,
     pub sku: String,
+    pub quantity: i32,
 }
 
 impl Message for Reserve {
@@ -16,13 +18,15 @@ impl Message for Reserve {
 
 impl Command for Reserve {
     const SERVICE: &str = "warehouse";
-    type Reply = ();
+    /// The line's price, in cents.
+    type Reply = i64;
 }
 
-/// Puts a reserved item back.
+/// Puts a reserved line back.
 #[derive(Serialize, Deserialize)]
 pub struct Release {
     pub order: i64,
+    pub line: i32,
 }
 
 impl Message for Release {

@@ -7,7 +7,15 @@ use serde::{Deserialize, Serialize};
 pub struct Payment {
     pub key: String,
     pub order: i64,
+    /// A token that stands for the customer's card.
+    pub card: String,
     pub cents: i64,
+}
+
+/// `POST /refunds`. It names a payment by its key. If that has yet to come, it will be ignored.
+#[derive(Serialize, Deserialize)]
+pub struct Refund {
+    pub key: String,
 }
 
 /// `POST /webhook`. It may come twice, and before the payment's own response.

@@ -14,10 +14,13 @@ use outbox_lib::{Error, Health, Saga};
 use sqlx::PgPool;
 
 use crate::{
-    checkout::{self, Checkout},
+    checkout::{self, Approved, Checkout, Rejected},
     orders::{self, Order, Standing},
     payments,
 };
+
+/// How long a request waits for its order's result.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Api {
@@ -30,44 +33,52 @@ pub fn routes(api: Api) -> Router {
     Router::new()
         .route("/orders", post(place))
         .route("/orders/{id}", get(look).delete(cancel))
+        .route("/orders/{id}/approval", post(approve))
+        .route("/orders/{id}/rejection", post(reject))
         .route("/webhook", post(webhook))
         .route("/readyz", get(ready))
         .with_state(api)
 }
 
-/// Answers 201 for a new order, and 200 for a repeat.
-async fn place(State(api): State<Api>, Json(order): Json<Order>) -> Result<StatusCode, Problem> {
-    if order.cents <= 0 || order.sku.len() > 100 || order.sku.contains('\0') {
-        return Err(Error::Invalid(
-            "an order has cents above 0, and a sku of up to 100 bytes".into(),
-        )
-        .into());
-    }
-    let is_new = checkout::place(&mut *api.pool.acquire().await?, &api.checkout, order).await?;
-    Ok(if is_new {
-        StatusCode::CREATED
-    } else {
-        StatusCode::OK
-    })
+type Outcome = Result<(StatusCode, Json<Standing>), Problem>;
+
+/// Answers as `look` does. A repeat is fine.
+async fn place(State(api): State<Api>, Json(order): Json<Order>) -> Outcome {
+    order.check()?;
+    let id = order.id;
+    checkout::place(&mut *api.pool.acquire().await?, &api.checkout, order).await?;
+    look(State(api), Path(id)).await
 }
 
-/// Gives the order's saga a moment to end.
-async fn look(State(api): State<Api>, Path(id): Path<i64>) -> Result<Json<Standing>, Problem> {
-    match api
-        .checkout
-        .wait_async(&api.pool, id, Duration::from_secs(1))
-        .await
-    {
+/// Answers 200 with the result if that is known within 2 s, and otherwise 202.
+async fn look(State(api): State<Api>, Path(id): Path<i64>) -> Outcome {
+    match api.checkout.wait_async(&api.pool, id, PATIENCE).await {
         // The order outlasts its saga.
         Ok(_) | Err(Error::SagaNotFound { .. }) => {}
         Err(error) => return Err(error.into()),
     }
-    Ok(Json(
-        orders::standing(&mut *api.pool.acquire().await?, id).await?,
-    ))
+    let standing = orders::standing(&mut *api.pool.acquire().await?, id).await?;
+    let status = match standing.status.as_str() {
+        "pending" => StatusCode::ACCEPTED,
+        _ => StatusCode::OK,
+    };
+    Ok((status, Json(standing)))
 }
 
-/// Answers 409 once the seller is being paid.
+/// Answers 409 if it comes too late, or after a rejection.
+async fn approve(State(api): State<Api>, Path(id): Path<i64>) -> Result<StatusCode, Problem> {
+    let conn = &mut api.pool.acquire().await?;
+    api.checkout.signal_async(conn, id, &Approved).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+async fn reject(State(api): State<Api>, Path(id): Path<i64>) -> Result<StatusCode, Problem> {
+    let conn = &mut api.pool.acquire().await?;
+    api.checkout.signal_async(conn, id, &Rejected).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+/// Answers 409 once the order is being shipped.
 async fn cancel(State(api): State<Api>, Path(id): Path<i64>) -> Result<StatusCode, Problem> {
     api.checkout
         .cancel_async(&mut api.pool.acquire().await?, id)

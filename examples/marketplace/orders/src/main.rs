@@ -1,8 +1,19 @@
-//! Reads `DATABASE_URL`, `ORDERS_HTTP`, `PROVIDER_HTTP` and `ORDERS_STEP_TIMEOUT`.
+//! Reads `DATABASE_URL`, `ORDERS_HTTP`, `PROVIDER_HTTP`, `ORDERS_STEP_TIMEOUT` and
+//! `ORDERS_REVIEW_TIMEOUT`.
+//!
+//! With the argument `check`, it only tells whether this code can go on with the unfinished sagas.
+
+use std::{env, time::Duration};
 
 use anyhow::{Context, Result};
 use marketplace_common::process;
-use marketplace_orders::{TABLES, checkout, http, payments::Provider, worker};
+use marketplace_orders::{
+    TABLES,
+    checkout::{self, Timeouts},
+    http,
+    payments::Provider,
+    worker,
+};
 use outbox_lib::Worker;
 use tokio::net::TcpListener;
 
@@ -11,17 +22,21 @@ async fn main() -> Result<()> {
     let shutdown = process::start()?;
     // One pool serves the requests and the worker.
     let pool = sqlx::PgPool::connect(&process::database_url()?).await?;
-    sqlx::raw_sql(TABLES).execute(&pool).await?;
-
-    let timeout = std::env::var("ORDERS_STEP_TIMEOUT").unwrap_or("5min".into());
-    let checkout = checkout::saga(
-        humantime::parse_duration(&timeout).context("cannot read ORDERS_STEP_TIMEOUT")?,
-    );
+    let checkout = checkout::saga(Timeouts {
+        step: duration("ORDERS_STEP_TIMEOUT", "5min")?,
+        review: duration("ORDERS_REVIEW_TIMEOUT", "1day")?,
+    });
     let provider = Provider::at(&process::provider_address())?;
     // The relay beside this service makes the outbox schema, and may start a moment later.
     let worker =
         worker::handlers(Worker::sqlx(pool.clone()).state(provider), &checkout).wait_for_schema();
+    if env::args().nth(1).as_deref() == Some("check") {
+        let count = worker.check_sagas_async().await?;
+        println!("This code can go on with all {count} unfinished saga(s).");
+        return Ok(());
+    }
 
+    sqlx::raw_sql(TABLES).execute(&pool).await?;
     let routes = http::routes(http::Api {
         pool,
         checkout,
@@ -37,4 +52,9 @@ async fn main() -> Result<()> {
             .context("the worker stopped")
     },)?;
     Ok(())
+}
+
+fn duration(name: &str, default: &str) -> Result<Duration> {
+    let text = env::var(name).unwrap_or(default.into());
+    humantime::parse_duration(&text).with_context(|| format!("cannot read {name}"))
 }

@@ -1,62 +1,59 @@
-//! Pays the seller through a provider, whose webhook gives the answer.
+//! Charges a card through a provider, whose webhook gives the answer.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use marketplace_common::payments::{Notice, Payment};
-use outbox_lib::{Answer, Command, Context, Error, Message};
-use serde::{Deserialize, Serialize};
+use marketplace_common::payments::{Notice, Payment, Refund};
+use outbox_lib::{Answer, Context, Error};
+use serde::Serialize;
 use sqlx::PgConnection;
 
-#[derive(Serialize, Deserialize)]
-pub struct Pay {
-    pub order: i64,
-    pub cents: i64,
-}
-
-impl Message for Pay {
-    const NAME: &str = "orders.pay";
-}
-
-impl Command for Pay {
-    const SERVICE: &str = "orders";
-    /// The provider's reference.
-    type Reply = String;
-}
+use crate::checkout::Checkout;
 
 pub struct Provider {
-    url: String,
+    address: String,
     client: reqwest::Client,
 }
 
 impl Provider {
     pub fn at(address: &str) -> Result<Self> {
         let client = reqwest::Client::builder()
-            .connect_timeout(Duration::from_secs(1))
+            .timeout(Duration::from_secs(3))
             .no_proxy()
             .build()?;
-        Ok(Self {
-            url: format!("http://{address}/payments"),
-            client,
-        })
+        let address = address.into();
+        Ok(Self { address, client })
+    }
+
+    async fn post(&self, path: &str, body: &impl Serialize) -> Result<()> {
+        let request = self.client.post(format!("http://{}/{path}", self.address));
+        request.json(body).send().await?.error_for_status()?;
+        Ok(())
     }
 }
 
-/// It may run more than once. The provider pays once, since the key is the same each time.
-pub async fn pay(command: Pay, cx: &Context, provider: &Provider) -> Result<Answer<String>> {
+/// It may run more than once. The provider charges once, since the key is the same each time.
+///
+/// The answer is the provider's reference.
+pub async fn charge(
+    checkout: &Checkout,
+    cx: &Context,
+    provider: &Provider,
+) -> Result<Answer<String>> {
     let payment = Payment {
         key: cx.idempotency_key().into(),
-        order: command.order,
-        cents: command.cents,
+        order: checkout.order.id,
+        card: checkout.order.card.clone().unwrap_or_default(),
+        cents: checkout.cents,
     };
-    provider
-        .client
-        .post(&provider.url)
-        .json(&payment)
-        .send()
-        .await?
-        .error_for_status()?;
+    provider.post("payments", &payment).await?;
     Ok(Answer::Deferred)
+}
+
+/// It also runs if the charge was only tried, so it names that by its key, and not by its reference.
+pub async fn refund(_: &Checkout, cx: &Context, provider: &Provider) -> Result<()> {
+    let key = cx.undone_key().unwrap_or_default();
+    provider.post("refunds", &Refund { key }).await
 }
 
 /// Returns false if the notice is a repeat.

@@ -1,28 +1,19 @@
 //! All that this service does on messages.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use marketplace_common::messages::Shipped;
 use outbox_lib::{Context, Done, Failure, Next, Saga, Sqlx, Worker};
 use sqlx::PgConnection;
 
-use crate::{
-    checkout::Checkout,
-    orders,
-    payments::{self, Provider},
-};
+use crate::{checkout::Checkout, orders, payments::Provider};
 
 /// The program and its tests both build their worker with this.
 pub fn handlers(
     worker: Worker<Sqlx, Provider>,
     checkout: &Saga<Checkout>,
 ) -> Worker<Sqlx, Provider> {
-    worker
-        .middleware(log_failures)
-        .saga(checkout)
-        .event(track)
-        .external_command(payments::pay)
-        .timeout(Duration::from_secs(3))
+    worker.middleware(log_failures).saga(checkout).event(track)
 }
 
 async fn track(tx: &mut PgConnection, parcel: Shipped) -> sqlx::Result<()> {

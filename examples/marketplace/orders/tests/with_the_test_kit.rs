@@ -7,99 +7,136 @@ use std::{
 };
 
 use anyhow::Result;
-use axum::{Json, Router, routing::post};
+use axum::{Json, Router, extract, routing::post};
 use marketplace_common::{
     messages::{Release, Reserve, Ship, Shipped},
-    payments::{Notice, Payment},
+    payments::{Notice, Payment, Refund},
 };
 use marketplace_orders::{
     TABLES,
-    checkout::{self, Checkout},
-    orders::{self, Order},
-    payments::{self, Pay, Provider},
+    checkout::{self, Approved, Checkout, LARGE, Rejected, Timeouts},
+    orders::{self, Line, Order},
+    payments::{self, Provider},
     wallets, worker,
 };
 use outbox_lib::{Message, Saga, Sqlx, Worker, saga::State, testing::AsyncKit};
 use sqlx::{PgConnection, PgPool};
 
-const START: i64 = 1_000_000;
+const START: i64 = 10_000_000;
+const DAY: Duration = Duration::from_secs(86_400);
 
-/// The provider's payments: the cents, by idempotency key.
+/// The provider's payments: the cents that it keeps, by idempotency key.
 type Paid = Arc<Mutex<HashMap<String, i64>>>;
 
-fn order(cents: i64) -> Order {
+/// Each item costs one cent.
+fn order(quantities: &[i64], card: Option<&str>) -> Order {
+    let line = |quantity: &i64| Line {
+        sku: "tea".into(),
+        quantity: *quantity as i32,
+    };
     Order {
         id: 1,
         customer: 1,
-        sku: "tea".into(),
-        cents,
+        lines: quantities.iter().map(line).collect(),
+        card: card.map(Into::into),
     }
 }
 
 /// The real worker, with a provider that only records what it is asked.
 async fn worker(pool: PgPool) -> Result<(Worker<Sqlx, Provider>, Saga<Checkout>, Paid)> {
+    async fn pay(paid: extract::State<Paid>, Json(payment): Json<Payment>) {
+        paid.lock()
+            .unwrap()
+            .entry(payment.key)
+            .or_insert(payment.cents);
+    }
+    async fn refund(paid: extract::State<Paid>, Json(refund): Json<Refund>) {
+        paid.lock().unwrap().insert(refund.key, 0);
+    }
     let paid = Paid::default();
-    let payments = paid.clone();
-    let pay = async move |Json(payment): Json<Payment>| {
-        _ = payments.lock().unwrap().insert(payment.key, payment.cents)
-    };
+    let routes = Router::new()
+        .route("/payments", post(pay))
+        .route("/refunds", post(refund));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     let provider = Provider::at(&listener.local_addr()?.to_string())?;
-    tokio::spawn(axum::serve(listener, Router::new().route("/payments", post(pay))).into_future());
+    tokio::spawn(axum::serve(listener, routes.with_state(paid.clone())).into_future());
 
-    let saga = checkout::saga(Duration::from_secs(60));
-    Ok((
-        worker::handlers(Worker::sqlx(pool).state(provider), &saga),
-        saga,
-        paid,
-    ))
+    let saga = checkout::saga(Timeouts {
+        step: Duration::from_secs(60),
+        review: DAY,
+    });
+    let worker = worker::handlers(Worker::sqlx(pool).state(provider), &saga);
+    Ok((worker, saga, paid))
 }
 
-/// The warehouse is another service, with tests of its own.
-async fn agree<C>(_: &mut PgConnection, _: C) -> Result<()> {
+/// The warehouse is another service, with tests of its own. These stand in for it.
+async fn reserve(tx: &mut PgConnection, command: Reserve) -> Result<i64> {
+    let insert = sqlx::query("INSERT INTO reserved VALUES ($1)").bind(command.line);
+    insert.execute(tx).await?;
+    Ok(command.quantity.into())
+}
+
+async fn release(tx: &mut PgConnection, command: Release) -> Result<()> {
+    let delete = sqlx::query("DELETE FROM reserved WHERE line = $1").bind(command.line);
+    Ok(delete.execute(tx).await.map(drop)?)
+}
+
+async fn ship(_: &mut PgConnection, _: Ship) -> Result<()> {
     Ok(())
 }
 
 #[sqlx::test]
-async fn the_money_adds_up_under_every_fault(pool: PgPool) -> Result<()> {
+async fn the_money_and_the_stock_add_up_under_every_fault(pool: PgPool) -> Result<()> {
     sqlx::raw_sql(TABLES).execute(&pool).await?;
+    sqlx::raw_sql("CREATE TABLE reserved (line integer)")
+        .execute(&pool)
+        .await?;
     let mut conn = pool.acquire().await?;
     let (worker, saga, paid) = worker(pool).await?;
-    let worker = worker
-        .command(agree::<Reserve>)
-        .command(agree::<Release>)
-        .command(agree::<Ship>);
+    let worker = worker.command(reserve).command(release).command(ship);
     let mut kit = AsyncKit::new(&mut conn, worker).await?;
     kit.when_quiet(async |conn| {
         let keys = Vec::from_iter(paid.lock().unwrap().keys().cloned());
         for key in keys {
-            payments::on_notice(
-                conn,
-                Notice {
-                    key,
-                    reference: Some("p-1".into()),
-                },
-            )
-            .await?;
+            let reference = Some("p-1".into());
+            payments::on_notice(conn, Notice { key, reference }).await?;
         }
         anyhow::Ok(())
     });
-    let runs = kit
-        .try_faults(
-            async |conn| {
-                paid.lock().unwrap().clear();
-                checkout::place(conn, &saga, order(500)).await?;
-                saga.get_async(conn, 1).await.map(|started| started.id)
-            },
-            async |conn, state| {
-                let spent = if state == State::Completed { 500 } else { 0 };
-                assert_eq!(wallets::get(conn, 1).await?.cents, START - spent);
-                assert_eq!(paid.lock().unwrap().values().sum::<i64>(), spent);
-                Ok(())
-            },
-        )
-        .await?;
-    assert!(runs > 4 * 8, "{runs}");
+    // Each case is an order, and whether its reviewer approves. The kit adds a reviewer who stays silent.
+    let cases = [
+        (order(&[500], Some("card")), true),
+        (order(&[LARGE], None), true),
+        (order(&[LARGE, 7], None), false),
+    ];
+    kit.try_faults_with(
+        &cases,
+        async |conn, (order, approves)| {
+            paid.lock().unwrap().clear();
+            checkout::place(conn, &saga, order.clone()).await?;
+            match approves {
+                true => saga.signal_async(conn, 1, &Approved).await?,
+                false => saga.signal_async(conn, 1, &Rejected).await?,
+            }
+            saga.get_async(conn, 1).await.map(|started| started.id)
+        },
+        async |conn, (order, approves), state| {
+            assert!(*approves || state == State::Compensated);
+            let bought = if state == State::Completed {
+                &order.lines[..]
+            } else {
+                &[]
+            };
+            let price: i64 = bought.iter().map(|line| i64::from(line.quantity)).sum();
+            let from_wallet = START - wallets::get(conn, 1).await?.cents;
+            let by_card: i64 = paid.lock().unwrap().values().sum();
+            assert_eq!(from_wallet + by_card, price);
+            let reserved = sqlx::query("SELECT FROM reserved").fetch_all(conn).await?;
+            assert_eq!(reserved.len(), bought.len());
+            Ok(())
+        },
+    )
+    .await?;
     Ok(())
 }
 
@@ -112,23 +149,26 @@ async fn a_test_can_play_the_warehouse() -> Result<()> {
     let mut kit = AsyncKit::new(&mut tx, worker).await?;
     sqlx::raw_sql(TABLES).execute(kit.conn()).await?;
 
-    checkout::place(kit.conn(), &saga, order(2 * START)).await?;
-    kit.reply::<Reserve>(&()).await?;
+    checkout::place(kit.conn(), &saga, order(&[1, 1], None)).await?;
+    kit.reply::<Reserve>(&LARGE).await?;
+    kit.reply::<Reserve>(&5).await?;
+    assert_eq!(saga.get_async(kit.conn(), 1).await?.data.cents, LARGE + 5);
+    kit.advance(DAY).await?;
     kit.reply::<Release>(&()).await?;
-    Shipped {
+    kit.reply::<Release>(&()).await?;
+    let shipped = Shipped {
         order: 1,
         tracking: "t-1".into(),
-    }
-    .enqueue_async(kit.conn())
-    .await?;
+    };
+    shipped.enqueue_async(kit.conn()).await?;
     kit.run().await?;
 
     let standing = orders::standing(kit.conn(), 1).await?;
     assert_eq!(
         standing.note.unwrap(),
-        "debit was refused: not enough money"
+        "review was refused: nobody reviewed it in time"
     );
     assert_eq!(standing.tracking.unwrap(), "t-1");
-    assert!(kit.sent::<Pay>().await?.is_empty());
+    assert!(kit.sent::<Ship>().await?.is_empty());
     Ok(())
 }

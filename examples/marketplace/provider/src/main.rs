@@ -1,4 +1,4 @@
-//! A small payment provider. It declines amounts that end in 13 cents, and calls its webhook twice.
+//! A small payment provider. It declines the card `declined`, and calls its webhook twice.
 //! Reads `DATABASE_URL`, `PROVIDER_HTTP` and `ORDERS_HTTP`.
 
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use axum::{Json, Router, extract::State, http::StatusCode, routing::post};
 use marketplace_common::{
-    payments::{Notice, Payment},
+    payments::{Notice, Payment, Refund},
     process,
 };
 use sqlx::PgPool;
@@ -14,11 +14,12 @@ use sqlx::PgPool;
 const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS payments (
         key text PRIMARY KEY,
-        order_id bigint NOT NULL,
-        cents bigint NOT NULL,
-        paid boolean NOT NULL,
+        order_id bigint,
+        cents bigint,
+        paid boolean NOT NULL DEFAULT false,
+        refunded boolean NOT NULL DEFAULT false,
         notices integer NOT NULL DEFAULT 0);
-    CREATE INDEX IF NOT EXISTS owed ON payments (key) WHERE notices < 2";
+    CREATE INDEX IF NOT EXISTS owed ON payments (key) WHERE notices < 2 AND NOT refunded";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -32,6 +33,7 @@ async fn main() -> Result<()> {
     let listener = tokio::net::TcpListener::bind(process::provider_address()).await?;
     let routes = Router::new()
         .route("/payments", post(pay))
+        .route("/refunds", post(refund))
         .with_state(pool.clone());
     tokio::spawn(async move {
         loop {
@@ -46,16 +48,25 @@ async fn main() -> Result<()> {
 }
 
 async fn pay(State(pool): State<PgPool>, Json(payment): Json<Payment>) -> StatusCode {
-    let insert = sqlx::query(
-        "INSERT INTO payments VALUES ($1, $2, $3, $3 % 100 <> 13) ON CONFLICT DO NOTHING",
-    );
-    match insert
+    let insert =
+        "INSERT INTO payments VALUES ($1, $2, $3, $4 <> 'declined') ON CONFLICT DO NOTHING";
+    let insert = sqlx::query(insert)
         .bind(payment.key)
         .bind(payment.order)
         .bind(payment.cents)
-        .execute(&pool)
-        .await
-    {
+        .bind(payment.card);
+    status_of(insert.execute(&pool).await)
+}
+
+/// If the payment has yet to come, this row takes its key.
+async fn refund(State(pool): State<PgPool>, Json(refund): Json<Refund>) -> StatusCode {
+    let mark = "INSERT INTO payments (key, refunded) VALUES ($1, true)
+        ON CONFLICT (key) DO UPDATE SET refunded = true";
+    status_of(sqlx::query(mark).bind(refund.key).execute(&pool).await)
+}
+
+fn status_of<T>(result: sqlx::Result<T>) -> StatusCode {
+    match result {
         Ok(_) => StatusCode::ACCEPTED,
         Err(_) => StatusCode::SERVICE_UNAVAILABLE,
     }
@@ -63,9 +74,9 @@ async fn pay(State(pool): State<PgPool>, Json(payment): Json<Payment>) -> Status
 
 async fn notify(pool: &PgPool, client: &reqwest::Client) -> Result<()> {
     let webhook = format!("http://{}/webhook", process::orders_address());
-    let owed =
-        sqlx::query_as("SELECT key, order_id, paid FROM payments WHERE notices < 2 LIMIT 100");
-    let owed: Vec<(String, i64, bool)> = owed.fetch_all(pool).await?;
+    let owed = "SELECT key, order_id, paid FROM payments WHERE notices < 2 AND NOT refunded
+        ORDER BY notices LIMIT 100";
+    let owed: Vec<(String, i64, bool)> = sqlx::query_as(owed).fetch_all(pool).await?;
     for (key, order, paid) in owed {
         let notice = Notice {
             key,

@@ -12,21 +12,50 @@ const TABLES: &str = "
     SELECT pg_advisory_xact_lock(1);
     CREATE TABLE IF NOT EXISTS items (
         sku text PRIMARY KEY,
+        cents bigint NOT NULL,
+        is_made_to_order boolean NOT NULL,
         available bigint NOT NULL CHECK (available >= 0),
         version bigint NOT NULL DEFAULT 0);
     CREATE TABLE IF NOT EXISTS reservations (
-        order_id bigint PRIMARY KEY,
+        order_id bigint,
+        line integer,
         sku text NOT NULL REFERENCES items,
-        shipped boolean NOT NULL DEFAULT false);
-    INSERT INTO items VALUES ('tea', 1000000), ('coffee', 1000000), ('piano', 0)
+        quantity integer NOT NULL,
+        shipped boolean NOT NULL DEFAULT false,
+        PRIMARY KEY (order_id, line));
+    INSERT INTO items VALUES
+        ('tea', 300, false, 10000000), ('coffee', 500, false, 10000000), ('honey', 700, false, 10000000),
+        ('portrait', 9000, true, 10000000), ('piano', 900000, false, 0)
     ON CONFLICT DO NOTHING";
 
-diesel::table! { items (sku) { sku -> Text, available -> BigInt, version -> BigInt } }
-diesel::table! { reservations (order_id) { order_id -> BigInt, sku -> Text, shipped -> Bool } }
+diesel::table! {
+    items (sku) {
+        sku -> Text,
+        cents -> BigInt,
+        is_made_to_order -> Bool,
+        available -> BigInt,
+        version -> BigInt,
+    }
+}
+diesel::table! {
+    reservations (order_id, line) {
+        order_id -> BigInt,
+        line -> Integer,
+        sku -> Text,
+        quantity -> Integer,
+        shipped -> Bool,
+    }
+}
 versioned!(items::table, items::version);
 
-/// The sku, how many are available, and the version.
-type Item = (String, i64, i64);
+#[derive(Queryable)]
+struct Item {
+    sku: String,
+    cents: i64,
+    is_made_to_order: bool,
+    available: i64,
+    version: i64,
+}
 
 /// tokio is here only for the signals. The handlers run on the worker's own threads.
 #[tokio::main(flavor = "current_thread")]
@@ -46,28 +75,35 @@ async fn main() -> anyhow::Result<()> {
         .await?)
 }
 
-fn reserve(conn: &mut PgConnection, command: Reserve, _: &Context) -> Result<(), Failure> {
-    restock(conn, &command.sku, -1)?;
+fn reserve(conn: &mut PgConnection, command: Reserve, _: &Context) -> Result<i64, Failure> {
+    let quantity = i64::from(command.quantity);
+    let item = restock(conn, &command.sku, -quantity)?;
+    if item.is_made_to_order {
+        // Its maker looks at one order at a time. Other sagas wait until this one has ended.
+        outbox_lib::lock(conn, &format!("the maker of {}", item.sku))?;
+    }
     let reservation = (
         reservations::order_id.eq(command.order),
+        reservations::line.eq(command.line),
         reservations::sku.eq(&command.sku),
+        reservations::quantity.eq(command.quantity),
     );
     diesel::insert_into(reservations::table)
         .values(reservation)
         .execute(conn)?;
-    Ok(())
+    Ok(item.cents * quantity)
 }
 
 fn release(conn: &mut PgConnection, command: Release, _: &Context) -> Result<(), Failure> {
-    let reservation = reservations::table.find(command.order);
-    let sku: String = diesel::delete(reservation)
-        .returning(reservations::sku)
+    let reservation = reservations::table.find((command.order, command.line));
+    let (sku, quantity): (String, i32) = diesel::delete(reservation)
+        .returning((reservations::sku, reservations::quantity))
         .get_result(conn)?;
-    restock(conn, &sku, 1)
+    restock(conn, &sku, quantity.into()).map(drop)
 }
 
 fn ship(conn: &mut PgConnection, Ship { order }: Ship, _: &Context) -> Result<(), Failure> {
-    diesel::update(reservations::table.find(order))
+    diesel::update(reservations::table.filter(reservations::order_id.eq(order)))
         .set(reservations::shipped.eq(true))
         .execute(conn)?;
     Shipped {
@@ -78,18 +114,16 @@ fn ship(conn: &mut PgConnection, Ship { order }: Ship, _: &Context) -> Result<()
     Ok(())
 }
 
-fn restock(conn: &mut PgConnection, sku: &str, change: i64) -> Result<(), Failure> {
-    let item = items::table.find(sku);
-    let (_, available, version): Item = item
+fn restock(conn: &mut PgConnection, sku: &str, change: i64) -> Result<Item, Failure> {
+    let row = items::table.find(sku);
+    let item: Item = row
         .first(conn)
         .optional()?
         .ok_or_else(|| Failure::refused("no such item"))?;
-    if available + change < 0 {
+    if item.available + change < 0 {
         return Err(Failure::refused("out of stock"));
     }
     // On a conflict, the worker runs the handler again at once.
-    let _: Item = item
-        .at_version(version)
-        .update(conn, items::available.eq(available + change))?;
-    Ok(())
+    let change = items::available.eq(item.available + change);
+    Ok(row.at_version(item.version).update(conn, change)?)
 }

@@ -14,16 +14,18 @@
 mod aliases;
 mod lists;
 mod merge;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod tree;
 
 use serde::{Serialize, de::DeserializeOwned};
+pub use stored::{Cache, Stored, Version};
 use tree::Node;
 
 use crate::Error;
 
-const WHAT: &str = "the saga's data";
+pub const WHAT: &str = "the saga's data";
 
 /// What a saga's data must be.
 pub trait SagaData: Serialize + DeserializeOwned + 'static {}

@@ -1,75 +1,56 @@
 //! Explores the transition function and the barrier together, over every interleaving.
 //!
 //! The network keeps every message ever sent, and may deliver any of them at any time, or never.
-//! That covers loss, duplication and reordering. Any command may be answered `failed`, and any
-//! deadline may pass. The bound: up to four steps, one retry each, and two commands by a person.
+//! That covers loss, duplication and reordering. Any command may be answered `failed`, any deadline may
+//! pass, and any closure may decide either way. The bound: one retry for each step, and two commands by a
+//! person.
+//!
+//! `shapes` has the plans, `world` a state and what must hold of it, `orchestrator` and `participants` the
+//! moves from one state to the next, and `barrier` the real barrier.
 
 mod barrier;
+mod orchestrator;
+mod participants;
+mod shapes;
+mod world;
 
 use std::collections::{BTreeSet, HashSet};
 
-use barrier::{Barrier, Op};
+use barrier::Barrier;
+use shapes::Shape;
+use world::{Truth, World};
 
 use super::{
-    plan::{Action, Kind, Plan, Step},
-    progress::{Call, Phase, Progress, State, Why},
-    transition::{Effect, Event, Outcome, transition},
+    path::StepId,
+    plan::{Action, Kind},
+    progress::{Call, Phase, State, Why},
 };
 
-const OPERATOR_COMMANDS: u8 = 2;
-
-/// What has really happened at one step's participant.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Truth {
-    barrier: usize,
-    happened: bool,
-    in_force: bool,
-    undo_answered: bool,
-    /// An external attempt has lost its claim, and may yet have its effect.
-    zombie: bool,
-    timer: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct World {
-    progress: Progress,
-    advance_waits: bool,
-    commands: BTreeSet<Call>,
-    /// Each is `ok`, or else `refused`.
-    replies: BTreeSet<(Call, bool)>,
-    steps: Vec<Truth>,
-    operator_commands: u8,
-}
-
-type Aftermath = (usize, Phase, Truth, BTreeSet<Call>, BTreeSet<(Call, bool)>);
+type Aftermath = (StepId, Phase, Truth, BTreeSet<Call>, BTreeSet<(Call, bool)>);
 
 struct Explorer<'a> {
-    plan: &'a Plan,
-    /// Whether the first step's handler is external.
-    external: bool,
+    shape: &'a Shape,
     barrier: &'a mut Barrier,
     aftermaths: HashSet<Aftermath>,
 }
 
 impl Explorer<'_> {
+    /// Returns the number of states.
     fn explore(&mut self) -> usize {
-        let first = World {
-            progress: Progress::new(self.plan),
-            advance_waits: true,
-            commands: BTreeSet::new(),
-            replies: BTreeSet::new(),
-            steps: vec![Truth::default(); self.plan.steps.len()],
-            operator_commands: 0,
-        };
-        let (mut seen, mut frontier, mut endings) =
-            (HashSet::from([first.clone()]), vec![first], HashSet::new());
+        let first = World::new(self.shape);
+        let (mut seen, mut frontier) = (HashSet::from([first.clone()]), vec![first]);
+        let mut states = Vec::new();
         while let Some(world) = frontier.pop() {
             self.check(&world);
-            endings.insert(world.progress.state().as_str());
+            if !states.contains(&world.progress.state()) {
+                states.push(world.progress.state());
+            }
             let mut next = self.at_orchestrator(&world);
             next.extend(self.by_person(&world));
-            next.extend((0..world.steps.len()).flat_map(|step| self.at_participant(&world, step)));
-            for next in next {
+            for id in world.steps.keys() {
+                next.extend(self.at_participant(&world, *id, world.progress.ended));
+            }
+            for next in next.into_iter().filter(|next| *next != world) {
                 let next = self.simplify(next);
                 if !seen.contains(&next) {
                     seen.insert(next.clone());
@@ -77,59 +58,84 @@ impl Explorer<'_> {
                 }
             }
         }
-        assert!(endings.contains("completed") && endings.contains("compensated"));
+        let reaches_both_ends =
+            states.contains(&State::Completed) && states.contains(&State::Compensated);
+        assert!(reaches_both_ends, "{}", self.shape.text);
         seen.len()
     }
 
     /// Merges worlds that differ only in what can no longer matter.
     fn simplify(&mut self, mut world: World) -> World {
-        // Moves depend only on which steps were resolved as done, and only until their undo is
-        // over.
-        let Progress { vouched, steps, .. } = &mut world.progress;
+        let plan = &self.shape.plan;
+        // Moves depend only on which steps were resolved as done, and only until their undo is over.
+        let mut vouched = std::mem::take(&mut world.progress.vouched);
         vouched.retain(|said| {
-            !said.undo
-                && said.ok
-                && self.plan.steps[said.step].has_undo
-                && steps[said.step] != Phase::Undone
+            let is_undone = world.phase(plan, said.call().id) == Some(&Phase::Undone);
+            !said.undo && said.ok && plan.steps[said.step].has_undo && !is_undone
         });
         vouched
             .iter_mut()
             .for_each(|said| said.contradicted = false);
+        world.progress.vouched = vouched;
         // Only alerts and messages depend on these.
         world.progress.to_release.clear();
         world.progress.undoing = world.progress.undoing.map(|_| Why::Cancelled);
-        for step in 0..world.steps.len() {
-            let in_force = match &mut world.progress.steps[step] {
-                Phase::Open(attempt) => {
-                    attempt.unanswered = false;
-                    continue;
-                }
-                Phase::Done if self.plan.steps[step].kind != Kind::Undoable => true,
-                Phase::Undone | Phase::Refused => false,
+        for id in Vec::from_iter(world.steps.keys().copied()) {
+            if let Some(Phase::Open(attempt)) = world.progress.phase_mut(plan, id) {
+                attempt.unanswered = false;
+                continue;
+            }
+            let step = &plan.steps[id.step];
+            let in_force = match world.phase(plan, id) {
+                // A signal whose sender was told `ok` is still read while the saga is undone.
+                Some(Phase::Unknown) if step.action != Action::FirstOf => continue,
+                _ if !step.action.is_command() => false,
+                Some(Phase::Done) if step.kind != Kind::Undoable => true,
+                Some(Phase::Undone | Phase::Refused | Phase::Ahead) => false,
                 _ => continue,
             };
-            self.check_aftermath(&world, step, in_force);
-            world.steps[step] = Truth {
+            let over = Truth {
                 in_force,
                 ..Truth::default()
             };
-            world.commands.retain(|call| call.step != step);
-            world.replies.retain(|(call, _)| call.step != step);
+            let is_its = |call: &Call| self.owner_of(call.id) == id;
+            if world.steps[&id] != over
+                || world.replies.iter().any(|(call, _)| is_its(call))
+                || world.commands.iter().any(is_its)
+            {
+                self.check_aftermath(&world, id, in_force);
+                world.steps.insert(id, over);
+                world.commands.retain(|call| self.owner_of(call.id) != id);
+                world
+                    .replies
+                    .retain(|(call, _)| self.owner_of(call.id) != id);
+            }
         }
         world
     }
 
+    /// The step that waits for a message to this one. For a signal in a `first_of`, that is the race.
+    fn owner_of(&self, id: StepId) -> StepId {
+        let plan = &self.shape.plan;
+        let race = plan
+            .race_of(id.step)
+            .filter(|_| plan.steps[id.step].action != Action::Sleep);
+        race.map_or(id, |race| id.at(race))
+    }
+
     /// A step is over for the saga. Whatever its stray messages still do must change nothing.
-    fn check_aftermath(&mut self, world: &World, step: usize, in_force: bool) {
+    fn check_aftermath(&mut self, world: &World, id: StepId, in_force: bool) {
         let mut alone = world.clone();
-        alone.commands.retain(|call| call.step == step);
-        alone.replies.retain(|(call, _)| call.step == step);
+        alone.commands.retain(|call| self.owner_of(call.id) == id);
+        alone
+            .replies
+            .retain(|(call, _)| self.owner_of(call.id) == id);
         let mut frontier = vec![alone];
         while let Some(world) = frontier.pop() {
-            let truth = &world.steps[step];
-            let phase = world.progress.steps[step].clone();
+            let truth = &world.steps[&id];
+            let phase = world.phase(&self.shape.plan, id).cloned().unwrap();
             if !self.aftermaths.insert((
-                step,
+                id,
                 phase,
                 truth.clone(),
                 world.commands.clone(),
@@ -137,302 +143,64 @@ impl Explorer<'_> {
             )) {
                 continue;
             }
-            assert!(
-                truth.in_force == in_force || self.barrier.nodes[truth.barrier].undo_owed,
-                "{world:#?}"
+            self.require(
+                truth.in_force == in_force || self.is_undo_owed(truth),
+                "a step that is over stays so",
+                &world,
             );
-            assert!(
-                self.replies(&world)
-                    .all(|reply| self.apply(&world, reply).is_none()),
-                "{world:#?}"
+            let mut moves = world
+                .answers()
+                .flat_map(|answer| self.apply(&world, answer));
+            self.require(
+                moves.all(|next| next == world),
+                "a stray reply changes nothing",
+                &world,
             );
-            frontier.extend(self.at_participant(&world, step));
+            // The saga may end at any time now.
+            frontier.extend(self.at_participant(&world, id, true));
         }
-    }
-
-    fn check(&self, world: &World) {
-        let owed = |truth: &Truth| self.barrier.nodes[truth.barrier].undo_owed;
-        let holds = match world.progress.state() {
-            State::Completed => world.steps.iter().all(|truth| truth.in_force),
-            State::Compensated => world
-                .steps
-                .iter()
-                .all(|truth| !truth.in_force || owed(truth)),
-            State::Stuck => true,
-            State::Running | State::Compensating => {
-                world.advance_waits || world.steps.iter().any(|truth| truth.timer)
-            }
-        };
-        assert!(holds, "{:?}\n{world:#?}", self.plan);
-    }
-
-    fn apply(&self, world: &World, event: Event) -> Option<World> {
-        let (progress, effects) = transition(self.plan, &world.progress, event.clone()).ok()?;
-        if effects.is_empty() && !matches!(event, Event::Advance) {
-            return None;
-        }
-        let mut next = World {
-            progress,
-            ..world.clone()
-        };
-        next.advance_waits &= !matches!(event, Event::Advance);
-        for effect in effects {
-            match effect {
-                Effect::Advance => next.advance_waits = true,
-                Effect::Begin(call) | Effect::Repeat { call, .. } => {
-                    next.commands.insert(call);
-                    next.steps[call.step].timer = true;
-                }
-                Effect::Close(step) => next.steps[step].timer = false,
-                _ => {}
-            }
-        }
-        Some(next)
-    }
-
-    fn replies<'w>(&self, world: &'w World) -> impl Iterator<Item = Event> + use<'w> {
-        let outcome = |ok| {
-            if ok {
-                Outcome::Ok
-            } else {
-                Outcome::Refused(String::new())
-            }
-        };
-        let replies = world
-            .replies
-            .iter()
-            .map(move |(call, ok)| Event::Reply(*call, outcome(*ok)));
-        let failures = world
-            .commands
-            .iter()
-            .map(|call| Event::Reply(*call, Outcome::Failed(String::new())));
-        replies.chain(failures)
-    }
-
-    fn at_orchestrator(&self, world: &World) -> Vec<World> {
-        let timeouts = (0..world.steps.len())
-            .filter(|step| world.steps[*step].timer)
-            .map(Event::Timeout);
-        let events = self
-            .replies(world)
-            .chain(timeouts)
-            .chain(world.advance_waits.then_some(Event::Advance));
-        events
-            .filter_map(|event| self.apply(world, event))
-            .collect()
-    }
-
-    /// A person tells the truth, and resolves a step only once its command can no longer start.
-    fn by_person(&self, world: &World) -> Vec<World> {
-        if world.operator_commands == OPERATOR_COMMANDS {
-            return Vec::new();
-        }
-        let mut next = Vec::from_iter(
-            [Event::Retry, Event::Cancel]
-                .into_iter()
-                .filter_map(|event| self.apply(world, event)),
-        );
-        for (step, attempt) in world
-            .progress
-            .open()
-            .filter(|(step, _)| !self.external || *step > 0)
-        {
-            let (call, mut expired) = (Call::of(step, attempt), world.clone());
-            expired.commands.retain(|other| other.step != step);
-            let is_done = world.steps[step].in_force != call.undo;
-            next.extend(self.apply(
-                &expired,
-                Event::Resolve(
-                    call,
-                    if is_done {
-                        Outcome::Ok
-                    } else {
-                        Outcome::Refused(String::new())
-                    },
-                ),
-            ));
-            if !is_done && (attempt.stuck.is_some() || !call.undo) {
-                // The person does the work by hand.
-                expired.steps[step].in_force = !call.undo;
-                next.extend(self.apply(&expired, Event::Resolve(call, Outcome::Ok)));
-            }
-        }
-        next.iter_mut().for_each(|next| next.operator_commands += 1);
-        next
-    }
-
-    fn at_participant(&mut self, world: &World, step: usize) -> Vec<World> {
-        let mut moves = Vec::new();
-        for Call {
-            undo, generation, ..
-        } in world
-            .commands
-            .iter()
-            .filter(|call| call.step == step)
-            .copied()
-        {
-            if self.external && step == 0 && !undo {
-                moves.push(Op::Open);
-            } else {
-                moves.extend([true, false].map(|ok| Op::Handle {
-                    undo,
-                    generation,
-                    ok,
-                }));
-            }
-        }
-        let (truth, node) = (
-            &world.steps[step],
-            &self.barrier.nodes[world.steps[step].barrier],
-        );
-        let possible = [
-            (node.live, Op::Record { ok: true }),
-            // The provider gives one answer for one key.
-            (
-                node.live && !truth.happened && !truth.zombie,
-                Op::Record { ok: false },
-            ),
-            (node.live, Op::Vanish),
-            (truth.zombie, Op::LateOk),
-            (node.undo_owed, Op::UndoAgain),
-        ];
-        moves.extend(
-            possible
-                .into_iter()
-                .filter(|(possible, _)| *possible)
-                .map(|(_, op)| op),
-        );
-        let mut next = Vec::from_iter(moves.into_iter().map(|op| self.perform(world, step, op)));
-        if self.barrier.nodes[truth.barrier].live && !truth.happened {
-            // The provider acts, and the attempt has yet to hear of it.
-            let mut acted = world.clone();
-            (acted.steps[step].happened, acted.steps[step].in_force) = (true, true);
-            next.push(acted);
-        }
-        next
-    }
-
-    fn perform(&mut self, world: &World, step: usize, op: Op) -> World {
-        let moved = self.barrier.step(world.steps[step].barrier, op);
-        let mut next = world.clone();
-        let truth = &mut next.steps[step];
-        truth.barrier = moved.to;
-        match op {
-            _ if !moved.ran => {}
-            Op::Handle {
-                undo: false, ok, ..
-            } => {
-                assert!(
-                    !truth.happened && !truth.in_force && !truth.undo_answered,
-                    "a step runs twice, or after its undo: {world:#?}"
-                );
-                (truth.happened, truth.in_force) = (ok, ok);
-            }
-            Op::Handle { undo: true, ok, .. } => {
-                assert!(
-                    truth.in_force || self.external && step == 0,
-                    "an undo runs with nothing to undo: {world:#?}"
-                );
-                truth.in_force &= !ok;
-            }
-            Op::Open => assert!(
-                !truth.undo_answered,
-                "a step begins after its undo: {world:#?}"
-            ),
-            Op::Record { ok: true } | Op::LateOk => {
-                truth.in_force |= !std::mem::replace(&mut truth.happened, true);
-                truth.zombie &= op != Op::LateOk;
-            }
-            Op::Record { ok: false } => {}
-            Op::Vanish => truth.zombie = true,
-            Op::UndoAgain => truth.in_force = false,
-        }
-        for (undo, generation, ok) in moved.replies {
-            truth.undo_answered |= undo && ok;
-            next.replies.insert((
-                Call {
-                    step,
-                    undo,
-                    generation,
-                },
-                ok,
-            ));
-        }
-        next
     }
 }
 
-/// With the pivot anywhere or nowhere, and with no group or any one run of steps as a group. Among
-/// four steps, a group has two.
-fn plans(length: usize) -> Vec<Plan> {
-    let groups = (0..length).flat_map(|first| (first + 1..length).map(move |last| first..last + 1));
-    let groups = groups.filter(|group| length < 4 || group.len() == 2);
-    let shapes = groups
-        .chain(std::iter::once(length..length))
-        .flat_map(|group| (0..=length).map(move |pivot| (group.clone(), pivot)));
-    let plans = shapes
-        .filter(|(group, pivot)| !group.contains(pivot))
-        .map(|(group, pivot)| {
-            let steps = (0..length).map(|index| {
-                let kind = if index < pivot {
-                    Kind::Undoable
-                } else if index == pivot {
-                    Kind::Pivot
-                } else {
-                    Kind::Forward
-                };
-                let stage = if group.contains(&index) {
-                    group.start
-                } else {
-                    index
-                };
-                Step {
-                    has_undo: index < pivot,
-                    retries: 1,
-                    ..Step::new(&index.to_string(), stage, kind, Action::Command("c".into()))
-                }
-            });
-            Plan {
-                name: "p".into(),
-                version: 1,
-                steps: steps.collect(),
-                deadline: None,
-            }
-        });
-    plans.collect()
-}
-
-fn explore(lengths: std::ops::RangeInclusive<usize>) {
+fn explore(texts: impl IntoIterator<Item = String>) {
     let mut barrier = Barrier::new();
-    let (mut explored, mut worlds) = (0, 0);
-    for plan in lengths.flat_map(plans) {
-        for external in [false, true]
-            .into_iter()
-            .filter(|external| !external || plan.steps[0].has_undo)
-        {
-            worlds += Explorer {
-                plan: &plan,
-                external,
-                barrier: &mut barrier,
-                aftermaths: HashSet::new(),
-            }
-            .explore();
-            explored += 1;
+    let (mut plans, mut states) = (0, 0);
+    for text in texts {
+        let (shape, aftermaths) = (&Shape::parse(&text), HashSet::new());
+        let count = Explorer {
+            shape,
+            barrier: &mut barrier,
+            aftermaths,
         }
+        .explore();
+        println!("{count:>9} {text}");
+        (plans, states) = (plans + 1, states + count);
     }
     println!(
-        "{explored} plans, {worlds} states, {} states of the barrier",
+        "{plans} plans, {states} states, {} states of the barrier",
         barrier.nodes.len()
     );
 }
 
 #[test]
-fn no_interleaving_breaks_a_saga_of_up_to_three_steps() {
-    explore(1..=3);
+fn no_interleaving_breaks_a_small_saga() {
+    let three = shapes::lists(3)
+        .into_iter()
+        .filter(|list| !list.contains('&'));
+    explore(
+        (1..=2)
+            .flat_map(shapes::lists)
+            .chain(three)
+            .chain(shapes::SMALL.map(String::from)),
+    );
 }
 
 #[test]
 #[ignore = "slow: ./dev test --lib -- --ignored --nocapture"]
-fn no_interleaving_breaks_a_saga_of_up_to_four_steps() {
-    explore(1..=4);
+fn no_interleaving_breaks_a_larger_saga() {
+    let trees = shapes::SMALL
+        .iter()
+        .chain(&shapes::LARGE)
+        .map(|text| text.to_string());
+    explore((1..=4).flat_map(shapes::lists).chain(trees));
 }

@@ -212,7 +212,7 @@ impl Queue {
         let mut state = self.lock();
         for claimed in claimed {
             let (id, runs_alone) = (claimed.id, claimed.suspect);
-            let job = Arc::new(Context(claimed));
+            let job = Arc::new(Context::new(claimed));
             state.held.insert(
                 id,
                 Held {
@@ -229,6 +229,15 @@ impl Queue {
         self.for_slots.notify_additional(count);
         if wakes_spare {
             self.for_spare.notify(1);
+        }
+    }
+
+    /// Takes a message that `job`'s transaction has claimed.
+    pub fn push_after(&self, job: &Job, next: Claimed) {
+        let group = self.lock().held.get(&job.0.id).map(|held| held.group);
+        // Otherwise the slot has been abandoned, and the claim runs out.
+        if let Some(group) = group {
+            self.push(group, vec![next]);
         }
     }
 

@@ -1,10 +1,13 @@
 //! Work that shares a statement or a transaction ends as it would have alone.
 
-use std::sync::{Arc, RwLock};
+use std::sync::{
+    Arc, RwLock,
+    atomic::{AtomicU32, Ordering::SeqCst},
+};
 
 use outbox_dev::Sandbox;
 use outbox_dev::{
-    drivers::{DefineOnAny, SagaOnAny},
+    drivers::{HooksOnAny, SagaOnAny},
     on_each_driver,
 };
 use outbox_lib::{Error, Outgoing, Saga};
@@ -180,7 +183,7 @@ fn a_closure_that_hangs_holds_up_only_its_own_saga() {
     let _worker = start(sandbox.worker().saga(&saga));
     sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 59);
     drop(closed);
-    sandbox.wait_for_count("outbox.saga_history WHERE event = 'completed'", 60);
+    sandbox.wait_in_history("'completed'", 60);
 }
 
 fn a_worker_whose_handlers_turn_slow_hands_back_what_it_has_not_begun() {
@@ -190,12 +193,13 @@ fn a_worker_whose_handlers_turn_slow_hands_back_what_it_has_not_begun() {
         "SELECT outbox.receive('', NULL, 'tick', '', '', NULL, NULL, NULL, NULL, n::text::bytea)
          FROM generate_series(1, 600) n",
     );
+    let calls = AtomicU32::new(1);
     let _slow = start(
         sandbox
             .worker()
             .slots(1)
             .event(move |conn, tick: crate::Tick, context| {
-                drop((tick.0 == 400).then(|| passing.read()));
+                drop((calls.fetch_add(1, SeqCst) == 400).then(|| passing.read()));
                 super::record(conn, tick, context)
             }),
     );

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use outbox_dev::{
     Sandbox,
-    drivers::{AnyWorker, Conn, DefineOnAny, SagaOnAny, wait},
+    drivers::{AnyWorker, Conn, DefineEachOnAny, DefineOnAny, HooksOnAny, SagaOnAny, wait},
     on_each_driver,
 };
 use outbox_lib::{
@@ -14,7 +14,7 @@ use outbox_lib::{
 };
 use tokio::task::block_in_place;
 
-use super::sagas::Do;
+use super::{children::Pay, sagas::Do, steps::DAY};
 use crate::Tick;
 
 on_each_driver!(
@@ -65,27 +65,38 @@ impl<'a> AnyKit<'a> {
         }
     }
 
+    fn try_faults_with<Case: Sync>(
+        &mut self,
+        cases: &[Case],
+        start: impl Fn(&mut Conn, &Case) -> Result<String, Error>,
+        invariant: impl Fn(&mut Conn, State) -> Result<(), BoxError>,
+    ) -> Result<usize, Broken> {
+        macro_rules! in_place {
+            ($kit:ident) => {
+                wait($kit.try_faults_with(
+                    cases,
+                    async |c, case| block_in_place(|| start(&mut c.into(), case)),
+                    async |c, _, state| block_in_place(|| invariant(&mut c.into(), state)),
+                ))
+            };
+        }
+        match self {
+            Self::Diesel(kit) => kit.try_faults_with(
+                cases,
+                |c, case| start(&mut c.into(), case),
+                |c, _, state| invariant(&mut c.into(), state),
+            ),
+            Self::DieselAsync(kit) => in_place!(kit),
+            Self::Sqlx(kit) => in_place!(kit),
+        }
+    }
+
     fn try_faults(
         &mut self,
         start: impl Fn(&mut Conn) -> Result<String, Error>,
         invariant: impl Fn(&mut Conn, State) -> Result<(), BoxError>,
     ) -> Result<usize, Broken> {
-        macro_rules! in_place {
-            ($kit:ident) => {
-                wait($kit.try_faults(
-                    async |c| block_in_place(|| start(&mut c.into())),
-                    async |c, state| block_in_place(|| invariant(&mut c.into(), state)),
-                ))
-            };
-        }
-        match self {
-            Self::Diesel(kit) => kit.try_faults(
-                |c| start(&mut c.into()),
-                |c, state| invariant(&mut c.into(), state),
-            ),
-            Self::DieselAsync(kit) => in_place!(kit),
-            Self::Sqlx(kit) => in_place!(kit),
-        }
+        self.try_faults_with(&[()], |conn, ()| start(conn), invariant)
     }
 }
 
@@ -188,7 +199,8 @@ fn every_fault_is_tried_on_local_steps_and_hooks() {
             .local_any("pay", move |conn, _| Ok(add(conn, 5)?));
         let saga = saga
             .undo_local_any(move |conn, _| Ok(add(conn, -refund)?))
-            .retries(1);
+            .retries(1)
+            .local_any("check", |_, _| Ok(()));
         let saga = saga.on_completed_any(move |conn, _| add(conn, 100));
         let conn = &mut sandbox.conn();
         AnyKit::new(conn, sandbox.worker().saga(&saga)).try_faults(
@@ -202,8 +214,107 @@ fn every_fault_is_tried_on_local_steps_and_hooks() {
     assert!(tries(1, 5).unwrap() > 8);
     let report = tries(2, 4).unwrap_err().to_string();
     assert!(
-        report.contains("schedule: pay has every reply dropped") && report.contains("pay: undone"),
+        report.contains("schedule: check is refused") && report.contains("pay: undone"),
         "{report}"
     );
     assert_eq!(sandbox.count("outbox.saga"), 0);
+}
+
+#[test]
+fn every_branch_item_and_child_gets_its_faults() {
+    let sandbox = Sandbox::new("bank");
+    sandbox.run("CREATE TABLE taken (what text)");
+    // Each place takes something, and then has a step that can fail. The `forgetful` one gives nothing back.
+    let tries = |forgetful: &'static str, cases: &[i64]| {
+        let take = |conn: &mut Conn, what: &str| {
+            Ok(conn.run(&format!("INSERT INTO taken VALUES ('{what}')"))?)
+        };
+        let give = move |conn: &mut Conn, what: &str| {
+            Ok(conn.run(&format!(
+                "DELETE FROM taken WHERE what = '{what}' AND what <> '{forgetful}'"
+            ))?)
+        };
+        macro_rules! place {
+            ($steps:expr, $what:literal) => {
+                $steps
+                    .local_any("take", move |conn, _| take(conn, $what))
+                    .undo_local_any(move |conn, _| give(conn, $what))
+                    .local_any("check", |_, _| Ok(()))
+                    .retries(0)
+            };
+        }
+        let child = place!(
+            Saga::<i64>::named("payment").started_by(|Pay(n)| n, |n| *n),
+            "child"
+        );
+        let saga = Saga::<i64>::named("trip").choose("way", |by| {
+            by.when(
+                "items",
+                |n| *n == 1,
+                |then| {
+                    then.for_each(
+                        "all",
+                        |_| vec![0, 1],
+                        |each| {
+                            each.local_any("take", move |conn, _, n| {
+                                take(conn, &format!("item {n}"))
+                            })
+                            .undo_local_any(move |conn, _, n| give(conn, &format!("item {n}")))
+                            .local_any("check", |_, _, _| Ok(()))
+                            .only_if(|_, n| *n == 1)
+                        },
+                    )
+                    .at_once(1)
+                },
+            )
+            .when(
+                "child",
+                |n| *n == 2,
+                |then| then.child("pay", |n| Pay(*n)).retries(1),
+            )
+            .otherwise("wait", |then| {
+                then.first_of("race", |race| {
+                    race.signal::<Tick>(|then| then)
+                        .after(DAY, |then| place!(then, "timer"))
+                })
+            })
+        });
+        let conn = &mut sandbox.conn();
+        AnyKit::new(conn, sandbox.worker().saga(&saga).saga(&child)).try_faults_with(
+            cases,
+            |conn, case| {
+                let id = saga.start_on(conn, 1, case)?;
+                (*case == 3)
+                    .then(|| saga.signal_on(conn, 1, &Tick(1)))
+                    .transpose()
+                    .map(|_| id)
+            },
+            |conn, state| match state {
+                State::Completed => Ok(()),
+                _ => Ok(conn.run("SELECT 1 / (count(*) = 0)::int FROM taken")?),
+            },
+        )
+    };
+    tries("", &[1, 2, 3]).unwrap();
+    for (forgetful, cases, words) in [
+        (
+            "item 1",
+            &[1][..],
+            "schedule: way.items.all[1].check is refused\n",
+        ),
+        ("child", &[2], "schedule: way.child.pay/check is refused\n"),
+        (
+            "timer",
+            &[3],
+            "schedule: way.wait.race gets no signal, and way.wait.race.after.check is refused\n",
+        ),
+        (
+            "",
+            &[3],
+            "no run has reached way.child, way.items, way.items.all[].take:",
+        ),
+    ] {
+        let report = tries(forgetful, cases).unwrap_err().to_string();
+        assert!(report.contains(words), "{report}");
+    }
 }

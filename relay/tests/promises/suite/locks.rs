@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use outbox_dev::{Sandbox, client::Client, http::Webhook, process::Process, wait_for};
 use outbox_dev::{
-    drivers::{Conn, DefineOnAny, SagaOnAny},
+    drivers::{Conn, HooksOnAny, SagaOnAny},
     on_each_driver,
 };
 use outbox_lib::{
@@ -168,11 +168,7 @@ fn a_wait_ends_as_refused_before_the_pivot_and_as_failed_after_it() {
         late_holding().wait_on(&pool, 2, long).unwrap().state,
         State::Stuck
     );
-    assert_eq!(
-        two.orders
-            .count("outbox.saga_history WHERE event = 'failed'"),
-        1
-    );
+    assert_eq!(two.orders.count_in_history("'failed'"), 1);
     assert_eq!(
         two.bank.count("outbox.lock"),
         2,

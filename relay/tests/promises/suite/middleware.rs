@@ -6,7 +6,7 @@ use std::{
 };
 
 use outbox_dev::{
-    drivers::{AnyWorker, Conn, DefineOnAny, SagaOnAny},
+    drivers::{AnyWorker, Conn, DefineOnAny, HooksOnAny, SagaOnAny},
     on_each_driver, wait_until,
 };
 use outbox_lib::{

@@ -5,12 +5,17 @@
 mod accounts;
 mod barrier;
 mod batches;
+mod blocks;
+mod changes;
+pub mod children;
 pub mod handlers;
 mod hangs;
 mod kit;
 mod lifecycle;
 mod locks;
 mod middleware;
+mod own_steps;
+mod races;
 mod requests;
 pub mod sagas;
 mod signals;

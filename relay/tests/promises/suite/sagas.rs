@@ -8,10 +8,11 @@ use outbox_dev::{
     http::Webhook,
     process::Process,
     proxy::Proxy,
+    sandbox::HISTORY,
     wait_for,
 };
 use outbox_dev::{
-    drivers::{Conn, DefineOnAny, SagaOnAny},
+    drivers::{Conn, HooksOnAny, SagaOnAny},
     on_each_driver,
 };
 use outbox_lib::{
@@ -379,9 +380,9 @@ fn duplicate_failures_count_once_and_a_reply_with_no_outcome_is_one() {
     );
     stage.client.reply(&command, "ok", "");
     stage.expect("b");
-    let notes = stage
-        .sandbox
-        .column("SELECT detail FROM outbox.saga_history WHERE event IN ('failed', 'sent again')");
+    let notes = stage.sandbox.column(&format!(
+        "SELECT detail FROM {HISTORY} WHERE event IN ('failed', 'sent again')"
+    ));
     assert_eq!(
         notes,
         json!(["the reply's header outbox-outcome is missing: set it to ok, refused or failed"])
@@ -422,12 +423,7 @@ fn an_outage_burns_no_retries_and_hides_no_reply() {
     stage
         .sandbox
         .wait_for_count("outbox.saga_call WHERE deadline > now() + '25 minutes'", 2);
-    assert_eq!(
-        stage
-            .sandbox
-            .count("outbox.saga_history WHERE event = 'sent again'"),
-        0
-    );
+    assert_eq!(stage.sandbox.count_in_history("'sent again'"), 0);
     assert!(stage.relay.log().contains("ALERT saga_delayed"));
 }
 

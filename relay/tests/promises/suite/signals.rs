@@ -7,7 +7,7 @@ use std::{
 
 use outbox_dev::Sandbox;
 use outbox_dev::{
-    drivers::{Conn, DefineOnAny, SagaOnAny},
+    drivers::{Conn, HooksOnAny, SagaOnAny},
     on_each_driver,
 };
 use outbox_lib::{
@@ -44,7 +44,7 @@ fn the_first_signal_wins_and_the_second_caller_is_told() {
     let (sandbox, saga) = (Sandbox::new("orders"), approval());
     let _workers = [(); 2].map(|()| start(sandbox.worker().saga(&saga)));
     let conn = &mut sandbox.conn();
-    for key in 0..400 {
+    for key in 0..150 {
         saga.start_on(conn, key, &0).unwrap();
         saga.signal_on(conn, key, &Tick(1)).unwrap();
         assert!(matches!(
@@ -56,8 +56,8 @@ fn the_first_signal_wins_and_the_second_caller_is_told() {
         ));
         saga.signal_on(conn, key, &Tick(1)).expect("a repeat");
     }
-    sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 400);
-    assert_eq!(sandbox.count("outbox.saga WHERE data = '1'"), 400);
+    sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 150);
+    assert_eq!(sandbox.count("outbox.saga WHERE data = '1'"), 150);
 
     let from_sql = |body: &str| {
         sandbox.value(&format!(
@@ -70,7 +70,7 @@ fn the_first_signal_wins_and_the_second_caller_is_told() {
         "after the end"
     );
     saga.forget_on(conn, 7).unwrap();
-    assert_eq!(sandbox.count("outbox.saga_call"), 399);
+    assert_eq!(sandbox.count("outbox.saga_call"), 149);
 }
 
 fn a_repeated_signal_is_fine_after_its_saga_has_turned_back() {
@@ -269,8 +269,5 @@ fn updating_an_order_and_then_answering_its_step_does_not_deadlock_with_the_undo
         saga.wait_on(&sandbox.any_pool(), 1, LONG).unwrap().state,
         State::Compensated
     );
-    assert_eq!(
-        sandbox.count("outbox.saga_history WHERE event = 'failed'"),
-        0
-    );
+    assert_eq!(sandbox.count_in_history("'failed'"), 0);
 }

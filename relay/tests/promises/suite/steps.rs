@@ -33,9 +33,11 @@ on_each_driver!(
     mistakes_in_a_definition_are_named,
 );
 
-const DAY: Duration = Duration::from_secs(86_400);
+/// How long a test waits for a saga.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const DAY: Duration = Duration::from_secs(86_400);
 
-fn named() -> Saga<Vec<i64>, outbox_lib::saga::Start> {
+pub fn named() -> Saga<Vec<i64>, outbox_lib::saga::Start> {
     Saga::<Vec<i64>>::named("trip")
 }
 
@@ -72,6 +74,7 @@ fn local_conditional_sleeping_and_waiting_steps_run_in_turn() {
         .undo(says("undo skipped"))
         .only_if(Vec::is_empty)
         .sleep("nap", DAY)
+        .on_reply(|data, ()| data.push(0))
         .wait_for::<Tick>("approval")
         .on_reply(|data, tick| data.push(tick.0))
         .step("last", |data| Do(format!("{data:?}")));
@@ -96,11 +99,11 @@ fn local_conditional_sleeping_and_waiting_steps_run_in_turn() {
         "nap"
     );
     stage.time_out();
-    stage.answer(&["[1, 2]"]);
+    stage.answer(&["[1, 0, 2]"]);
     assert_eq!(
         stage
             .saga
-            .wait_on(&stage.sandbox.any_pool(), 1, DAY)
+            .wait_on(&stage.sandbox.any_pool(), 1, PATIENCE)
             .unwrap()
             .state,
         State::Completed
@@ -269,7 +272,10 @@ fn a_rolling_deploy_forward_and_back_strands_no_saga_unnoticed() {
 
     stage.worker = Some(start(stage.sandbox.worker().saga(&new)));
     stage.answer(&["new b"]);
-    assert_eq!(new.wait_on(&pool, 2, DAY).unwrap().state, State::Completed);
+    assert_eq!(
+        new.wait_on(&pool, 2, PATIENCE).unwrap().state,
+        State::Completed
+    );
     stage.webhook.wait_for("recovered");
 }
 

@@ -84,7 +84,9 @@ fn test(arguments: &[String]) -> bool {
     if std::env::var_os("RUST_TEST_THREADS").is_none() {
         cargo.env("RUST_TEST_THREADS", "6");
     }
-    Process::spawn_aloud(&mut cargo).wait().success()
+    let passed = Process::spawn_aloud(&mut cargo).wait().success();
+    outbox_dev::sandbox::drop_templates(&servers.addresses);
+    passed
 }
 
 fn servers() -> bool {

@@ -22,8 +22,8 @@ use super::{
     report::{Report, Series},
 };
 
-const SLOTS: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(600);
+pub const SLOTS: usize = 4;
+pub const PATIENCE: Duration = Duration::from_secs(600);
 
 /// A step that does nothing but count, as the peer's does.
 #[derive(Serialize, Deserialize)]
@@ -40,7 +40,7 @@ impl<const REMOTE: bool> Command for Increment<REMOTE> {
 
 /// r2d2 opens its connections now, as a running service has them. The others open theirs at once
 /// when they are asked.
-fn pool(driver: Driver, url: &str, size: usize) -> AnyPool {
+pub fn pool(driver: Driver, url: &str, size: usize) -> AnyPool {
     let size = size as u32;
     match driver {
         Driver::Diesel => AnyPool::Diesel(
@@ -54,7 +54,7 @@ fn pool(driver: Driver, url: &str, size: usize) -> AnyPool {
 }
 
 /// Every driver gets the same number of connections.
-fn worker(driver: Driver, url: &str, slots: usize) -> AnyWorker {
+pub fn worker(driver: Driver, url: &str, slots: usize) -> AnyWorker {
     AnyWorker::new(pool(driver, url, slots + 1)).slots(slots)
 }
 

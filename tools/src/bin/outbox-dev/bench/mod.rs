@@ -5,6 +5,7 @@ mod drain;
 mod drivers;
 mod growth;
 mod handling;
+mod items;
 mod latency;
 mod migration;
 mod peers;
@@ -35,7 +36,7 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 16] = [
+const BENCHMARKS: [(&str, Benchmark); 17] = [
     ("drain", drain::against_peers),
     ("latency", latency::steady),
     ("idle", latency::idle),
@@ -43,6 +44,7 @@ const BENCHMARKS: [(&str, Benchmark); 16] = [
     ("version", writer::versioned_update),
     ("inbox", handling::inbox),
     ("sagas", handling::sagas),
+    ("items", items::run),
     ("drivers", drivers::run),
     ("neighbours", latency::neighbours),
     ("large", strain::large_payloads),

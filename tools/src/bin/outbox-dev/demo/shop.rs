@@ -77,10 +77,7 @@ pub fn run(stay: bool) -> bool {
     assert_eq!(shop.post(3, 1, "tea", 500), 202);
     shop.wait_for(3, "stuck");
     println!("   {}", story(&orders, 3));
-    assert_eq!(
-        orders.count("outbox.saga_history WHERE event = 'sent again'"),
-        3
-    );
+    assert_eq!(orders.count_in_history("'sent again'"), 3);
     let letter = orders.client().get("outbox.dead");
     assert_eq!(letter.header_text("outbox-reason"), "saga_stuck");
     println!("   In outbox.dead: {}", letter.header_text("outbox-error"));

@@ -41,8 +41,12 @@ pub struct Args {
     /// Go on for at least this long
     #[arg(long, default_value = "60")]
     seconds: u64,
-    /// And until this many messages, orders or transfers have been made
-    #[arg(long, default_value = "0")]
+    /// And until this many messages, orders or transfers have been made [for marketplace: 20000]
+    #[arg(
+        long,
+        default_value = "0",
+        default_value_if("name", "marketplace", "20000")
+    )]
     count: u64,
     /// And until this many faults have struck
     #[arg(long, default_value = "0")]

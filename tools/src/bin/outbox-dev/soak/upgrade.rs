@@ -36,7 +36,7 @@ const STUCK_ORDERS: i64 = 3;
 const COSTS: [&str; 4] = [
     "outbox.inbox WHERE attempts > 0 AND error !~ 'the row is at version'",
     "outbox.message WHERE headers ->> 'outbox-outcome' = 'failed'",
-    "outbox.saga_history WHERE event = 'failed'",
+    "outbox.saga_history h WHERE h::text ~ '\\mfailed\\M'",
     "outbox.dead_letter",
 ];
 

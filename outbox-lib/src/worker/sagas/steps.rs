@@ -1,0 +1,214 @@
+//! Runs a saga's local and external steps.
+//!
+//! An external step is a command to this service, behind the barrier. So is a local step that release
+//! 0.1.0 has sent, or that a person has resolved. Any other local step is direct:
+//!
+//! 1. [`begin`] reads the saga with no lock, and drops the step if it is no longer open.
+//! 2. The user's SQL runs.
+//! 3. The saga's move is written in the same transaction, if the step is still open. That never waits for
+//!    the saga's row, since a user's transaction may hold it and wait for the step's own writes.
+//!
+//! So a direct step has run if, and only if, its saga says so.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use futures_lite::FutureExt;
+use outbox_core::{
+    Error,
+    database::Driver,
+    inbox,
+    saga::{
+        code::Input,
+        data::{self, Stored},
+        moves::Moves,
+        moving::Moving,
+        plan::Action,
+        progress::{Attempt, Call},
+        record::Record,
+        store,
+        transition::{Event, Outcome},
+    },
+};
+
+use super::moves::runs_hook;
+use crate::{
+    Context, Failure,
+    handler::{context::StepState, erased::Handler},
+    saga::definition::{Definition, OwnStep, Work},
+};
+
+pub fn handler(saga: Arc<Definition>, own: &OwnStep) -> Handler {
+    let name = saga.code.plan.handler_name(own.step, own.undo);
+    let has_item = has_item(&saga, own.step);
+    match own.work.clone() {
+        Work::External(work) => Handler::external(&name, move |cx, state| {
+            let work = work.clone();
+            Box::pin(async move { work(&input(cx, has_item)?, cx, state).await })
+        }),
+        Work::Local(work) => Handler::transactional(&name, move |conn, cx, state| {
+            let (saga, work) = (saga.clone(), work.clone());
+            Box::pin(async move {
+                let reply = work(conn, &input(cx, has_item)?, state).await?;
+                let begun = cx.step().saga.take();
+                if let Some((record, call)) = begun {
+                    let reply = reply.as_deref().unwrap_or_default();
+                    save(conn, &saga, cx, record, call, reply)
+                        .await
+                        .map_err(Failure::of_ours)?;
+                }
+                Ok(reply)
+            })
+        }),
+    }
+}
+
+fn has_item(saga: &Definition, step: usize) -> bool {
+    let plan = &saga.code.plan;
+    plan.around(step)
+        .any(|block| plan.steps[block].action == Action::ForEach)
+}
+
+fn payload(cx: &Context) -> String {
+    String::from_utf8_lossy(&cx.0.payload).into()
+}
+
+fn input(cx: &Context, has_item: bool) -> Result<Input, Failure> {
+    match cx.step().input.take() {
+        Some(input) => Ok(input),
+        None if has_item => Err("its saga has been forgotten, or cannot be read".into()),
+        None => Ok(Input {
+            data: Stored::new(payload(cx)),
+            item: None,
+        }),
+    }
+}
+
+/// For an external step inside a `for_each`. Its payload has only its item, since a copy of the saga's data for
+/// each item would take quadratic space.
+pub async fn read_data(
+    conn: &mut dyn Driver,
+    saga: &Definition,
+    step: usize,
+    cx: &Context,
+) -> Result<(), Error> {
+    let Some(awaited) = cx.0.awaited.as_ref().filter(|_| has_item(saga, step)) else {
+        return Ok(());
+    };
+    match store::read(conn, &saga.code, &awaited.call.id).await {
+        Ok(Some(mut record)) => {
+            let data = record.data(conn, &saga.code).await?;
+            cx.step().input = Some(Input {
+                data,
+                item: Some(payload(cx)),
+            });
+            Ok(())
+        }
+        // The step then fails like any other.
+        Ok(None) | Err(Error::Decode { .. }) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// In place of the barrier, for a direct step. Returns whether it should run.
+pub async fn begin(conn: &mut dyn Driver, saga: &Definition, cx: &Context) -> Result<bool, Error> {
+    let (job, code) = (&cx.0, &saga.code);
+    let may_go_on = cx.step().may_go_on;
+    *cx.step() = StepState {
+        may_go_on,
+        blames_saga: true,
+        ..StepState::default()
+    };
+    let call = job
+        .awaited
+        .as_ref()
+        .and_then(|awaited| Call::in_plan(&awaited.call, &code.plan));
+    let begun = store::begin_local_step(conn, code, job).await?.zip(call);
+    let Some((mut record, call)) = begun.filter(|(record, call)| may_run(record, *call)) else {
+        inbox::complete(conn, job, Some(b"null")).await?;
+        return Ok(false);
+    };
+    let input = Some(record.input(conn, code, call.id).await?);
+    *cx.step() = StepState {
+        may_go_on,
+        input,
+        saga: Some((record, call)),
+        ..StepState::default()
+    };
+    Ok(true)
+}
+
+fn may_run(record: &Record, call: Call) -> bool {
+    let attempt = record.progress.attempt_of(&record.plan, call);
+    attempt.is_some_and(Attempt::may_run_directly)
+}
+
+async fn save(
+    conn: &mut dyn Driver,
+    saga: &Definition,
+    cx: &Context,
+    mut record: Record,
+    call: Call,
+    reply: &[u8],
+) -> Result<(), Error> {
+    // Other steps may have moved the saga meanwhile. If this one is no longer open, the write below fails.
+    if record.progress.open().len() > 1
+        && let Some(fresh) = store::lock_if_soon_free(conn, &saga.code, &record.id).await?
+        && may_run(&fresh, call)
+    {
+        record = fresh;
+    }
+    let mut moves = decide(conn, saga, cx, &record, call, reply).await?;
+    // A loop could keep a worker to itself, so its steps queue with all other messages.
+    let may_go_on = cx.step().may_go_on;
+    let next = moves
+        .local_steps
+        .pop_if(|step| may_go_on && step.typed_call.id.indexes.is_empty());
+    let next = next.as_ref().map(|step| (step, cx.0.claim.as_str()));
+    let next = store::write_if_unchanged(conn, &record, &moves, next).await?;
+    cx.step().next = next;
+    Ok(())
+}
+
+/// Begins what comes next, unless that fails or would run a hook. Those then get a transaction of their own, so
+/// that they cannot fail a step that has succeeded.
+async fn decide(
+    conn: &mut dyn Driver,
+    saga: &Definition,
+    cx: &Context,
+    record: &Record,
+    call: Call,
+    reply: &[u8],
+) -> Result<Moves, Error> {
+    let (code, event) = (Some(&saga.code), Event::Reply(call, Outcome::Ok));
+    let after = &mut record.clone();
+    let whole = Moving::new(conn, after, code).only(event.clone(), reply);
+    match AssertUnwindSafe(whole).catch_unwind().await {
+        Ok(Ok(moves)) if !runs_hook(saga, after, &moves) => return Ok(moves),
+        Ok(Err(error @ Error::Database(_))) => return Err(error),
+        _ => *after = record.clone(),
+    }
+    cx.step().blames_saga = true;
+    let moves = Moving::new(conn, after, code)
+        .without_advancing()
+        .only(event, reply)
+        .await?;
+    cx.step().blames_saga = false;
+    Ok(moves)
+}
+
+/// Call it before recording the failure of a direct step. Returns whether the saga is at fault, and not the step.
+pub async fn note_failure(
+    conn: &mut dyn Driver,
+    saga: &Definition,
+    step: usize,
+    cx: &Context,
+    failure: &Failure,
+) -> Result<bool, Error> {
+    let error = failure.error().and_then(|error| error.downcast_ref());
+    let is_undecodable =
+        matches!(error, Some(crate::Error::Decode { what, .. }) if what == data::WHAT);
+    let blames_saga = is_undecodable || cx.step().blames_saga;
+    let timeout = (!blames_saga).then_some(saga.code.plan.steps[step].timeout);
+    inbox::note_local_failure(conn, &cx.0, timeout).await?;
+    Ok(blames_saga)
+}

@@ -1,0 +1,27 @@
+-- What a parent saga and its children tell each other. See outbox-core/src/saga/children.rs.
+
+-- Answers the call that started a child, or that call's undo.
+CREATE OR REPLACE FUNCTION @schema@.answer_parent(token text, is_undo boolean, outcome text, body bytea)
+RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    call @schema@.call_id := @schema@.parse_call(token);
+BEGIN
+    call.direction := CASE WHEN is_undo THEN 'undo' ELSE 'do' END;
+    -- Retention deletes the record of a step that has been undone, even if it has had no answer.
+    PERFORM @schema@.reply(@schema@.format_call(call), outcome, body,
+        CASE outcome WHEN 'ok' THEN 'application/json' ELSE 'text/plain' END)
+    FROM @schema@.barrier b WHERE b.step = @schema@.barrier_key(call) AND b.direction = call.direction
+      AND (b.saved_command).sender IS NOT NULL;
+END $$;
+
+-- Tells each child that these steps have started how its parent has ended.
+CREATE OR REPLACE FUNCTION @schema@.send_verdicts(verdicts jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @schema@.enqueue(c.service,
+        jsonb_build_object('is_completed', m.is_completed,
+            'call', @schema@.format_call(('saga', m.saga, c.step, 'do', 0)::@schema@.call_id)),
+        'outbox.commands', properties => jsonb_build_object('type', m.name))
+    FROM jsonb_to_recordset(verdicts) m (saga uuid, step text, name text, is_completed boolean), LATERAL (
+        SELECT step, service FROM @schema@.saga_call
+        WHERE saga_id = m.saga AND @schema@.planned_name(step) = m.step OFFSET 0) c;
+END $$;
