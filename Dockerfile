@@ -1,4 +1,4 @@
-FROM rust:1.95-bookworm AS source
+FROM rust:1.100-bookworm AS source
 WORKDIR /src
 COPY . .
 

@@ -114,17 +114,22 @@ pub fn free_port() -> u16 {
     port
 }
 
+/// Where Cargo has put the workspace's programs, such as `target/debug`. A test is somewhere below it.
+pub fn build_folder() -> PathBuf {
+    let exe = env::current_exe().expect("this program's path");
+    let folder = exe
+        .ancestors()
+        .find(|folder| folder.join("outbox-relay").is_file());
+    folder
+        .expect("outbox-relay has not been built: use ./dev")
+        .into()
+}
+
 /// A program of this workspace, from the same build as this one.
 pub fn program(name: &str) -> Command {
-    let exe = env::current_exe().expect("this program's path");
-    let path = exe
-        .ancestors()
-        .skip(1)
-        .take(2)
-        .map(|folder| folder.join(name))
-        .find(|path| path.is_file());
-    let mut command =
-        Command::new(path.unwrap_or_else(|| panic!("{name} has not been built: use ./dev")));
+    let path = build_folder().join(name);
+    assert!(path.is_file(), "{name} has not been built: use ./dev");
+    let mut command = Command::new(path);
     // Away from any .env file of the checkout's owner, and from the variable that `sqlx::test`
     // reads.
     command.current_dir("/").env_remove("DATABASE_URL");

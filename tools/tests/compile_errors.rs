@@ -1,28 +1,41 @@
 //! Mistakes that must not compile, and what the compiler says of each.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
-use outbox_dev::process::Folder;
+use outbox_dev::process::{Folder, build_folder};
 
-/// The newest build of a library, beside this test.
-fn library(deps: &Path, name: &str) -> String {
-    let files = fs::read_dir(deps).unwrap().flatten().filter(|file| {
-        let file = file.file_name().into_string().unwrap();
-        file.starts_with(&format!("lib{name}-")) && file.ends_with(".rlib")
+/// Cargo gives each build of each package a folder of its own.
+fn outputs() -> Vec<PathBuf> {
+    let inside = |folder: PathBuf| {
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+    };
+    let builds = inside(build_folder().join("build")).flat_map(inside);
+    builds.map(|build| build.join("out")).collect()
+}
+
+/// The newest build of the shop's library.
+fn shop(outputs: &[PathBuf]) -> PathBuf {
+    let files = outputs
+        .iter()
+        .filter_map(|folder| fs::read_dir(folder).ok())
+        .flatten()
+        .flatten();
+    let libraries = files.filter(|file| {
+        let name = file.file_name().into_string().unwrap();
+        name.starts_with("libshop-") && name.ends_with(".rlib")
     });
-    format!(
-        "{name}={}",
-        files
-            .max_by_key(|file| file.metadata().unwrap().modified().unwrap())
-            .unwrap()
-            .path()
-            .display()
-    )
+    libraries
+        .max_by_key(|file| file.metadata().unwrap().modified().unwrap())
+        .unwrap()
+        .path()
 }
 
 fn complaint(body: &str) -> String {
-    let (exe, folder) = (env::current_exe().unwrap(), Folder::create());
-    let deps = exe.parent().unwrap();
+    let (outputs, folder) = (outputs(), Folder::create());
     let prelude = "use shop::{messages::*, orders::Order, outbox_lib::*};";
     let source = folder.write(
         "mistake.rs",
@@ -35,11 +48,14 @@ fn complaint(body: &str) -> String {
         "--emit=metadata",
         "-Awarnings",
         "--extern",
-        &library(deps, "shop"),
+        &format!("shop={}", shop(&outputs).display()),
     ]);
     let output = rustc
-        .arg("-L")
-        .arg(deps)
+        .args(
+            outputs
+                .iter()
+                .map(|folder| format!("-Ldependency={}", folder.display())),
+        )
         .arg("--out-dir")
         .arg(folder.path())
         .arg(source)

@@ -5,7 +5,7 @@ use axum::{
     extract::{Path, Query},
     response::Redirect,
 };
-use maud::{Markup, html};
+use maud::{Html, html};
 use serde::Deserialize;
 
 use super::{
@@ -48,7 +48,7 @@ pub struct Order {
     up_to: Option<i64>,
 }
 
-pub fn groups(groups: &[Group]) -> Markup {
+pub fn groups(groups: &[Group]) -> Html {
     let rows = groups.iter().map(|group| {
         html! {
             td.count { (number(group.count)) }
@@ -71,7 +71,7 @@ pub fn groups(groups: &[Group]) -> Markup {
     )
 }
 
-pub fn rows(letters: &[DeadLetter]) -> Markup {
+pub fn rows(letters: &[DeadLetter]) -> Html {
     let rows = letters.iter().map(|letter| {
         html! {
             td { a href={ "/dead/" (letter.id) } { "#" (letter.id) } }
@@ -108,7 +108,7 @@ pub async fn list(
     console: Shared,
     Query(filter): Query<Filter>,
     Query(After { after }): Query<After>,
-) -> Result<Markup, Problem> {
+) -> Result<Html, Problem> {
     let wanted = filter.clone();
     let (summary, letters, newest) = console
         .ask(move |conn| {
@@ -164,7 +164,7 @@ pub async fn list(
     Ok(layout::page(&console, "/dead", "Dead letters", content))
 }
 
-pub async fn page(console: Shared, Path(id): Path<i64>) -> Result<Markup, Problem> {
+pub async fn page(console: Shared, Path(id): Path<i64>) -> Result<Html, Problem> {
     let Whole {
         letter,
         contents,

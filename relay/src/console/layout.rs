@@ -1,12 +1,12 @@
 //! The frame of every page, and the pieces that pages share. maud escapes all that is spliced in.
 
 use chrono::{DateTime, Utc};
-use maud::{DOCTYPE, Markup, html};
+use maud::{DOCTYPE, Html, html};
 
 use super::Console;
 use crate::cli::output;
 
-fn document(title: &str, body: Markup) -> Markup {
+fn document(title: &str, body: Html) -> Html {
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -22,7 +22,7 @@ fn document(title: &str, body: Markup) -> Markup {
     }
 }
 
-pub fn page(console: &Console, section: &str, title: &str, content: Markup) -> Markup {
+pub fn page(console: &Console, section: &str, title: &str, content: Html) -> Html {
     let sections = [
         ("/", "Overview"),
         ("/dead", "Dead letters"),
@@ -43,7 +43,7 @@ pub fn page(console: &Console, section: &str, title: &str, content: Markup) -> M
     document(&format!("{title} · {}", console.service), body)
 }
 
-pub fn problem(text: &str) -> Markup {
+pub fn problem(text: &str) -> Html {
     document(
         "That did not work",
         html! {
@@ -69,16 +69,16 @@ pub fn number(value: i64) -> String {
     Vec::from_iter(groups).join(",")
 }
 
-pub fn when(time: DateTime<Utc>) -> Markup {
+pub fn when(time: DateTime<Utc>) -> Html {
     html! { time datetime=(time.to_rfc3339()) title=(output::time(time)) { (output::since(time)) } }
 }
 
 /// `state` is one of ours, never a user's text.
-pub fn badge(state: &str) -> Markup {
+pub fn badge(state: &str) -> Html {
     html! { span.badge.(state) { (state.replace('_', " ")) } }
 }
 
-pub fn table(header: &[&str], empty: &str, rows: impl ExactSizeIterator<Item = Markup>) -> Markup {
+pub fn table(header: &[&str], empty: &str, rows: impl ExactSizeIterator<Item = Html>) -> Html {
     html! {
         @if rows.len() == 0 {
             p.empty { (empty) }
@@ -93,7 +93,7 @@ pub fn table(header: &[&str], empty: &str, rows: impl ExactSizeIterator<Item = M
     }
 }
 
-pub fn facts<const N: usize>(facts: [(&str, Option<Markup>); N]) -> Markup {
+pub fn facts<const N: usize>(facts: [(&str, Option<Html>); N]) -> Html {
     html! {
         dl {
             @for (label, value) in facts {
@@ -103,7 +103,7 @@ pub fn facts<const N: usize>(facts: [(&str, Option<Markup>); N]) -> Markup {
     }
 }
 
-pub fn json(value: &serde_json::Value) -> Markup {
+pub fn json(value: &serde_json::Value) -> Html {
     let text = value
         .as_str()
         .map_or_else(|| format!("{value:#}"), Into::into);
@@ -117,8 +117,8 @@ pub fn action(
     name: &str,
     label: &str,
     consequence: &str,
-    fields: Markup,
-) -> Markup {
+    fields: Html,
+) -> Html {
     let is_final = ["discard", "cancel", "refused"].contains(&name);
     html! {
         @if !console.read_only {

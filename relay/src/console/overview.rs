@@ -4,7 +4,7 @@ use axum::{
     extract::Query,
     response::{IntoResponse, Redirect, Response},
 };
-use maud::{Markup, html};
+use maud::{Html, html};
 use serde::Deserialize;
 
 use super::{
@@ -35,7 +35,7 @@ pub struct View {
     done: Option<i64>,
 }
 
-pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, Problem> {
+pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Html, Problem> {
     let (span, seconds) = SPANS
         .into_iter()
         .find(|(name, _)| view.span.as_deref() == Some(name))
@@ -109,7 +109,7 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Markup, P
     Ok(layout::page(&console, "/", "Overview", content))
 }
 
-fn tiles(status: &Status) -> Markup {
+fn tiles(status: &Status) -> Html {
     let oldest = |seconds: f64| {
         if seconds >= 1.0 {
             format!("oldest {}", age(seconds))
@@ -168,7 +168,7 @@ fn tiles(status: &Status) -> Markup {
     }
 }
 
-fn stuck_groups(groups: &[StuckGroup]) -> Markup {
+fn stuck_groups(groups: &[StuckGroup]) -> Html {
     let rows = groups.iter().map(|group| {
         let step = group.step.as_deref().unwrap_or_default();
         html! {
@@ -186,13 +186,7 @@ fn stuck_groups(groups: &[StuckGroup]) -> Markup {
     table(&["Count", "Saga", "Stuck at", "Since"], "", rows)
 }
 
-fn chart(
-    title: &str,
-    class: &str,
-    span: &str,
-    slices: &[Slice],
-    value: fn(&Slice) -> i64,
-) -> Markup {
+fn chart(title: &str, class: &str, span: &str, slices: &[Slice], value: fn(&Slice) -> i64) -> Html {
     let (total, most) = (
         slices.iter().map(value).sum::<i64>(),
         slices.iter().map(value).max().unwrap_or(0).max(1),
@@ -272,7 +266,7 @@ pub async fn search(
     Ok(layout::page(&console, "", "Search", content).into_response())
 }
 
-pub async fn audit(console: Shared) -> Result<Markup, Problem> {
+pub async fn audit(console: Shared) -> Result<Html, Problem> {
     let entries = console.ask(|conn| audit::list(conn, 200)).await?;
     let rows = entries.iter().map(|entry| {
         html! {

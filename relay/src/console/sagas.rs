@@ -7,7 +7,7 @@ use axum::{
     response::Redirect,
 };
 use chrono::{DateTime, Utc};
-use maud::{Markup, html};
+use maud::{Html, html};
 use outbox_core::saga::{
     operate::{Operation, Resolution},
     requests::HistoryLine,
@@ -56,7 +56,7 @@ pub struct Order {
     listed_at: Option<DateTime<Utc>>,
 }
 
-pub fn rows(sagas: &[Summary]) -> Markup {
+pub fn rows(sagas: &[Summary]) -> Html {
     let rows = sagas.iter().map(|saga| {
         html! {
             td { a href={ "/sagas/" (saga.id) } { (saga.name) " " (clipped(&saga.key, 60)) } }
@@ -73,7 +73,7 @@ pub fn rows(sagas: &[Summary]) -> Markup {
     )
 }
 
-pub async fn list(console: Shared, Query(filter): Query<Filter>) -> Result<Markup, Problem> {
+pub async fn list(console: Shared, Query(filter): Query<Filter>) -> Result<Html, Problem> {
     let wanted = filter.clone();
     let list = move |conn: &mut _| {
         Ok((
@@ -131,7 +131,7 @@ pub async fn list(console: Shared, Query(filter): Query<Filter>) -> Result<Marku
     Ok(layout::page(&console, "/sagas", "Sagas", content))
 }
 
-pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Problem> {
+pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Html, Problem> {
     let saga = console
         .ask(move |conn| sagas::show(conn, &id.replace('\0', "")))
         .await?;
@@ -188,7 +188,7 @@ pub async fn page(console: Shared, Path(id): Path<String>) -> Result<Markup, Pro
 }
 
 /// Only what the saga allows now.
-fn actions(console: &Console, whole: &Whole) -> Markup {
+fn actions(console: &Console, whole: &Whole) -> Html {
     let saga = &whole.summary;
     let here = format!("/sagas/{}", saga.id);
     let seen = html! { input type="hidden" name="seen" value=(saga.last_move); };
@@ -228,7 +228,7 @@ fn actions(console: &Console, whole: &Whole) -> Markup {
     }
 }
 
-fn draw(view: &StepView) -> Markup {
+fn draw(view: &StepView) -> Html {
     let facts = |leg: &Leg| {
         html! {
             small {

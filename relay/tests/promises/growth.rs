@@ -70,6 +70,19 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
             "SELECT outbox.mark_stuck({saga}, 's', 1, 'e'), outbox.clear_stuck({saga}, 'running')"
         ),
         "SELECT count(*) FROM outbox.find_saga('p', '9000')",
+        &format!(
+            "SELECT outbox.read_items({saga}, 's', 0, 20), outbox.history({saga}),
+             outbox.release({saga}), outbox.answer_parent('{call}', true, 'ok', ''),
+             outbox.wait_call({saga}, 's', NULL, '1 day', '{{\"s\": \"s\"}}', NULL)"
+        ),
+        &format!(
+            r#"SELECT outbox.save_moves('{{
+                 "items": [{{"saga": {id}, "step": "s", "number": 0}}],
+                 "verdicts": [{{"saga": {id}, "step": "other", "name": "v"}}],
+                 "local_steps": [{{"call": "{call}", "name": "l"}}]}}', '{{}}');
+             SELECT outbox.begin_local_step(id, claim), outbox.note_local_failure(id, claim, '1 day')
+             FROM outbox.claim('{{l}}', protocol => 2)"#
+        ),
         "SELECT count(*) FROM outbox.due_calls(10)",
         "SELECT outbox.prune('1 day', '1 day', '1 day', 10), outbox.give_up_unhandled(10)",
     ];
@@ -92,6 +105,9 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
              INSERT INTO outbox.saga (id, version, name, key, state, progress, input, data)
                  SELECT id, 1, 'p', n, 'running', '{{}}', '', '' FROM n;
              INSERT INTO outbox.saga_history (saga_id, event) SELECT id, '' FROM n;
+             INSERT INTO outbox.saga_item SELECT id, 0, 's' FROM n;
+             INSERT INTO outbox.saga_signal SELECT id, now(), false, '{{}}', 's', '', '' FROM n;
+             INSERT INTO outbox.held_release SELECT id, id, '2020-01-01', 's' FROM n;
              INSERT INTO outbox.saga_call (saga_id, step, deadline) SELECT id, 's', now() FROM n;
              INSERT INTO outbox.dead_letter (origin, attempts, reason, error, message_id, name,
                  exchange, routing_key, payload, saga_id)

@@ -254,14 +254,22 @@ pub trait HooksOnAny<Data: SagaData + Send + Sync, At>: Into<Saga<Data, At>> {
         self,
         hook: impl Fn(&mut Conn, &Data) -> Result<(), Error> + Send + Sync + 'static,
     ) -> Saga<Data> {
-        define!(self.into(), on_completed / on_completed_async(), hook(data: &Data))
+        define!(
+            self.into(),
+            on_completed / on_completed_async(),
+            hook(data: &Data)
+        )
     }
 
     fn on_compensated_any(
         self,
         hook: impl Fn(&mut Conn, &Data, &Why) -> Result<(), Error> + Send + Sync + 'static,
     ) -> Saga<Data> {
-        define!(self.into(), on_compensated / on_compensated_async(), hook(data: &Data, why: &Why))
+        define!(
+            self.into(),
+            on_compensated / on_compensated_async(),
+            hook(data: &Data, why: &Why)
+        )
     }
 }
 

@@ -54,7 +54,7 @@ fn an_external_step_keeps_its_key_and_is_undone_if_it_was_only_tried() {
             }
         })
         .on_reply(|n, reply| *n = reply)
-        .undo_external_any(move |_, n, cx| Ok(undone.send((*n, cx.undone_key().unwrap())).unwrap()))
+        .undo_external_any(move |_, n, cx| Ok(undone.send((*n, cx.undone_key().unwrap()))?))
     });
     let saga = saga.at_once(1).finish();
     let _worker = start(sandbox.worker().saga(&saga));
