@@ -131,7 +131,7 @@ impl<'a> Simulator<'a> {
         conn: &mut dyn Driver,
         mut intercept: impl AsyncFnMut(&mut dyn Driver, &Claimed) -> Result<bool, Error>,
     ) -> Result<(), Error> {
-        let mut outside_has_acted = false;
+        let (mut outside_has_acted, mut settings) = (false, None);
         for _ in 0..MOST_ROUNDS {
             self.publish(conn).await?;
             if let Some(job) = inbox::claim(
@@ -147,13 +147,14 @@ impl<'a> Simulator<'a> {
             {
                 outside_has_acted = false;
                 if intercept(conn, &job).await? {
-                    self.handle(conn, &Context::new(job)).await?;
+                    self.handle(conn, &Context::new(job), &mut settings).await?;
                 }
             } else if simulation::fire_deadline(conn).await? {
                 outside_has_acted = false;
             } else if let Some(outside) = &mut self.outside
                 && !mem::replace(&mut outside_has_acted, true)
             {
+                settings = None;
                 outside
                     .act(conn)
                     .await
@@ -172,7 +173,14 @@ impl<'a> Simulator<'a> {
 
     /// A panic is most often a failed assertion, or a runtime that is misused. Retrying it quietly,
     /// as a worker does, would let the test pass.
-    async fn handle(&self, conn: &mut dyn Driver, cx: &Context) -> Result<(), Error> {
+    ///
+    /// `settings` are the test's, unless its own code has run since the last handler.
+    async fn handle(
+        &self,
+        conn: &mut dyn Driver,
+        cx: &Context,
+        settings: &mut Option<Settings>,
+    ) -> Result<(), Error> {
         let Some(handler) = self.registry.handlers.get(cx.name()) else {
             return Ok(());
         };
@@ -181,8 +189,14 @@ impl<'a> Simulator<'a> {
             handler,
             cx,
         };
-        let settings = Settings::save(conn).await?;
-        settings.restore(conn).await?;
+        let settings = match settings {
+            Some(known) => known,
+            None => {
+                let read = Settings::save(conn).await?;
+                read.restore(conn).await?;
+                settings.insert(read)
+            }
+        };
         let failure = handling.run(&mut Session::on(conn)).await?;
         settings.restore(conn).await?;
         match failure.filter(|failure| failure.kind() == FailureKind::Panic) {

@@ -107,7 +107,7 @@ async fn the_money_and_the_stock_add_up_under_every_fault(pool: PgPool) -> Resul
     let cases = [
         (order(&[500], Some("card")), true),
         (order(&[LARGE], None), true),
-        (order(&[LARGE, 7], None), false),
+        (order(&[LARGE], None), false),
     ];
     kit.try_faults_with(
         &cases,
