@@ -21,7 +21,8 @@ RETURN hashtextextended(@schema@.barrier_key(call), 0);
 
 -- The kit's one transaction would gather such locks without end, and it needs none.
 CREATE OR REPLACE FUNCTION @schema@.lock_new_step(call @schema@.call_id) RETURNS boolean LANGUAGE sql
-RETURN CASE WHEN @schema@.is_under_kit() THEN true ELSE pg_advisory_xact_lock(@schema@.new_step_lock(call))::text = '' END;
+RETURN CASE WHEN @schema@.is_under_kit() THEN true
+    ELSE pg_advisory_xact_lock(@schema@.new_step_lock(call))::text = '' END;
 
 -- Locks the record of a call's step, and returns the step's row and the call's own. Both are made
 -- if they are missing.

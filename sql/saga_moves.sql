@@ -8,7 +8,8 @@ DECLARE
     r record;
 BEGIN
     FOR r IN
-        SELECT DISTINCT m.saga, m.root, coalesce(sent.service, m.service, (SELECT name FROM @schema@.service)) AS service
+        SELECT DISTINCT m.saga, m.root,
+            coalesce(sent.service, m.service, (SELECT name FROM @schema@.service)) AS service
         FROM jsonb_to_recordset(releases) m (saga uuid, step text, service text, root uuid)
         LEFT JOIN LATERAL (
             SELECT c.service FROM @schema@.saga_call c
@@ -49,13 +50,15 @@ BEGIN
     END IF;
     IF moves ? 'items' THEN
         INSERT INTO @schema@.saga_item AS i (saga_id, step, number, value, phases)
-        SELECT * FROM jsonb_to_recordset(moves -> 'items') m (saga uuid, step text, number integer, value text, phases jsonb)
+        SELECT * FROM jsonb_to_recordset(moves -> 'items')
+            m (saga uuid, step text, number integer, value text, phases jsonb)
         ON CONFLICT (saga_id, step, number) DO UPDATE
         SET value = coalesce(excluded.value, i.value), phases = coalesce(excluded.phases, i.phases);
     END IF;
     IF moves ? 'lines' THEN
         INSERT INTO @schema@.saga_history (saga_id, step, event, detail, more)
-        SELECT * FROM jsonb_to_recordset(moves -> 'lines') m (saga uuid, step text, event text, detail text, more jsonb);
+        SELECT * FROM jsonb_to_recordset(moves -> 'lines')
+            m (saga uuid, step text, event text, detail text, more jsonb);
     END IF;
     IF moves ? 'sends' THEN
         PERFORM @schema@.send_calls(moves -> 'sends', payloads);

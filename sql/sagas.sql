@@ -64,7 +64,8 @@ LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
     RETURN QUERY SELECT h.line, h.at, l.step, l.event, l.detail FROM @schema@.saga_history h, LATERAL (
         SELECT h.step, h.event, h.detail, 0::bigint
-        UNION ALL SELECT * FROM ROWS FROM (jsonb_to_recordset(h.more) AS (step text, event text, detail text)) WITH ORDINALITY
+        UNION ALL
+        SELECT * FROM ROWS FROM (jsonb_to_recordset(h.more) AS (step text, event text, detail text)) WITH ORDINALITY
     ) l (step, event, detail, place)
     WHERE h.saga_id = the_saga ORDER BY h.line, l.place;
 END $$;

@@ -68,7 +68,8 @@ BEGIN
                 number := (state ->> 'begun')::integer - 1;
             END IF;
             standing := coalesce(standing, CASE
-                WHEN state IS NULL THEN CASE WHEN phases -> (block - first) ?| '{ahead,open}' THEN 'ahead' ELSE 'passed' END
+                WHEN state IS NULL
+                    THEN CASE WHEN phases -> (block - first) ?| '{ahead,open}' THEN 'ahead' ELSE 'passed' END
                 WHEN number >= (state ->> 'count')::integer THEN 'no such item'
                 WHEN number >= (state ->> 'begun')::integer THEN 'ahead'
                 WHEN NOT state -> 'live' ? number::text THEN 'passed' END);
@@ -90,7 +91,8 @@ CREATE OR REPLACE FUNCTION @schema@.give_signal(
     the_saga uuid, wait text, taker text, name text, payload bytea, sent_at timestamptz
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO @schema@.saga_call (saga_id, step, name, payload, first_sent) VALUES (the_saga, wait, name, payload, sent_at)
+    INSERT INTO @schema@.saga_call (saga_id, step, name, payload, first_sent)
+    VALUES (the_saga, wait, name, payload, sent_at)
     ON CONFLICT (saga_id, step) DO UPDATE
     SET name = excluded.name, payload = excluded.payload, first_sent = excluded.first_sent;
     IF taker IS NOT NULL THEN
@@ -116,7 +118,8 @@ BEGIN
     ELSIF wait.payload IS NOT NULL THEN
         -- Release 0.1.0 stored no name, and had no `first_of`.
         PERFORM @schema@.post_reply(
-            ('saga', wait.saga_id, coalesce(takers ->> wait.name, wait.step), 'do', 0)::@schema@.call_id, 'ok', wait.payload);
+            ('saga', wait.saga_id, coalesce(takers ->> wait.name, wait.step), 'do', 0)::@schema@.call_id,
+            'ok', wait.payload);
     END IF;
 END $$;
 
@@ -162,7 +165,9 @@ BEGIN
     IF s.progress ? 'undoing' THEN
         RETURN 'turned back';
     END IF;
-    FOR w IN SELECT * FROM @schema@.waits_for_signal(steps, s.progress, name, items) WHERE depth = cardinality(items) LOOP
+    FOR w IN
+        SELECT * FROM @schema@.waits_for_signal(steps, s.progress, name, items) WHERE depth = cardinality(items)
+    LOOP
         IF w.standing = 'open'
             AND (SELECT c.payload IS NULL FROM @schema@.saga_call c WHERE c.saga_id = s.id AND c.step = w.wait)
         THEN
@@ -209,7 +214,8 @@ BEGIN
         bool_or(is_in_repeat) FILTER (WHERE fits) AS is_in_repeat,
         bool_and(standing = 'no such item' AND NOT may_recur) FILTER (WHERE fits) AS lacks_item
     INTO waits
-    FROM @schema@.waits_for_signal(steps, s.progress, name, items), LATERAL (SELECT depth = cardinality(items)) f (fits);
+    FROM @schema@.waits_for_signal(steps, s.progress, name, items),
+        LATERAL (SELECT depth = cardinality(items)) f (fits);
     IF waits.depth IS NULL THEN
         RETURN 'no such step';
     ELSIF waits.count = 0 THEN

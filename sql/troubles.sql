@@ -117,7 +117,8 @@ BEGIN
         UNION ALL SELECT 'unserved_plan', plan, NULL FROM @schema@.unserved_plans() plan
         UNION ALL (
             SELECT DISTINCT 'undecodable_saga', format('%s version %s', s.name, s.version), NULL FROM (
-                SELECT saga_id, error FROM @schema@.inbox WHERE error IS NOT NULL AND NOT dead ORDER BY id DESC LIMIT 1000
+                SELECT saga_id, error FROM @schema@.inbox
+                WHERE error IS NOT NULL AND NOT dead ORDER BY id DESC LIMIT 1000
             ) failing, @schema@.read_saga(failing.saga_id) s
             WHERE failing.saga_id IS NOT NULL AND starts_with(error, 'cannot decode the saga''s data') LIMIT 20)
         UNION ALL (SELECT 'late_timers', '', NULL FROM @schema@.earliest_calls(1, now() - alert_age) LIMIT 1)

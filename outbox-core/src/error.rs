@@ -174,8 +174,8 @@ pub enum Objection {
     /// A different signal came first.
     #[error("another signal came first, and only the first counts")]
     AlreadySignalled,
-    /// Nothing waits for the signal any more: a timer has won its race, or the saga has taken another
-    /// branch.
+    /// Nothing waits for the signal any more: a timer has won its race, or the saga has taken
+    /// another branch.
     #[error("it no longer waits for that signal")]
     TooLate,
     /// It is a child saga whose steps are done, and only its parent can undo it now.

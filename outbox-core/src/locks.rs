@@ -54,7 +54,8 @@ pub struct Acting {
 }
 
 impl Acting {
-    /// `stage` is `do` at a saga's start, and `end:<its id>` in its hook. For a child, `saga` is its root.
+    /// `stage` is `do` at a saga's start, and `end:<its id>` in its hook. For a child, `saga` is
+    /// its root.
     pub async fn begin(conn: &mut dyn Driver, saga: &str, stage: &str) -> Result<Self, Error> {
         let begin = "SELECT before, outbox.act_for($1::uuid, $2)
             FROM (SELECT concat(current_setting('outbox.acting', true)) OFFSET 0) t (before)";

@@ -151,8 +151,8 @@ async fn deliver(conn: &mut dyn Driver, message: &Sent, is_handled: bool) -> Res
     .await
 }
 
-/// Answers a saga's command in its participant's place. If the same step is open for several items, it
-/// answers the first of those.
+/// Answers a saga's command in its participant's place. If the same step is open for several items,
+/// it answers the first of those.
 pub async fn answer(
     conn: &mut dyn Driver,
     call: &str,
@@ -161,7 +161,8 @@ pub async fn answer(
 ) -> Result<(), Error> {
     let post = "SELECT outbox.post_reply(coalesce((
             SELECT outbox.parse_call(c.call) FROM outbox.saga_call c
-            WHERE saga_id = last.id AND deadline IS NOT NULL AND c.step <> outbox.planned_name(c.step)
+            WHERE saga_id = last.id AND deadline IS NOT NULL
+              AND c.step <> outbox.planned_name(c.step)
               AND outbox.planned_name(c.step) = outbox.planned_name(last.step)
               AND (outbox.parse_call(c.call)).direction = last.direction
             ORDER BY first_sent, length(c.step), c.step LIMIT 1), outbox.parse_call($1)), $2, $3)
@@ -253,9 +254,11 @@ pub async fn family(conn: &mut dyn Driver, root: &str) -> Result<Vec<Member>, Er
             SELECT $1::uuid, ''
             UNION ALL SELECT s.id, prefix || (outbox.parse_call(key)).step || '/'
             FROM family JOIN outbox.saga s ON starts_with(key, 'saga:' || family.id || ':'))
-        SELECT id::text, prefix, to_jsonb(state), (progress -> 'undoing' ?| '{gave_up,deadline}') IS TRUE,
+        SELECT id::text, prefix, to_jsonb(state),
+            (progress -> 'undoing' ?| '{gave_up,deadline}') IS TRUE,
             outbox.last_move(id), definition
-        FROM family JOIN outbox.saga USING (id) JOIN outbox.plan USING (name, version) ORDER BY prefix";
+        FROM family JOIN outbox.saga USING (id) JOIN outbox.plan USING (name, version)
+        ORDER BY prefix";
     let rows = database::all::<Row>(conn, read, &[&root])
         .await?
         .into_iter();

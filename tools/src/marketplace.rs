@@ -10,7 +10,8 @@ use crate::{
     wait_for,
 };
 
-/// What each wallet but that of customer 0 starts with, in cents. It is also the stock of all but the piano.
+/// What each wallet but that of customer 0 starts with, in cents. It is also the stock of all but
+/// the piano.
 pub const START: i64 = 10_000_000;
 
 /// A cart has each line's sku and quantity.

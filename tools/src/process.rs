@@ -114,7 +114,8 @@ pub fn free_port() -> u16 {
     port
 }
 
-/// Where Cargo has put the workspace's programs, such as `target/debug`. A test is somewhere below it.
+/// Where Cargo has put the workspace's programs, such as `target/debug`. A test is somewhere below
+/// it.
 pub fn build_folder() -> PathBuf {
     let exe = env::current_exe().expect("this program's path");
     let folder = exe

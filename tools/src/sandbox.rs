@@ -34,7 +34,8 @@ pub fn drop_templates(servers: &Addresses) {
         return;
     };
     let list = format!(
-        "SELECT datname AS json FROM pg_database WHERE starts_with(datname, '{TEMPLATE_PREFIX}outbox_dev_')"
+        "SELECT datname AS json FROM pg_database
+         WHERE starts_with(datname, '{TEMPLATE_PREFIX}outbox_dev_')"
     );
     let templates: Vec<Cell> = diesel::sql_query(list).load(admin).unwrap_or_default();
     for template in templates.into_iter().filter_map(|cell| cell.json) {
@@ -188,7 +189,8 @@ impl Sandbox {
         conn
     }
 
-    /// Hundreds of tests need a migrated database, and a copy takes a third of the time of a migration.
+    /// Hundreds of tests need a migrated database, and a copy takes a third of the time of a
+    /// migration.
     fn copy_of_template(host: Arc<VirtualHost>, service: &str) -> Self {
         static TEMPLATES: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
         let make = || {

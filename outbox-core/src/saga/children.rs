@@ -8,11 +8,11 @@
 //! end   -- outbox.verdict:NAME --->  the child completes, and runs its `on_completed`
 //! ```
 //!
-//! The first three are ordinary calls behind the barrier, so the child starts at most once, and never
-//! after its undo. A child's key is the id of the call that started it.
+//! The first three are ordinary calls behind the barrier, so the child starts at most once, and
+//! never after its undo. A child's key is the id of the call that started it.
 //!
-//! Locks belong to the root saga. Its id is a header of every command below it. `sql/locks.sql` says
-//! how its release reaches them all.
+//! Locks belong to the root saga. Its id is a header of every command below it. `sql/locks.sql`
+//! says how its release reaches them all.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -148,7 +148,8 @@ async fn tell(
     word: FromParent,
 ) -> Result<Option<Record>, Error> {
     // A deploy may have given the command to a saga of another name.
-    let find = "SELECT id::text FROM (SELECT DISTINCT name FROM outbox.plan) p, outbox.find_saga(p.name, $1)";
+    let find = "SELECT id::text
+        FROM (SELECT DISTINCT name FROM outbox.plan) p, outbox.find_saga(p.name, $1)";
     let Some(id) = database::optional::<String>(conn, find, &[&call]).await? else {
         return Ok(None);
     };

@@ -1,8 +1,8 @@
 //! Names one run of a step.
 //!
 //! A step inside a loop runs once for each item or iteration. The plan calls it `lines[].reserve`,
-//! and one run of it has the path `lines[3].reserve`. Correlation ids, deadlines and history all use
-//! the path.
+//! and one run of it has the path `lines[3].reserve`. Correlation ids, deadlines and history all
+//! use the path.
 
 use std::ops::Deref;
 

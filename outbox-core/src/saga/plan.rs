@@ -42,7 +42,8 @@ pub enum Action {
     /// Runs one of the `Branch`es inside it.
     Choose,
     Branch,
-    /// Runs the first of the `Signal`s and the `Sleep` inside it to come, and the steps inside that.
+    /// Runs the first of the `Signal`s and the `Sleep` inside it to come, and the steps inside
+    /// that.
     FirstOf,
     ForEach,
     /// Its last step is an `Until`.

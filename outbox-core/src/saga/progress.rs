@@ -104,15 +104,15 @@ pub struct Attempt {
     /// An earlier send got no answer, so it may yet be running.
     pub unanswered: bool,
     pub stuck: Option<Stuck>,
-    /// It is a local step whose writes commit with the saga's move. So it has had no effect yet, and
-    /// needs no barrier.
+    /// It is a local step whose writes commit with the saga's move. So it has had no effect yet,
+    /// and needs no barrier.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_direct: bool,
 }
 
 impl Attempt {
-    /// Whether a worker may run it as a direct step. As with any late reply, a success frees a step that
-    /// has run out of retries.
+    /// Whether a worker may run it as a direct step. As with any late reply, a success frees a step
+    /// that has run out of retries.
     pub fn may_run_directly(&self) -> bool {
         self.is_direct && matches!(self.stuck, None | Some(Stuck::OutOfRetries))
     }

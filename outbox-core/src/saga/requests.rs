@@ -82,7 +82,8 @@ pub async fn start(
     let mut moves = moving.only(Event::Advance, &[]).await?;
     let is_plain = |saved: &Saved| saved.state == State::Running && saved.data.is_none();
     if !moves.sagas.iter().all(is_plain) || !moves.side_effects.is_empty() {
-        // It has come to an end, a refusal or an answer with no step to wait for. That takes a worker.
+        // It has come to an end, a refusal or an answer with no step to wait for. That takes a
+        // worker.
         moves = Moves::default();
         moves.for_worker.push(saga.id.clone());
         saga.progress = at_start;

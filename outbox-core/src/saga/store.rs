@@ -202,8 +202,8 @@ pub async fn write(conn: &mut dyn Driver, moves: &Moves) -> Result<(), Error> {
 /// Locks the saga without waiting, and writes its moves. Fails if it is busy, or has changed since
 /// it was read. It also fails if the user's SQL has ended the worker's transaction.
 ///
-/// `next` is a direct step that this worker will run, under the given claim. It is returned as if it
-/// had been claimed.
+/// `next` is a direct step that this worker will run, under the given claim. It is returned as if
+/// it had been claimed.
 pub async fn write_if_unchanged(
     conn: &mut dyn Driver,
     saga: &Record,

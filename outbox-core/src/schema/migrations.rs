@@ -78,7 +78,8 @@ pub const MIGRATIONS: &[Migration] = &[
 const FUNCTIONS: &[&str] = &files!["sql":
     "common", "calls", "lease", "intake", "enqueue", "subscriptions", "read_outbox", "publish",
     "claims", "locks", "guard", "barrier", "answers", "dead_letters", "saga_events", "signals",
-    "saga_calls", "saga_moves", "sagas", "local_steps", "children", "retention", "repairs", "troubles",
+    "saga_calls", "saga_moves", "sagas", "local_steps", "children", "retention",
+    "repairs", "troubles",
 ];
 
 const INDEXES_ONLY: &str = "SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off

@@ -151,8 +151,8 @@ handlers! {
 
 /// A saga's local step or hook: `async fn(&mut Connection, &Data, &State) -> Result<Output, E>`.
 ///
-/// `Extra` comes before the state: [`Why`] for `on_compensated_async`, and the item inside a `for_each`.
-/// The state may be left out.
+/// `Extra` comes before the state: [`Why`] for `on_compensated_async`, and the item inside a
+/// `for_each`. The state may be left out.
 #[diagnostic::on_unimplemented(
     message = "this is not an async step or hook for a saga whose data is `{Data}`",
     note = "expected `async fn(tx: &mut Connection, data: &{Data}, state: &State) -> Result<_, E>`",

@@ -96,8 +96,8 @@ pub trait Command: Message {
     /// What its handler answers, as JSON.
     type Reply: Serialize + DeserializeOwned + 'static;
 
-    /// The service that this very command goes to; [`SERVICE`](Self::SERVICE) by default. Choose it from the
-    /// command's fields to address a shard.
+    /// The service that this very command goes to; [`SERVICE`](Self::SERVICE) by default. Choose it
+    /// from the command's fields to address a shard.
     ///
     /// A saga stores it at a step's first send. Resends and the undo then go there too.
     fn destination(&self) -> String {

@@ -16,8 +16,8 @@ use super::{
 /// A sequence of steps across services, which either all take effect or are all undone.
 ///
 /// `Data` is what the saga knows; it is stored as JSON. `At` is where the definition stands, and
-/// lets the compiler refuse an undo after the pivot. `In` is the [scope](super::scope): the top level,
-/// or the inside of a block. A finished definition is a `Saga<Data>`.
+/// lets the compiler refuse an undo after the pivot. `In` is the [scope](super::scope): the top
+/// level, or the inside of a block. A finished definition is a `Saga<Data>`.
 ///
 /// ```
 /// # use outbox_lib::{Command, Message};

@@ -21,8 +21,8 @@ use crate::{AsyncLink, Error};
 impl<Data: SagaData, At> Saga<Data, At> {
     /// Gives a saga the signal that one of its steps waits for, or will.
     ///
-    /// A wait takes the first signal. Repeating that is fine. One that loses, or comes too late, is not
-    /// allowed. To give it an id, or to address an item, pass a [`Signal`](super::Signal).
+    /// A wait takes the first signal. Repeating that is fine. One that loses, or comes too late, is
+    /// not allowed. To give it an id, or to address an item, pass a [`Signal`](super::Signal).
     pub async fn signal_async<D>(
         &self,
         conn: &mut impl AsyncLink<D>,

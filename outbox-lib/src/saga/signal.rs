@@ -35,8 +35,8 @@ impl<'a, M: Message> Signal<'a, M> {
         }
     }
 
-    /// A signal with an id that the saga has had is a repeat, and does nothing. A saga that may wait for
-    /// this type of signal more than once requires one.
+    /// A signal with an id that the saga has had is a repeat, and does nothing. A saga that may
+    /// wait for this type of signal more than once requires one.
     pub fn with_id(self, id: impl ToString) -> Self {
         Self {
             id: Some(id.to_string()),
@@ -44,8 +44,8 @@ impl<'a, M: Message> Signal<'a, M> {
         }
     }
 
-    /// The item whose wait it is for, counted from 0. Call it once for each `for_each` around the wait,
-    /// outermost first.
+    /// The item whose wait it is for, counted from 0. Call it once for each `for_each` around the
+    /// wait, outermost first.
     pub fn for_item(mut self, number: usize) -> Self {
         // No saga has that many items, so the error then says so.
         self.items

@@ -84,8 +84,8 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
         self.simulator.run(&mut *D::driver(self.conn)).await
     }
 
-    /// Answers the last command of this type that a saga sent, and runs. Of several items that wait for
-    /// one, it answers the first.
+    /// Answers the last command of this type that a saga sent, and runs. Of several items that wait
+    /// for one, it answers the first.
     pub async fn reply<C: Command>(&mut self, reply: &C::Reply) -> Result<(), Error> {
         self.simulator
             .answer(
@@ -128,8 +128,8 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
     /// may panic or return an error. Each run is rolled back. A saga that gets stuck is retried
     /// with the fault gone. Every command needs its handler in the kit.
     ///
-    /// Each item of a loop gets its own faults, and so do the steps of child sagas. It fails if a branch
-    /// is never taken: see [`try_faults_with`](Self::try_faults_with).
+    /// Each item of a loop gets its own faults, and so do the steps of child sagas. It fails if a
+    /// branch is never taken: see [`try_faults_with`](Self::try_faults_with).
     ///
     /// Returns the number of runs.
     pub async fn try_faults<E: Into<BoxError>>(
@@ -144,7 +144,8 @@ impl<'a, D: AsyncBackend> AsyncKit<'a, D> {
 
     /// [`try_faults`](Self::try_faults) for each of the cases, which both closures get.
     ///
-    /// Together, the cases must take every branch of a `choose`, and give every signal of a `first_of`.
+    /// Together, the cases must take every branch of a `choose`, and give every signal of a
+    /// `first_of`.
     pub async fn try_faults_with<Case, E: Into<BoxError>>(
         &mut self,
         cases: &[Case],

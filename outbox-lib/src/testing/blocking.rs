@@ -126,7 +126,8 @@ impl<'a> Kit<'a> {
         )
     }
 
-    /// The same for each of the cases: see [`AsyncKit::try_faults_with`](super::AsyncKit::try_faults_with).
+    /// The same for each of the cases: see
+    /// [`AsyncKit::try_faults_with`](super::AsyncKit::try_faults_with).
     pub fn try_faults_with<Case>(
         &mut self,
         cases: &[Case],

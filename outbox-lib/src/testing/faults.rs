@@ -151,8 +151,8 @@ pub struct Schedule {
 impl Schedule {
     /// The schedules that add a fault on one of the targets that this one's run has reached.
     ///
-    /// First a step gets a fault, and then an undo that follows. A race with no signal takes the saga down
-    /// another branch, whose steps and undos then get theirs.
+    /// First a step gets a fault, and then an undo that follows. A race with no signal takes the
+    /// saga down another branch, whose steps and undos then get theirs.
     pub fn next(&self, reached: &[Target]) -> Vec<Self> {
         let is_failure = |injection: &&Injection| injection.fault != Fault::NoSignal;
         let failures = Vec::from_iter(self.injections.iter().filter(is_failure));

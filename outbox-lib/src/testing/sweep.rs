@@ -306,7 +306,8 @@ impl Branches {
         match Vec::from_iter(untried.map(|(name, _)| name.as_str())).join(", ") {
             untried if untried.is_empty() => Ok(()),
             untried => Err(Broken(format!(
-                "no run has reached {untried}: give `try_faults_with` a case whose data or signals lead there"
+                "no run has reached {untried}: \
+                 give `try_faults_with` a case whose data or signals lead there"
             ))),
         }
     }

@@ -31,8 +31,8 @@ impl Worker<crate::DieselAsync> {
 }
 
 impl<D: AsyncBackend> Worker<D> {
-    /// What handlers, middleware, hooks and sagas' own steps get as their last argument. Call it before
-    /// adding those that take it.
+    /// What handlers, middleware, hooks and sagas' own steps get as their last argument. Call it
+    /// before adding those that take it.
     pub fn state<State: Send + Sync + 'static>(mut self, state: State) -> Worker<D, State> {
         self.setup.registry.state = AppState::new(state);
         self.with_types()
@@ -49,11 +49,11 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
         self
     }
 
-    /// Tells, before a deploy, whether this code could go on with every unfinished saga that has the name
-    /// of one of its own. Returns how many it has checked. It only reads.
+    /// Tells, before a deploy, whether this code could go on with every unfinished saga that has
+    /// the name of one of its own. Returns how many it has checked. It only reads.
     ///
-    /// It fails with [`Error::IncompatibleSagas`] if the worker lacks a saga's version, if that version's
-    /// steps have changed, or if its data or one of its items does not decode.
+    /// It fails with [`Error::IncompatibleSagas`] if the worker lacks a saga's version, if that
+    /// version's steps have changed, or if its data or one of its items does not decode.
     pub async fn check_sagas_async(&self) -> Result<usize, Error> {
         self.setup.check_sagas().await
     }

@@ -70,7 +70,8 @@ impl<D: Backend, State> Worker<D, State> {
 impl<D, State> Worker<D, State> {
     /// Moves the sagas of this name and version. Call it once for each version still in use.
     ///
-    /// It also handles the command that the saga is [`started_by`](Saga::started_by), with its newest version.
+    /// It also handles the command that the saga is [`started_by`](Saga::started_by), with its
+    /// newest version.
     pub fn saga<Data, At>(mut self, saga: &Saga<Data, At>) -> Self {
         self.last_added = sagas::register(&mut self.setup.registry, &saga.definition);
         self

@@ -40,8 +40,8 @@ pub struct StepView {
 /// A step, or its undo.
 #[derive(Serialize)]
 pub struct Leg {
-    /// `ahead`, `waiting`, `stuck`, `done`, `skipped`, `refused` or `unknown`. A loop may also be `stopped`,
-    /// and an item `undone`.
+    /// `ahead`, `waiting`, `stuck`, `done`, `skipped`, `refused` or `unknown`. A loop may also be
+    /// `stopped`, and an item `undone`.
     pub state: &'static str,
     pub began: Option<DateTime<Utc>>,
     pub ended: Option<DateTime<Utc>>,

@@ -142,7 +142,8 @@ fn take_sent(from: &Sandbox, count: i64) -> Vec<Value> {
 
 fn deliver(to: &Sandbox, sender: &str, message: &Value) {
     to.run(&format!(
-        "SELECT outbox.receive('{sender}', NULL, name, exchange, routing_key, NULL, content_type, headers,
+        "SELECT outbox.receive('{sender}', NULL, name, exchange, routing_key, NULL, content_type,
+             headers,
              properties - 'saga_command', payload)
          FROM jsonb_populate_record(NULL::outbox.message, $json${message}$json$)"
     ));
@@ -183,7 +184,8 @@ fn a_participant_of_the_first_release_keeps_its_barrier_and_frees_its_locks_unde
                     IF m.payload = '"2"' THEN
                         PERFORM outbox.refuse(m.id, m.claim, 'sold out');
                     ELSE
-                        INSERT INTO effects (what) VALUES (convert_from(m.payload, 'UTF8')::json #>> '{}');
+                        INSERT INTO effects (what)
+                        VALUES (convert_from(m.payload, 'UTF8')::json #>> '{}');
                         PERFORM outbox.take_lock('shelf'), outbox.complete(m.id, m.claim, '0');
                     END IF;
                 END LOOP;

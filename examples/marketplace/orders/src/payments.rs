@@ -50,7 +50,8 @@ pub async fn charge(
     Ok(Answer::Deferred)
 }
 
-/// It also runs if the charge was only tried, so it names that by its key, and not by its reference.
+/// It also runs if the charge was only tried, so it names that by its key, and not by its
+/// reference.
 pub async fn refund(_: &Checkout, cx: &Context, provider: &Provider) -> Result<()> {
     let key = cx.undone_key().unwrap_or_default();
     provider.post("refunds", &Refund { key }).await

@@ -103,7 +103,8 @@ async fn the_money_and_the_stock_add_up_under_every_fault(pool: PgPool) -> Resul
         }
         anyhow::Ok(())
     });
-    // Each case is an order, and whether its reviewer approves. The kit adds a reviewer who stays silent.
+    // Each case is an order, and whether its reviewer approves. The kit adds a reviewer who stays
+    // silent.
     let cases = [
         (order(&[500], Some("card")), true),
         (order(&[LARGE], None), true),

@@ -24,7 +24,8 @@ const TABLES: &str = "
         shipped boolean NOT NULL DEFAULT false,
         PRIMARY KEY (order_id, line));
     INSERT INTO items VALUES
-        ('tea', 300, false, 10000000), ('coffee', 500, false, 10000000), ('honey', 700, false, 10000000),
+        ('tea', 300, false, 10000000), ('coffee', 500, false, 10000000),
+        ('honey', 700, false, 10000000),
         ('portrait', 9000, true, 10000000), ('piano', 900000, false, 0)
     ON CONFLICT DO NOTHING";
 

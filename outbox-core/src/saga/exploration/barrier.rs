@@ -17,14 +17,16 @@ const HANDLE: &str = "
         ran boolean;
     BEGIN
         PERFORM outbox.receive('orders', NULL, 'c', '', '', NULL, NULL, headers,
-            jsonb_build_object('correlation_id', token, 'reply_to', 'q'), '') WHERE token IS NOT NULL;
+            jsonb_build_object('correlation_id', token, 'reply_to', 'q'), '')
+        WHERE token IS NOT NULL;
         UPDATE outbox.inbox SET claim = gen_random_uuid(), run_at = 'infinity'
         WHERE id = (SELECT max(id) FROM outbox.inbox
             WHERE claim IS NULL AND ((call).direction = 'undo-again') = (token IS NULL))
         RETURNING * INTO m;
         ran := outbox.begin_handling(m.id, m.claim, external);
         IF ran THEN
-            EXECUTE format('SELECT %s FROM (SELECT $1, $2) m (id, claim)', ending) USING m.id, m.claim;
+            EXECUTE format('SELECT %s FROM (SELECT $1, $2) m (id, claim)', ending)
+            USING m.id, m.claim;
         END IF;
         -- One that was told to wait is still in the network, and can arrive again.
         DELETE FROM outbox.inbox WHERE claim IS NULL AND (call).direction <> 'undo-again';
@@ -161,7 +163,8 @@ fn statement(op: Op) -> String {
     };
     let arrive = |token: String, header: &str, external: bool, ending: &str| {
         let headers = format!(
-            r#"{{"outbox-saga-id": "", "outbox-first-sent": "{LONG_AGO}", "{header}": "{LONG_AGO}"}}"#
+            r#"{{"outbox-saga-id": "", "outbox-first-sent": "{LONG_AGO}",
+                "{header}": "{LONG_AGO}"}}"#
         );
         format!("SELECT handle({token}, '{headers}', {external}, '{ending}')")
     };

@@ -1,12 +1,12 @@
 //! Explores the transition function and the barrier together, over every interleaving.
 //!
 //! The network keeps every message ever sent, and may deliver any of them at any time, or never.
-//! That covers loss, duplication and reordering. Any command may be answered `failed`, any deadline may
-//! pass, and any closure may decide either way. The bound: one retry for each step, and two commands by a
-//! person.
+//! That covers loss, duplication and reordering. Any command may be answered `failed`, any deadline
+//! may pass, and any closure may decide either way. The bound: one retry for each step, and two
+//! commands by a person.
 //!
-//! `shapes` has the plans, `world` a state and what must hold of it, `orchestrator` and `participants` the
-//! moves from one state to the next, and `barrier` the real barrier.
+//! `shapes` has the plans, `world` a state and what must hold of it, `orchestrator` and
+//! `participants` the moves from one state to the next, and `barrier` the real barrier.
 
 mod barrier;
 mod orchestrator;
@@ -67,7 +67,8 @@ impl Explorer<'_> {
     /// Merges worlds that differ only in what can no longer matter.
     fn simplify(&mut self, mut world: World) -> World {
         let plan = &self.shape.plan;
-        // Moves depend only on which steps were resolved as done, and only until their undo is over.
+        // Moves depend only on which steps were resolved as done, and only until their undo is
+        // over.
         let mut vouched = std::mem::take(&mut world.progress.vouched);
         vouched.retain(|said| {
             let is_undone = world.phase(plan, said.call().id) == Some(&Phase::Undone);
@@ -114,7 +115,8 @@ impl Explorer<'_> {
         world
     }
 
-    /// The step that waits for a message to this one. For a signal in a `first_of`, that is the race.
+    /// The step that waits for a message to this one. For a signal in a `first_of`, that is the
+    /// race.
     fn owner_of(&self, id: StepId) -> StepId {
         let plan = &self.shape.plan;
         let race = plan

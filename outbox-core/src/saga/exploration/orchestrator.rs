@@ -14,7 +14,8 @@ use crate::saga::{
 const OPERATOR_COMMANDS: u8 = 2;
 
 impl Explorer<'_> {
-    /// One world for each way that the saga's closures can decide, or none if the event is not allowed.
+    /// One world for each way that the saga's closures can decide, or none if the event is not
+    /// allowed.
     pub fn apply(&self, world: &World, event: Event) -> Vec<World> {
         let mut next = world.clone();
         next.advance_waits &= !matches!(event, Event::Advance);
@@ -170,7 +171,8 @@ impl Explorer<'_> {
         next
     }
 
-    /// A person tells the truth, and resolves a step only once it can no longer take effect by itself.
+    /// A person tells the truth, and resolves a step only once it can no longer take effect by
+    /// itself.
     pub fn by_person(&self, world: &World) -> Vec<World> {
         if world.operator_commands == OPERATOR_COMMANDS {
             return Vec::new();

@@ -61,8 +61,8 @@ impl Explorer<'_> {
         next
     }
 
-    /// A direct step's effect commits with the saga's move. A refusal or a failure comes as a reply, which may
-    /// be one of an earlier try.
+    /// A direct step's effect commits with the saga's move. A refusal or a failure comes as a
+    /// reply, which may be one of an earlier try.
     fn run_directly(&self, world: &World, id: StepId) -> Vec<World> {
         let attempt = world.progress.attempt(&self.shape.plan, id);
         let open = attempt

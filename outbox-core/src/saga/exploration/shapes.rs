@@ -183,8 +183,9 @@ impl Shape {
     }
 }
 
-/// Every list of this many steps: with the pivot anywhere or nowhere, with no group or any one run of steps
-/// as a group, and with a first step that is transactional or external. Among four steps, a group has two.
+/// Every list of this many steps: with the pivot anywhere or nowhere, with no group or any one run
+/// of steps as a group, and with a first step that is transactional or external. Among four steps,
+/// a group has two.
 pub fn lists(length: usize) -> Vec<String> {
     let groups = (0..length).flat_map(|first| (first + 1..length).map(move |last| first..last + 1));
     let groups = groups.filter(|group| length < 4 || group.len() == 2);

@@ -1,4 +1,5 @@
-//! Turns events into the rows that must be written. It calls the saga's closures, and writes nothing.
+//! Turns events into the rows that must be written. It calls the saga's closures, and writes
+//! nothing.
 //!
 //! One move may take several events. It applies them all, and only then begins what comes next.
 

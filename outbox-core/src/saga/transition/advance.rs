@@ -1,10 +1,10 @@
 //! Finds what a saga does next, forward or back.
 //!
-//! The saga and each of its items are a sequence of steps. Going forward, a sequence begins its first
-//! step that is still ahead. Going back, it undoes its last step that may have had an effect.
+//! The saga and each of its items are a sequence of steps. Going forward, a sequence begins its
+//! first step that is still ahead. Going back, it undoes its last step that may have had an effect.
 //!
-//! A `choose` or a `first_of` needs nothing more, since deciding it skips the other branches. A loop
-//! has a sequence for each item, and its own phases of the steps inside it stay unused.
+//! A `choose` or a `first_of` needs nothing more, since deciding it skips the other branches. A
+//! loop has a sequence for each item, and its own phases of the steps inside it stay unused.
 
 use std::ops::Range;
 

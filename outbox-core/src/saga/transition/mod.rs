@@ -4,8 +4,8 @@
 //! something, such as a branch, the effect is [`Effect::Begin`], and the decision comes back as
 //! another event. So this function sees every decision, and the progress keeps it.
 //!
-//! `advance` finds what comes next, `outcomes` takes replies and timeouts, and `operators` takes what a
-//! person or a parent saga says.
+//! `advance` finds what comes next, `outcomes` takes replies and timeouts, and `operators` takes
+//! what a person or a parent saga says.
 
 mod advance;
 mod operators;

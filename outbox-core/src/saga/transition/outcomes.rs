@@ -89,7 +89,8 @@ impl Move<'_> {
         }
     }
 
-    /// The relay fires timers, and has no closures. So one with an `on_reply` stays open for a worker.
+    /// The relay fires timers, and has no closures. So one with an `on_reply` stays open for a
+    /// worker.
     fn end_timer(&mut self, id: StepId) {
         if !self.plan.steps[id.step].reads_reply {
             return self.settle(id, Phase::Done, "ok", None);

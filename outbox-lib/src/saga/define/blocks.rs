@@ -39,7 +39,8 @@ impl<Data: SagaData, At: Extendable, In: Scope<Data>> Saga<Data, At, In> {
         each.moved_to(At::next(|items| Ok(load(std::str::from_utf8(items)?)?)))
     }
 
-    /// Adds a choice between branches. The first whose condition holds runs, and the others are skipped.
+    /// Adds a choice between branches. The first whose condition holds runs, and the others are
+    /// skipped.
     ///
     /// ```
     /// # use outbox_lib::Saga;
@@ -60,7 +61,8 @@ impl<Data: SagaData, At: Extendable, In: Scope<Data>> Saga<Data, At, In> {
         saga.left().moved_to(At::next(no_reply))
     }
 
-    /// Adds a race between signals and a timer. The steps of the winner run, and the others are skipped.
+    /// Adds a race between signals and a timer. The steps of the winner run, and the others are
+    /// skipped.
     ///
     /// With no timer, it gives up at its [`timeout`](Self::timeout), as `wait_for` does.
     pub fn first_of(
@@ -188,7 +190,8 @@ where
 }
 
 impl<Data: SagaData, At: Extendable, In: Scope<Data>> Race<Data, At, In> {
-    /// The steps that follow if this signal comes first. They may begin with `on_reply`, which gets it.
+    /// The steps that follow if this signal comes first. They may begin with `on_reply`, which gets
+    /// it.
     pub fn signal<Signal: Message>(
         mut self,
         then: impl Continuation<Data, At::Next<Signal>, In>,
@@ -264,8 +267,8 @@ impl<Data, At: Extendable, In> Repeat<Data, At, In> {
 }
 
 impl<Data, At: Extendable, In> RepeatUntil<Data, At, In> {
-    /// If the condition is still false after this many iterations, the saga undoes itself or, after the
-    /// pivot, gets stuck. A person's retry then gives it as many again.
+    /// If the condition is still false after this many iterations, the saga undoes itself or, after
+    /// the pivot, gets stuck. A person's retry then gives it as many again.
     pub fn at_most(mut self, iterations: u32) -> Saga<Data, At::Next<()>, In> {
         let definition = self.0.edit();
         definition.forbid_if(

@@ -22,7 +22,8 @@ use crate::{
     },
 };
 
-/// A child may take any time. Its command is sent again this often, in case that or the reply was lost.
+/// A child may take any time. Its command is sent again this often, in case that or the reply was
+/// lost.
 const ASK_EVERY: Duration = Duration::from_secs(3600);
 
 impl<Data: SagaData, At: Extendable, In: Scope<Data>> Saga<Data, At, In> {
@@ -64,8 +65,8 @@ impl<Data: SagaData> Saga<Data, Start> {
     /// Makes this saga the handler of a command, so that another saga can run it as a
     /// [`child`](Saga::child).
     ///
-    /// `start` makes its data from the command. `reply` makes the answer once its steps are done. If it
-    /// is compensated instead, the command is refused.
+    /// `start` makes its data from the command. `reply` makes the answer once its steps are done.
+    /// If it is compensated instead, the command is refused.
     pub fn started_by<C: Command>(
         mut self,
         start: impl Fn(C) -> Data + Send + Sync + 'static,

@@ -18,7 +18,8 @@ use crate::{
 #[cfg(feature = "diesel")]
 use crate::{Context, Failure, saga::StepOutput};
 
-/// `$In` is the scope. If it has an item, `$Item` is that type, and `$item` its field in the scope's `Extra`.
+/// `$In` is the scope. If it has an item, `$Item` is that type, and `$item` its field in the
+/// scope's `Extra`.
 macro_rules! methods {
     ($(#[$doc:meta])* impl[$($generics:tt)*] for $In:ty $(, with $Item:ident as $item:tt)?) => {
         $(#[$doc])*
@@ -38,7 +39,8 @@ macro_rules! methods {
 
             /// The command that cancels the last step's effect. It goes where that step went.
             ///
-            /// It also runs if the step's outcome is unknown, so it cannot count on the step's reply.
+            /// It also runs if the step's outcome is unknown, so it cannot count on the step's
+            /// reply.
             pub fn undo<C: Command>(
                 mut self,
                 command: impl Fn(&Data $(, &$Item)?) -> C + Send + Sync + 'static,
@@ -51,7 +53,8 @@ macro_rules! methods {
                 self
             }
 
-            /// Adds a step after the pivot. It has no undo: if it cannot succeed, the saga gets stuck.
+            /// Adds a step after the pivot. It has no undo: if it cannot succeed, the saga gets
+            /// stuck.
             pub fn then<C: Command>(
                 mut self,
                 name: &str,
@@ -77,7 +80,8 @@ macro_rules! methods {
                 self.moved_to(At::next(json::decode))
             }
 
-            /// Adds a step whose command is handled by a saga: see [`started_by`](Saga::started_by).
+            /// Adds a step whose command is handled by a saga: see
+            /// [`started_by`](Saga::started_by).
             ///
             /// Before the pivot it needs no undo, since the child undoes its own steps.
             pub fn child<C: Command>(
@@ -91,7 +95,8 @@ macro_rules! methods {
                 self.add_child(name, move |data, _x| command(data $(, &_x.$item)?))
             }
 
-            /// Skips the last step or block, and its undo, unless the condition holds when its turn comes.
+            /// Skips the last step or block, and its undo, unless the condition holds when its turn
+            /// comes.
             pub fn only_if(
                 self,
                 holds: impl Fn(&Data $(, &$Item)?) -> bool + Send + Sync + 'static,
@@ -102,11 +107,12 @@ macro_rules! methods {
                 self.set_condition(condition::<Data, $In>(move |data, _x| holds(data $(, &_x.$item)?)))
             }
 
-            /// Runs `body` for each of the items, several [`at_once`](Saga::at_once). If one is refused, every
-            /// item that ran, or may have, is undone.
+            /// Runs `body` for each of the items, several [`at_once`](Saga::at_once). If one is
+            /// refused, every item that ran, or may have, is undone.
             ///
-            /// The items are listed once, when its turn comes. Closures inside it take the item after the
-            /// data, and `on_reply` there changes the item. An `on_reply` after it gets all the items.
+            /// The items are listed once, when its turn comes. Closures inside it take the item
+            /// after the data, and `on_reply` there changes the item. An `on_reply` after it gets
+            /// all the items.
             pub fn for_each<Inner: SagaData + Send + Sync, End>(
                 self,
                 name: &str,
@@ -120,8 +126,8 @@ macro_rules! methods {
                 self.add_for_each(name, move |data, _x| items(data $(, &_x.$item)?), body)
             }
 
-            /// Adds a step that runs in this service, in a transaction, with no command type to declare. It
-            /// is for a worker on blocking diesel.
+            /// Adds a step that runs in this service, in a transaction, with no command type to
+            /// declare. It is for a worker on blocking diesel.
             #[cfg(feature = "diesel")]
             pub fn local<Reply: serde::Serialize + serde::de::DeserializeOwned>(
                 self,

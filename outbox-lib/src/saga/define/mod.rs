@@ -1,8 +1,8 @@
 //! The methods that define a saga.
 //!
-//! They are the same at the top level and inside any block, with one difference: inside a `for_each`,
-//! closures take the item too. So `closures` declares each method that takes one, once for both forms,
-//! and hands the closure on as a function of the data and the scope's `Extra`.
+//! They are the same at the top level and inside any block, with one difference: inside a
+//! `for_each`, closures take the item too. So `closures` declares each method that takes one, once
+//! for both forms, and hands the closure on as a function of the data and the scope's `Extra`.
 
 mod blocks;
 mod children;

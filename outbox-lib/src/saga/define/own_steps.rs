@@ -55,8 +55,8 @@ pub(super) fn needs<Connection: Any, State: Any>() -> Needs {
 }
 
 impl Definition {
-    /// The step's command goes to this service. Its payload is the item, or else the saga's data. A local
-    /// step is usually direct, and then sends none.
+    /// The step's command goes to this service. Its payload is the item, or else the saga's data. A
+    /// local step is usually direct, and then sends none.
     fn own_command(
         &mut self,
         step: usize,
@@ -115,7 +115,8 @@ impl<Data: SagaData, At, In: Scope<Data>> Saga<Data, At, In> {
     }
 }
 
-/// For a worker on sqlx or diesel-async. Each takes an `async fn`: see [`SagaFn`] and [`ExternalStep`].
+/// For a worker on sqlx or diesel-async. Each takes an `async fn`: see [`SagaFn`] and
+/// [`ExternalStep`].
 impl<Data: SagaData + Send + Sync, At, In: Scope<Data>> Saga<Data, At, In> {
     /// Adds a step that runs in this service, in a transaction, with no command type to declare.
     pub fn local_async<F, Signature: 'static>(
@@ -143,8 +144,9 @@ impl<Data: SagaData + Send + Sync, At, In: Scope<Data>> Saga<Data, At, In> {
 
     /// Adds a step that calls the outside world from this service, with no transaction open.
     ///
-    /// It may run more than once: pass [`Context::idempotency_key`](crate::Context::idempotency_key) on. It
-    /// may return [`Answer::Deferred`].
+    /// It may run more than once: pass
+    /// [`Context::idempotency_key`](crate::Context::idempotency_key) on. It may return
+    /// [`Answer::Deferred`].
     pub fn external_async<F, Signature: 'static>(
         self,
         name: &str,

@@ -123,7 +123,8 @@ impl<Data: SagaData, At: NoPivotYet> Saga<Data, At, Top> {
 }
 
 impl<Data: SagaData, Reply> Saga<Data, BeforePivot<Reply>, Top> {
-    /// Makes the last step the [`pivot`](Self::pivot). It is for a local step, an external one or a child.
+    /// Makes the last step the [`pivot`](Self::pivot). It is for a local step, an external one or a
+    /// child.
     pub fn as_pivot(mut self) -> Saga<Data, AfterPivot<Reply>> {
         let definition = self.edit();
         definition.tune(|step, code| {

@@ -132,7 +132,8 @@ impl Definition {
             "{} has two undos: give each effect a step of its own",
             |step, _| step.has_undo,
         );
-        // Another service's barrier knows nothing of the step, and would take the undo for needless.
+        // Another service's barrier knows nothing of the step, and would take the undo for
+        // needless.
         self.forbid_if(
             "the undo of {} must go to the service that runs the step",
             |_, code| {

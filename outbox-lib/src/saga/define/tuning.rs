@@ -71,8 +71,8 @@ impl<Data: SagaData, At: InStep, In: Scope<Data>> Saga<Data, At, In> {
         self
     }
 
-    /// How long the last step, or its undo, waits for each answer; 30 minutes by default. A child has no
-    /// limit by default.
+    /// How long the last step, or its undo, waits for each answer; 30 minutes by default. A child
+    /// has no limit by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         let definition = self.edit();
         definition.forbid_if("the timeout of {} must be above zero", |_, _| {
@@ -111,8 +111,8 @@ impl<Data: SagaData, At: InStep, In: Scope<Data>> Saga<Data, At, In> {
         self.tune_step("lock_wait", |step| step.lock_wait = Some(limit))
     }
 
-    /// How many items of the last `for_each` run, or are undone, at the same time; 10 by default. With 1,
-    /// they run in their order.
+    /// How many items of the last `for_each` run, or are undone, at the same time; 10 by default.
+    /// With 1, they run in their order.
     pub fn at_once(mut self, items: u32) -> Self {
         let definition = self.edit();
         definition.forbid_if(

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use super::registry::Registry;
 use crate::saga::definition::Definition;
 
-/// Returns the names of the handlers that run the saga's own code. The first is the one that moves it.
+/// Returns the names of the handlers that run the saga's own code. The first is the one that moves
+/// it.
 pub fn register(registry: &mut Registry, saga: &Arc<Definition>) -> Vec<String> {
     children::register(registry, saga);
     let mover = moves::handler(saga.clone());

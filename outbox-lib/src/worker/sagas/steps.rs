@@ -1,7 +1,7 @@
 //! Runs a saga's local and external steps.
 //!
-//! An external step is a command to this service, behind the barrier. So is a local step that release
-//! 0.1.0 has sent, or that a person has resolved. Any other local step is direct:
+//! An external step is a command to this service, behind the barrier. So is a local step that
+//! release 0.1.0 has sent, or that a person has resolved. Any other local step is direct:
 //!
 //! 1. [`begin`] reads the saga with no lock, and drops the step if it is no longer open.
 //! 2. The user's SQL runs.
@@ -83,8 +83,8 @@ fn input(cx: &Context, has_item: bool) -> Result<Input, Failure> {
     }
 }
 
-/// For an external step inside a `for_each`. Its payload has only its item, since a copy of the saga's data for
-/// each item would take quadratic space.
+/// For an external step inside a `for_each`. Its payload has only its item, since a copy of the
+/// saga's data for each item would take quadratic space.
 pub async fn read_data(
     conn: &mut dyn Driver,
     saga: &Definition,
@@ -150,7 +150,8 @@ async fn save(
     call: Call,
     reply: &[u8],
 ) -> Result<(), Error> {
-    // Other steps may have moved the saga meanwhile. If this one is no longer open, the write below fails.
+    // Other steps may have moved the saga meanwhile. If this one is no longer open, the write below
+    // fails.
     if record.progress.open().len() > 1
         && let Some(fresh) = store::lock_if_soon_free(conn, &saga.code, &record.id).await?
         && may_run(&fresh, call)
@@ -169,8 +170,8 @@ async fn save(
     Ok(())
 }
 
-/// Begins what comes next, unless that fails or would run a hook. Those then get a transaction of their own, so
-/// that they cannot fail a step that has succeeded.
+/// Begins what comes next, unless that fails or would run a hook. Those then get a transaction of
+/// their own, so that they cannot fail a step that has succeeded.
 async fn decide(
     conn: &mut dyn Driver,
     saga: &Definition,
@@ -196,7 +197,8 @@ async fn decide(
     Ok(moves)
 }
 
-/// Call it before recording the failure of a direct step. Returns whether the saga is at fault, and not the step.
+/// Call it before recording the failure of a direct step. Returns whether the saga is at fault, and
+/// not the step.
 pub async fn note_failure(
     conn: &mut dyn Driver,
     saga: &Definition,

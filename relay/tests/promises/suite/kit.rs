@@ -224,7 +224,8 @@ fn every_fault_is_tried_on_local_steps_and_hooks() {
 fn every_branch_item_and_child_gets_its_faults() {
     let sandbox = Sandbox::new("bank");
     sandbox.run("CREATE TABLE taken (what text)");
-    // Each place takes something, and then has a step that can fail. The `forgetful` one gives nothing back.
+    // Each place takes something, and then has a step that can fail. The `forgetful` one gives
+    // nothing back.
     let tries = |forgetful: &'static str, cases: &[i64]| {
         let take = |conn: &mut Conn, what: &str| {
             Ok(conn.run(&format!("INSERT INTO taken VALUES ('{what}')"))?)

@@ -1,4 +1,5 @@
-//! The steps that an orchestrator runs itself: external ones, and local ones that commit with their saga's move.
+//! The steps that an orchestrator runs itself: external ones, and local ones that commit with their
+//! saga's move.
 
 use std::sync::{Mutex, mpsc};
 

@@ -1,4 +1,5 @@
-//! The marketplace's orders with random carts, reviews and cancellations, while all of it is killed.
+//! The marketplace's orders with random carts, reviews and cancellations, while all of it is
+//! killed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -200,13 +201,17 @@ fn check(
         orders,
         "SELECT key::bigint FROM outbox.saga WHERE state = 'completed'",
     );
-    let hopeless = r#"(lines @> '[{"sku": "piano"}]' OR card = 'declined' OR card IS NULL AND customer = 0) IS TRUE"#;
+    let hopeless = r#"(lines @> '[{"sku": "piano"}]'
+        OR card = 'declined' OR card IS NULL AND customer = 0) IS TRUE"#;
     let bought = "SELECT concat_ws(' ', id, ordinality - 1, value ->> 'sku'), value ->> 'quantity'
         FROM orders, jsonb_array_elements(lines) WITH ORDINALITY WHERE status = 'approved'";
-    let shipped = "SELECT concat_ws(' ', order_id, line, sku), CASE WHEN shipped THEN quantity ELSE 0 END FROM reservations";
-    let priced = "SELECT order_id, sum(cents * quantity) FROM reservations JOIN items USING (sku) GROUP BY 1";
+    let shipped = "SELECT concat_ws(' ', order_id, line, sku),
+        CASE WHEN shipped THEN quantity ELSE 0 END FROM reservations";
+    let priced = "SELECT order_id, sum(cents * quantity)
+        FROM reservations JOIN items USING (sku) GROUP BY 1";
     let gone = format!(
-        "items i WHERE available + coalesce((SELECT sum(quantity) FROM reservations WHERE sku = i.sku), 0)
+        "items i
+         WHERE available + coalesce((SELECT sum(quantity) FROM reservations WHERE sku = i.sku), 0)
          <> CASE sku WHEN 'piano' THEN 0 ELSE {START} END"
     );
     let spent = format!(
