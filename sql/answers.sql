@@ -6,14 +6,16 @@ DECLARE
     -- An orchestrator with a relay is reached by its name. Any other sender is reached at its `reply_to`.
     to_service boolean := (m.call).origin = 'saga' AND m.sender <> '';
     reply_to text := m.properties ->> 'reply_to';
+    owner uuid := @schema@.lock_owner(m.call, m.headers);
     to_ourselves boolean;
     has_locks boolean;
 BEGIN
     IF (m.call).direction = 'undo-again' THEN
         RETURN;
     END IF;
-    SELECT to_service AND m.sender = name,
-        (SELECT true FROM @schema@.lock WHERE saga_id = @schema@.lock_owner(m.call, m.headers) LIMIT 1)
+    SELECT to_service AND m.sender = name, coalesce(
+        (SELECT true FROM @schema@.lock WHERE saga_id = owner LIMIT 1),
+        (SELECT true FROM @schema@.held_release WHERE root_id = owner LIMIT 1))
     INTO to_ourselves, has_locks FROM @schema@.service;
     IF to_ourselves THEN
         PERFORM @schema@.post_reply(m.call, outcome, coalesce(body, ''), has_locks);

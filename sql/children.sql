@@ -1,5 +1,13 @@
 -- What a parent saga and its children tell each other. See outbox-core/src/saga/children.rs.
 
+-- For a child that has just started. Its steps may lock things for its root saga, and that may not know that it has
+-- a child. While this row stands, replies to the root ask for its release.
+CREATE OR REPLACE FUNCTION @schema@.expect_release(root uuid, child uuid) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO @schema@.held_release (root_id, saga_id, service, check_until)
+    SELECT root, child, name, '-infinity' FROM @schema@.service ON CONFLICT DO NOTHING;
+END $$;
+
 -- Answers the call that started a child, or that call's undo.
 CREATE OR REPLACE FUNCTION @schema@.answer_parent(token text, is_undo boolean, outcome text, body bytea)
 RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$

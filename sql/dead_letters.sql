@@ -26,7 +26,7 @@ BEGIN
     UPDATE @schema@.inbox SET dead = true, run_at = NULL, payload = CASE WHEN saga_id IS NULL THEN '' ELSE payload END
     WHERE id = m.id;
     IF m.saga_id IS NOT NULL THEN
-        PERFORM @schema@.mark_stuck(m.saga_id, NULL, m.attempts, m.error);
+        PERFORM @schema@.mark_stuck(m.saga_id, coalesce((m.event_call).step, (m.call).step), m.attempts, m.error);
     ELSE
         INSERT INTO @schema@.dead_letter (origin, place, attempts, reason, error, sender, message_id, name, exchange,
             routing_key, ordering_key, content_type, headers, properties, payload)

@@ -57,21 +57,22 @@ BEGIN
     RAISE 'outbox: another transaction is moving the saga' USING ERRCODE = 'OB005';
 END $$;
 
--- A try has not succeeded. The step's `timeout` counts from the first such try.
+-- A try of a local or external step has not succeeded. A direct step's `timeout` counts from the first such try.
 --
 -- With no timeout, the saga's data or closures are at fault. The row then counts as one of the saga's events.
 -- So when its attempts run out, the saga gets stuck, and is not undone for a fault that a deploy can mend.
 CREATE OR REPLACE FUNCTION @schema@.note_local_failure(id bigint, claim uuid, timeout interval)
 RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
-    failed @schema@.call_id;
+    failed @schema@.inbox;
 BEGIN
     UPDATE @schema@.inbox i SET saga_id = CASE WHEN timeout IS NULL THEN (call).id END
-    WHERE i.id = note_local_failure.id AND (i.claim = note_local_failure.claim) IS TRUE RETURNING (call).* INTO failed;
-    IF FOUND AND timeout IS NOT NULL THEN
+    WHERE i.id = note_local_failure.id AND (i.claim = note_local_failure.claim) IS TRUE RETURNING * INTO failed;
+    IF failed.event_kind = 'step' AND timeout IS NOT NULL THEN
         INSERT INTO @schema@.saga_call AS c (saga_id, step, call, deadline)
-        SELECT s.id, failed.step, @schema@.format_call(failed), clock_timestamp() + note_local_failure.timeout
-        FROM @schema@.read_saga(failed.id) s WHERE s.ended_at IS NULL
+        SELECT s.id, (failed.call).step, @schema@.format_call(failed.call),
+            clock_timestamp() + note_local_failure.timeout
+        FROM @schema@.read_saga((failed.call).id) s WHERE s.ended_at IS NULL
         ON CONFLICT ON CONSTRAINT saga_call_pkey DO UPDATE SET deadline = excluded.deadline, held_since = NULL
         WHERE c.deadline IS NULL;
     END IF;

@@ -24,15 +24,15 @@ BEGIN
         SELECT s.saga, s.step, s.call, s.headers, make_interval(secs => s.seconds) AS timeout,
             moment + make_interval(secs => least(s.seconds * s.sends_left, 3e9)) AS expires,
             coalesce(last.first_sent, moment) AS first_sent,
-            coalesce(last.service, s.service, me) AS service, s.is_routed,
+            coalesce(last.service, s.service, me) AS service,
             coalesce(s.name, last.name) AS name,
             coalesce(s.content_type, last.content_type) AS content_type,
             CASE WHEN s.name IS NULL THEN last.payload ELSE s.payload END AS payload
         FROM ROWS FROM (
             jsonb_to_recordset(sends) AS (saga uuid, step text, call text, seconds float8, sends_left integer,
-                service text, is_routed boolean, name text, content_type text, headers jsonb),
+                service text, name text, content_type text, headers jsonb),
             unnest(payloads)
-        ) s (saga, step, call, seconds, sends_left, service, is_routed, name, content_type, headers, payload)
+        ) s (saga, step, call, seconds, sends_left, service, name, content_type, headers, payload)
         LEFT JOIN LATERAL (
             SELECT * FROM @schema@.saga_call c WHERE c.saga_id = s.saga AND c.step = s.step OFFSET 0) last ON true
     ), command AS MATERIALIZED (
@@ -56,8 +56,8 @@ BEGIN
         FROM command WHERE place IS NOT NULL
     )
     INSERT INTO @schema@.saga_call AS c (saga_id, step, deadline, first_sent, expires_at, position, timeout, call,
-        service, is_routed, message_id, name, content_type, payload)
-    SELECT saga, step, moment + timeout, first_sent, expires, place, timeout, call, service, is_routed,
+        service, message_id, name, content_type, payload)
+    SELECT saga, step, moment + timeout, first_sent, expires, place, timeout, call, service,
         message_id, name, content_type, payload
     FROM command
     ON CONFLICT (saga_id, step) DO UPDATE

@@ -19,7 +19,8 @@ BEGIN
             PERFORM @schema@.send_release(r.saga, r.service);
         ELSE
             INSERT INTO @schema@.held_release (root_id, saga_id, service, check_until)
-            VALUES (r.root, r.saga, r.service, now() + interval '5 minutes') ON CONFLICT DO NOTHING;
+            VALUES (r.root, r.saga, r.service, now() + interval '5 minutes')
+            ON CONFLICT (root_id, saga_id, service) DO UPDATE SET check_until = excluded.check_until;
         END IF;
     END LOOP;
 END $$;
@@ -28,7 +29,7 @@ CREATE OR REPLACE FUNCTION @schema@.save_endings(ended jsonb) RETURNS void LANGU
 BEGIN
     DELETE FROM @schema@.saga_call c USING jsonb_to_recordset(ended) m (saga uuid, kept_steps text[])
     WHERE c.saga_id = ANY (ARRAY[m.saga])
-      AND (@schema@.planned_name(c.step) <> ALL (m.kept_steps) AND is_routed IS NULL) IS TRUE;
+      AND (@schema@.planned_name(c.step) <> ALL (m.kept_steps)) IS TRUE;
     -- A child's root may have ended before it.
     PERFORM @schema@.release(coalesce(m.root, m.saga)) FROM jsonb_to_recordset(ended) m (saga uuid, root uuid)
     WHERE CASE WHEN m.root IS NULL THEN (SELECT true FROM @schema@.lock WHERE saga_id = m.saga LIMIT 1)

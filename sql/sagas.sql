@@ -20,6 +20,9 @@ RETURNS SETOF @schema@.saga LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     IF @schema@.acting_stage() = 'end:' || the_saga THEN
         PERFORM @schema@.reject('the saga', 'has ended: its own hook cannot move it');
+    ELSIF (SELECT event_kind = 'step' AND (call).id = the_saga FROM @schema@.inbox WHERE id = @schema@.acting_inbox_id())
+    THEN
+        PERFORM @schema@.reject('the saga', 'cannot be moved by its own local step: refuse that step instead');
     END IF;
     RETURN QUERY SELECT * FROM @schema@.saga WHERE id = the_saga FOR UPDATE;
 END $$;
@@ -144,12 +147,12 @@ DECLARE
     s @schema@.saga;
     c @schema@.saga_call;
 BEGIN
-    UPDATE @schema@.saga SET state = 'stuck', updated_at = clock_timestamp()
+    UPDATE @schema@.saga SET state = 'stuck', step = coalesce(step_name, step), updated_at = clock_timestamp()
     WHERE id = the_saga AND state NOT IN ('completed', 'compensated') RETURNING * INTO s;
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    SELECT * INTO c FROM @schema@.saga_call WHERE saga_id = the_saga AND step = coalesce(step_name, s.step);
+    SELECT * INTO c FROM @schema@.saga_call WHERE saga_id = the_saga AND step = s.step;
     DELETE FROM @schema@.dead_letter WHERE saga_id = the_saga;
     INSERT INTO @schema@.dead_letter (origin, saga_id, attempts, reason, error, message_id, name, exchange, routing_key,
         content_type, headers, properties, payload)
@@ -159,7 +162,7 @@ BEGIN
         jsonb_strip_nulls(jsonb_build_object('correlation_id', c.call)), coalesce(c.payload, ''));
     INSERT INTO @schema@.alert (reason, name, saga_id) VALUES ('saga_stuck', s.name, the_saga);
     INSERT INTO @schema@.saga_history (saga_id, step, event, detail)
-    VALUES (the_saga, coalesce(step_name, s.step), 'stuck', error);
+    VALUES (the_saga, s.step, 'stuck', error);
 END $$;
 
 -- The saga has moved: its dead letter closes, and the events that its closures failed on are tried again.

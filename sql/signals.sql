@@ -87,14 +87,11 @@ BEGIN
 END $$;
 
 -- Makes a signal the one that a wait takes. With a `taker`, the wait is open, and a worker is told.
-CREATE OR REPLACE FUNCTION @schema@.give_signal(
-    the_saga uuid, wait text, taker text, name text, payload bytea, sent_at timestamptz
-) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION @schema@.give_signal(the_saga uuid, wait text, taker text, name text, payload bytea)
+RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO @schema@.saga_call (saga_id, step, name, payload, first_sent)
-    VALUES (the_saga, wait, name, payload, sent_at)
-    ON CONFLICT (saga_id, step) DO UPDATE
-    SET name = excluded.name, payload = excluded.payload, first_sent = excluded.first_sent;
+    INSERT INTO @schema@.saga_call (saga_id, step, name, payload) VALUES (the_saga, wait, name, payload)
+    ON CONFLICT (saga_id, step) DO UPDATE SET name = excluded.name, payload = excluded.payload;
     IF taker IS NOT NULL THEN
         PERFORM @schema@.post_reply(('saga', the_saga, taker, 'do', 0)::@schema@.call_id, 'ok', payload);
     END IF;
@@ -106,26 +103,43 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     queued @schema@.saga_signal;
 BEGIN
-    UPDATE @schema@.saga_signal SET is_taken = true WHERE ctid = (
-        SELECT ctid FROM @schema@.saga_signal
-        WHERE saga_id = wait.saga_id AND items = its_items AND NOT is_taken
-          AND (takers ? name AND (wait.payload IS NULL OR at < wait.first_sent)) IS TRUE
-        ORDER BY at LIMIT 1)
-    RETURNING * INTO queued;
-    IF FOUND THEN
-        PERFORM @schema@.give_signal(
-            wait.saga_id, wait.step, takers ->> queued.name, queued.name, queued.payload, queued.at);
-    ELSIF wait.payload IS NOT NULL THEN
-        -- Release 0.1.0 stored no name, and had no `first_of`.
+    IF wait.payload IS NOT NULL THEN
+        -- Its sender was told that it wins. Release 0.1.0 stored no name, and had no `first_of`.
         PERFORM @schema@.post_reply(
             ('saga', wait.saga_id, coalesce(takers ->> wait.name, wait.step), 'do', 0)::@schema@.call_id,
             'ok', wait.payload);
+        RETURN;
+    END IF;
+    UPDATE @schema@.saga_signal SET is_taken = true WHERE ctid = (
+        SELECT ctid FROM @schema@.saga_signal
+        WHERE saga_id = wait.saga_id AND items = its_items AND NOT is_taken AND (takers ? name) IS TRUE
+        ORDER BY at LIMIT 1)
+    RETURNING * INTO queued;
+    IF FOUND THEN
+        PERFORM @schema@.give_signal(wait.saga_id, wait.step, takers ->> queued.name, queued.name, queued.payload);
     END IF;
 END $$;
 
+-- Whether a queued signal is sure to win this wait: the earlier waits for its name cannot take all that are queued.
+CREATE OR REPLACE FUNCTION @schema@.has_queued_winner(s @schema@.saga, steps jsonb, the_wait text, its_items integer[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM (
+            SELECT name, count(*) FROM @schema@.saga_signal
+            WHERE saga_id = s.id AND items = its_items AND NOT is_taken GROUP BY name) queued,
+        LATERAL (
+            SELECT wait, count(*) FILTER (WHERE standing = 'ahead') OVER earlier AS rank,
+                bool_or(may_recur) OVER earlier AS is_unbounded
+            FROM @schema@.waits_for_signal(steps, s.progress, queued.name, its_items)
+            WHERE depth = cardinality(its_items) WINDOW earlier AS (ORDER BY place)) w
+        WHERE w.wait = the_wait AND w.rank <= queued.count AND NOT w.is_unbounded);
+END $$;
+
 -- A signal for the one wait that a plan has for its name. Returns what `signal` does.
-CREATE OR REPLACE FUNCTION @schema@.signal_once(s @schema@.saga, steps jsonb, name text, payload bytea, items integer[])
-RETURNS text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION @schema@.signal_once(
+    s @schema@.saga, steps jsonb, name text, payload bytea, items integer[], has_new_id boolean
+) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     w record;
     first @schema@.saga_call;
@@ -133,16 +147,15 @@ BEGIN
     SELECT * INTO w FROM @schema@.waits_for_signal(steps, s.progress, name, items) WHERE depth = cardinality(items);
     SELECT * INTO first FROM @schema@.saga_call c WHERE c.saga_id = s.id AND c.step = w.wait;
     IF first.payload IS NOT NULL AND coalesce(first.name, name) = name
-        AND @schema@.is_same_payload(first.payload, payload)
+        AND @schema@.is_same_payload(first.payload, payload) AND NOT has_new_id
     THEN
         RETURN 'ok';
     ELSIF s.progress ? 'undoing' THEN
         RETURN 'turned back';
-    ELSIF first.payload IS NOT NULL THEN
+    ELSIF first.payload IS NOT NULL OR w.standing = 'ahead' AND @schema@.has_queued_winner(s, steps, w.wait, items) THEN
         RETURN 'already signalled';
     ELSIF w.standing IN ('ahead', 'open') THEN
-        PERFORM @schema@.give_signal(
-            s.id, w.wait, CASE w.standing WHEN 'open' THEN w.taker END, name, payload, clock_timestamp());
+        PERFORM @schema@.give_signal(s.id, w.wait, CASE w.standing WHEN 'open' THEN w.taker END, name, payload);
         RETURN 'ok';
     ELSIF steps -> w.place ? 'parent' THEN
         RETURN 'too late';
@@ -159,6 +172,7 @@ RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     most_queued CONSTANT integer := 1000;
     w record;
+    is_free boolean;
     room integer := 0;
     queued integer;
 BEGIN
@@ -168,13 +182,13 @@ BEGIN
     FOR w IN
         SELECT * FROM @schema@.waits_for_signal(steps, s.progress, name, items) WHERE depth = cardinality(items)
     LOOP
-        IF w.standing = 'open'
-            AND (SELECT c.payload IS NULL FROM @schema@.saga_call c WHERE c.saga_id = s.id AND c.step = w.wait)
-        THEN
-            PERFORM @schema@.give_signal(s.id, w.wait, w.taker, name, payload, clock_timestamp());
+        is_free := NOT EXISTS (
+            SELECT FROM @schema@.saga_call c WHERE c.saga_id = s.id AND c.step = w.wait AND c.payload IS NOT NULL);
+        IF w.standing = 'open' AND is_free THEN
+            PERFORM @schema@.give_signal(s.id, w.wait, w.taker, name, payload);
             RETURN 'ok';
         END IF;
-        room := room + CASE WHEN w.may_recur THEN most_queued + 1 WHEN w.standing = 'ahead' THEN 1 ELSE 0 END;
+        room := room + CASE WHEN w.may_recur THEN most_queued + 1 ELSE (w.standing = 'ahead' AND is_free)::integer END;
     END LOOP;
     SELECT count(*) INTO queued FROM @schema@.saga_signal q
     WHERE q.saga_id = s.id AND q.items = signal_next.items AND NOT is_taken AND (q.name = signal_next.name) IS TRUE;
@@ -237,7 +251,8 @@ BEGIN
     ELSIF waits.count > 1 OR waits.is_in_repeat THEN
         answer := @schema@.signal_next(s, steps, name, payload, items);
     ELSE
-        answer := @schema@.signal_once(s, steps, name, payload, items);
+        answer := @schema@.signal_once(s, steps, name, payload, items, has_new_id => id IS NOT NULL AND EXISTS (
+            SELECT FROM @schema@.saga_signal q WHERE q.saga_id = s.id AND q.items = signal.items AND q.name = signal.name));
     END IF;
     IF id IS NOT NULL AND answer IN ('ok', 'queued') THEN
         INSERT INTO @schema@.saga_signal (saga_id, items, name, id, payload, at, is_taken)

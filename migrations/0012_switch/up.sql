@@ -45,8 +45,6 @@ ALTER TYPE @schema@.claimed
 ALTER TABLE @schema@.saga ADD COLUMN data_changed_at timestamptz;
 -- A row has one move. Its columns have the first line, and this has the others.
 ALTER TABLE @schema@.saga_history ADD COLUMN more jsonb;
--- The command chose its service from its data.
-ALTER TABLE @schema@.saga_call ADD COLUMN is_routed boolean;
 
 -- The items of a `for_each`, and the iterations of a `repeat`. See outbox-core/src/saga/items.rs.
 CREATE TABLE @schema@.saga_item (

@@ -357,8 +357,8 @@ pub async fn mark_unknown(conn: &mut dyn Driver, job: &Claimed, error: &str) -> 
     database::run(conn, mark, &[&job.id, &job.claim, &error]).await
 }
 
-/// Call it before recording that a direct step has not succeeded. With no `timeout`, the fault is
-/// in the saga's data or closures, and not in the step.
+/// Call it before recording that a local or external step has not succeeded. With no `timeout`, the
+/// fault is in the saga's data or closures, and not in the step.
 pub async fn note_local_failure(
     conn: &mut dyn Driver,
     job: &Claimed,

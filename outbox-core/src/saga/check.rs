@@ -56,6 +56,7 @@ row! {
         shape: Option<String>,
         data: String,
         has_items: bool,
+        is_child: bool,
     }
 }
 
@@ -65,7 +66,8 @@ pub async fn unfinished(conn: &mut dyn Driver, definitions: &[&Code]) -> Result<
     let list = "SELECT id::text FROM outbox.saga
         WHERE name = ANY ($1) AND state NOT IN ('completed', 'compensated')";
     let ids: Vec<String> = database::all(conn, list, &[&names]).await?;
-    let read = "SELECT id::text, name, version, shape, data, progress ? 'items'
+    let read =
+        "SELECT id::text, name, version, shape, data, progress ? 'items', progress ? 'as_child'
         FROM outbox.saga LEFT JOIN outbox.plan USING (name, version) WHERE id = ANY ($1::uuid[])";
     let mut report = Report::default();
     for page in ids.chunks(PAGE) {
@@ -108,6 +110,10 @@ async fn problem_of(
     };
     if saga.shape != Some(code.plan.shape()) {
         return Ok(Some(code.plan.differs_from_stored().to_string()));
+    } else if saga.is_child && code.reply.is_none() {
+        return Ok(Some(
+            "it is a child: keep `started_by` until it has ended".into(),
+        ));
     } else if let Err(error) = (code.data_decodes)(&saga.data) {
         return Ok(Some(error.to_string()));
     } else if !saga.has_items {
@@ -117,9 +123,10 @@ async fn problem_of(
         WHERE saga_id = $1::uuid AND value IS NOT NULL";
     let items: Vec<(String, i32, String)> = database::all(conn, read, &[&saga.id]).await?;
     Ok(items.into_iter().find_map(|(path, number, value)| {
-        let (_, decodes) = code.steps[code.plan.parse_path(&path)?.step]
+        let decodes = code.steps[code.plan.parse_path(&path)?.step]
             .items
-            .as_ref()?;
+            .as_ref()?
+            .decodes;
         Some(format!("{path}[{number}]: {}", decodes(&value).err()?))
     }))
 }

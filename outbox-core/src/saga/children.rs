@@ -23,7 +23,8 @@ use super::{
     plan::Kind,
     progress::AsChild,
     record::Record,
-    requests, store,
+    requests::{self, StartOutcome},
+    store,
     transition::{Event, FromParent},
 };
 use crate::{
@@ -98,10 +99,13 @@ pub async fn start(
         awaits_parent,
         ..AsChild::default()
     });
-    let key = &command.idempotency_key;
-    requests::start(conn, code, key, data, headers, as_child)
-        .await
-        .map(drop)
+    let (key, root) = (&command.idempotency_key, headers.get(ROOT_ID).cloned());
+    let started = requests::start(conn, code, key, data, headers, as_child).await?;
+    if let (StartOutcome::New { id }, Some(Value::String(root))) = (started, root) {
+        let expect = "SELECT outbox.expect_release($1::uuid, $2::uuid)";
+        database::run(conn, expect, &[&root, &id]).await?;
+    }
+    Ok(())
 }
 
 /// What has come of a parent's undo.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    data::{Cache, Stored},
+    data::{Cache, Stored, UnknownFields},
     limits::{LONGEST_PATH, MOST_AT_ONCE, MOST_NESTED_BLOCKS, MOST_NESTED_LOOPS},
     plan::{Action, Plan},
 };
@@ -47,6 +47,14 @@ pub struct Built {
     pub destination: Option<String>,
 }
 
+#[derive(Clone)]
+pub struct ItemsCode {
+    pub list: OnInput<Vec<String>>,
+    pub decodes: Decodes,
+    /// It takes all items, as a JSON array.
+    pub unknown_fields: fn(&str) -> Result<UnknownFields, Error>,
+}
+
 #[derive(Clone, Default)]
 pub struct StepCode {
     /// That of `only_if`, of a branch, or of an `Until`.
@@ -55,7 +63,7 @@ pub struct StepCode {
     pub undo: Option<CommandBuilder>,
     pub absorb: Option<Absorb>,
     /// For a `ForEach`.
-    pub items: Option<(OnInput<Vec<String>>, Decodes)>,
+    pub items: Option<ItemsCode>,
     /// For a `Refuse`.
     pub reason: String,
 }

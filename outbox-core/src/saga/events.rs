@@ -14,9 +14,6 @@ use crate::{
     inbox::{Claimed, SagaEvent},
 };
 
-/// The history line of a person's resolution that a worker has turned down.
-pub const NOT_RESOLVED: &str = "not resolved";
-
 /// Whether [`decide`] may be given this event together with others.
 pub fn may_share_a_move(event: &SagaEvent) -> bool {
     event.kind != "resolve"
@@ -59,8 +56,7 @@ pub async fn decide(
     moving.finish().await
 }
 
-/// A person's `ok`, with a reply that only the closures can read. A mistake leaves the saga as it
-/// was.
+/// A person's `ok`, with a reply that only the closures can read.
 async fn resolve(
     conn: &mut dyn Driver,
     saga: &mut Record,
@@ -74,11 +70,18 @@ async fn resolve(
     } else if let Some(problem) = code.plan.steps[call.id.step].missing_reply(!reply.is_empty()) {
         problem
     } else {
+        let before = saga.clone();
         let moving = Moving::new(conn, saga, Some(code));
         match moving.only(Event::Resolve(call, Outcome::Ok), reply).await {
-            Err(error @ Error::Decode { .. }) => error.to_string(),
+            Err(error @ Error::Decode { .. }) => {
+                *saga = before;
+                error.to_string()
+            }
             decided => return decided,
         }
     };
-    Ok(Moves::note(&saga.id, NOT_RESOLVED, &problem))
+    let turn_down = Event::TurnDown(call, storable(&problem));
+    Moving::new(conn, saga, Some(code))
+        .only(turn_down, &[])
+        .await
 }

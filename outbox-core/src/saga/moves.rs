@@ -9,7 +9,7 @@ use super::{
     plan::is_default,
     progress::{Call, Phase, Progress, State},
 };
-use crate::database::{seconds, storable};
+use crate::database::seconds;
 
 /// Declares [`Moves`], which is only lists, and its `append`.
 macro_rules! moves {
@@ -96,9 +96,6 @@ pub struct Send {
     pub seconds: f64,
     pub sends_left: u32,
     pub service: Option<String>,
-    /// The command has chosen its service, so only its row knows where its release must go.
-    #[serde(skip_serializing_if = "is_default")]
-    pub is_routed: bool,
     /// With none, the stored command is sent again.
     pub name: Option<String>,
     pub content_type: Option<&'static str>,
@@ -198,21 +195,6 @@ pub enum SideEffect {
 }
 
 impl Moves {
-    /// Only a line of history.
-    pub fn note(saga: &str, event: &'static str, detail: &str) -> Self {
-        let detail = Some(storable(detail));
-        let mut moves = Self::default();
-        moves.add_history(
-            saga,
-            vec![Line {
-                step: None,
-                event,
-                detail,
-            }],
-        );
-        moves
-    }
-
     /// Whether a saga ends with these.
     pub fn ends(&self) -> bool {
         !self.ended.is_empty()

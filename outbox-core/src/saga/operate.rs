@@ -97,7 +97,7 @@ fn check_reply(saga: &Record, plan: &Plan, resolution: &Resolution) -> Result<()
     if let Resolution::Ok(reply) = resolution
         && plan.version == saga.plan.version
         && plan.shape() == saga.plan.shape()
-        && let Some((id, attempt)) = saga.progress.current()
+        && let Some((id, attempt)) = saga.current()
         && !attempt.undo
         && let Some(problem) = plan.steps[id.step].missing_reply(reply.is_some())
     {
@@ -124,7 +124,7 @@ async fn resolve(
         };
         return store::apply(conn, saga, Event::Parent(word)).await;
     }
-    let Some((id, attempt)) = saga.progress.current() else {
+    let Some((id, attempt)) = saga.current() else {
         let reason = if saga.progress.ended {
             Objection::Ended
         } else {

@@ -111,12 +111,6 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// Whether a worker may run it as a direct step. As with any late reply, a success frees a step
-    /// that has run out of retries.
-    pub fn may_run_directly(&self) -> bool {
-        self.is_direct && matches!(self.stuck, None | Some(Stuck::OutOfRetries))
-    }
-
     /// Whether it is stuck although its participant has answered for good.
     pub fn has_final_answer(&self) -> bool {
         matches!(self.stuck, Some(Stuck::Refused | Stuck::ResolvedByHand))
@@ -131,7 +125,8 @@ pub enum Stuck {
     /// The undo was answered `ok`, but a person had resolved its step. The participant knows
     /// nothing of work done by hand, so its `ok` may mean "nothing to undo".
     ResolvedByHand,
-    /// A direct step ended its own transaction, so its writes may have committed.
+    /// A direct step may have had its effect: it ended its own transaction, or a person resolved it
+    /// with a reply that could not be used.
     OutcomeUnknown,
 }
 
@@ -224,6 +219,10 @@ pub struct Progress {
     /// The steps whose services must be told when the saga ends.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub to_release: BTreeSet<usize>,
+    /// The steps whose commands have chosen their service. Only their rows know where a release
+    /// must go.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub routed: BTreeSet<usize>,
     pub ended: bool,
     /// How many items and iterations its loops have had.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -239,6 +238,7 @@ impl Progress {
             undoing: None,
             vouched: Vec::new(),
             to_release: BTreeSet::new(),
+            routed: BTreeSet::new(),
             ended: false,
             items: 0,
             as_child: None,
@@ -282,6 +282,15 @@ impl Progress {
         (Call::of(call.id, attempt) == call).then_some(attempt)
     }
 
+    /// Whether a worker may run this call as a direct step. As with any late reply, a success frees
+    /// a step that has run out of retries. But not once a person has said that they did its work.
+    pub fn may_run_directly(&self, plan: &Plan, call: Call) -> bool {
+        let may_run = |attempt: &Attempt| {
+            attempt.is_direct && matches!(attempt.stuck, None | Some(Stuck::OutOfRetries))
+        };
+        self.attempt_of(plan, call).is_some_and(may_run) && !self.was_resolved_as_done(call.id)
+    }
+
     /// In the order of the plan, and of each loop's items.
     pub fn open(&self) -> Vec<(StepId, &Attempt)> {
         fn find<'a>(phases: &'a [Phase], first: StepId, found: &mut Vec<(StepId, &'a Attempt)>) {
@@ -315,9 +324,19 @@ impl Progress {
             .any(|vouched| vouched.call().id == id && !vouched.undo && vouched.ok)
     }
 
-    /// The step that a person would ask about.
-    pub fn current(&self) -> Option<(StepId, &Attempt)> {
-        self.stuck().or_else(|| self.open().first().copied())
+    /// The step that a person would ask about. `blamed` is the path of one whose closure has
+    /// failed.
+    pub fn current(&self, plan: &Plan, blamed: Option<&str>) -> Option<(StepId, &Attempt)> {
+        let blamed = || {
+            let id = plan.parse_path(blamed?)?;
+            let race = plan.race_of(id.step).map(|race| id.at(race));
+            [id].into_iter()
+                .chain(race)
+                .find_map(|id| Some((id, self.attempt(plan, id)?)))
+        };
+        self.stuck()
+            .or_else(blamed)
+            .or_else(|| self.open().first().copied())
     }
 
     pub fn has_told_parent_done(&self) -> bool {

@@ -12,7 +12,7 @@ use super::{
     moves::{Moves, SideEffect},
     path::{ItemId, StepId},
     plan::{Action, Plan},
-    progress::{Progress, Stuck},
+    progress::{Attempt, Progress, Stuck},
 };
 use crate::{
     Error, Objection,
@@ -36,8 +36,11 @@ pub struct Record {
     /// Whether its row says `stuck`. That is also so when a closure failed, which `progress` knows
     /// nothing of.
     pub is_marked_stuck: bool,
+    /// The step that its row names.
+    pub named_step: Option<String>,
     /// Large data is read only when a closure needs it.
     pub data: Option<Arc<Stored>>,
+    pub is_data_from_cache: bool,
     pub data_changed_at: Option<DateTime<Utc>>,
     pub items: Items,
     /// Each of its commands has these: its trace, and for a child, its root saga.
@@ -48,19 +51,40 @@ pub struct Record {
 
 impl Record {
     pub async fn data(&mut self, conn: &mut dyn Driver, code: &Code) -> Result<Arc<Stored>, Error> {
-        let cached = || code.cache.get(&(self.id.clone(), self.data_changed_at));
-        let data = match self.data.clone().or_else(cached) {
-            Some(data) => data,
-            None => {
-                let read = "SELECT data, data_changed_at FROM outbox.read_saga($1::uuid)";
-                let (text, changed_at) = database::one(conn, read, &[&self.id]).await?;
-                let data = Stored::new(text);
-                if self.progress.items > 0 {
-                    code.cache.put((self.id.clone(), changed_at), data.clone());
-                }
-                data
-            }
-        };
+        if self.data.is_none() {
+            self.data = code.cache.get(&(self.id.clone(), self.data_changed_at));
+            self.is_data_from_cache = self.data.is_some();
+        }
+        match self.data.clone() {
+            Some(data) => Ok(data),
+            None => self.read_data(conn, code).await,
+        }
+    }
+
+    /// For data that is about to be written back. A repair by hand would not show in the cache.
+    pub async fn fresh_data(
+        &mut self,
+        conn: &mut dyn Driver,
+        code: &Code,
+    ) -> Result<Arc<Stored>, Error> {
+        match self.data.clone().filter(|_| !self.is_data_from_cache) {
+            Some(data) => Ok(data),
+            None => self.read_data(conn, code).await,
+        }
+    }
+
+    async fn read_data(
+        &mut self,
+        conn: &mut dyn Driver,
+        code: &Code,
+    ) -> Result<Arc<Stored>, Error> {
+        let read = "SELECT data, data_changed_at FROM outbox.read_saga($1::uuid)";
+        let (text, changed_at) = database::one(conn, read, &[&self.id]).await?;
+        let data = Stored::new(text);
+        if self.progress.items > 0 {
+            code.cache.put((self.id.clone(), changed_at), data.clone());
+        }
+        self.is_data_from_cache = false;
         Ok(self.data.insert(data).clone())
     }
 
@@ -84,9 +108,15 @@ impl Record {
         Ok(Input { data, item })
     }
 
+    /// The step that a person would ask about.
+    pub fn current(&self) -> Option<(StepId, &Attempt)> {
+        let blamed = self.named_step.as_deref().filter(|_| self.is_marked_stuck);
+        self.progress.current(&self.plan, blamed)
+    }
+
     /// The step that it waits for, as lists show it.
     pub fn current_step(&self) -> Option<String> {
-        let open = self.progress.current().map(|(id, _)| self.plan.path(id));
+        let open = self.current().map(|(id, _)| self.plan.path(id));
         open.or_else(|| self.progress.waits_for_parent().then(|| PARENT.into()))
     }
 

@@ -73,6 +73,8 @@ pub async fn start(
         plan: plan.clone(),
         progress: at_start.clone(),
         is_marked_stuck: false,
+        named_step: None,
+        is_data_from_cache: false,
         data: Some(input.clone()),
         data_changed_at: None,
         headers,

@@ -28,6 +28,7 @@ row! {
         id: String,
         key: String,
         state: String,
+        step: Option<String>,
         progress: Value,
         data: Option<String>,
         data_changed_at: Option<DateTime<Utc>>,
@@ -42,7 +43,7 @@ row! {
 macro_rules! select {
     ($of_plan:literal, $from:literal) => {
         concat!(
-            "SELECT id::text, key, state, progress, CASE WHEN octet_length(data) <= ",
+            "SELECT id::text, key, state, step, progress, CASE WHEN octet_length(data) <= ",
             "CASE WHEN progress ? 'items' THEN 4096 ELSE 1048576 END THEN data END, ",
             "data_changed_at, trace, updated_at, (SELECT ",
             $of_plan,
@@ -66,6 +67,8 @@ impl Row {
             plan,
             progress,
             is_marked_stuck,
+            named_step: self.step,
+            is_data_from_cache: false,
             data: self.data.map(Stored::new),
             data_changed_at: self.data_changed_at,
             headers: from_stored(self.trace)?,

@@ -41,6 +41,8 @@ pub struct OwnStep {
     pub step: usize,
     pub undo: bool,
     pub work: Work,
+    /// Tries to decode what the work takes.
+    pub decodes: fn(&Input) -> Result<(), outbox_core::Error>,
 }
 
 #[derive(Clone)]

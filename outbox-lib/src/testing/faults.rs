@@ -25,6 +25,7 @@ enum Fault {
     Duplicated,
     Delayed,
     NoSignal,
+    CancelFollows,
 }
 
 /// What kind of thing a fault can hit.
@@ -51,7 +52,8 @@ impl Sort {
                 Duplicated,
                 Delayed,
             ],
-            Self::Direct => &[Refused, FailsOnce, FailsAlways, Duplicated],
+            // No other fault makes it run its own undo.
+            Self::Direct => &[Refused, FailsOnce, FailsAlways, Duplicated, CancelFollows],
             Self::Race => &[NoSignal],
         }
     }
@@ -91,6 +93,7 @@ impl fmt::Display for Injection {
             Fault::Duplicated => "arrives twice",
             Fault::Delayed => "arrives only after the saga has given up on it",
             Fault::NoSignal => "gets no signal",
+            Fault::CancelFollows => "succeeds just before the saga is cancelled",
         };
         write!(f, "{undo}{} {what}", self.target.path)
     }
@@ -109,9 +112,11 @@ impl Injection {
             Fault::RepliesDropped | Fault::NoSignal => (true, usize::MAX),
             Fault::FailsAlways | Fault::Delayed => (false, usize::MAX),
             Fault::ReplyDropped => (true, 1),
-            Fault::Refused | Fault::FailsOnce | Fault::CommandDropped | Fault::Duplicated => {
-                (false, 1)
-            }
+            Fault::Refused
+            | Fault::FailsOnce
+            | Fault::CommandDropped
+            | Fault::Duplicated
+            | Fault::CancelFollows => (false, 1),
         };
         (&self.target.path, self.target.is_undo) == (&target.path, target.is_undo)
             && hits_replies == is_reply
@@ -135,8 +140,16 @@ impl Injection {
             }
             Fault::Delayed => simulation::delay_message(conn, job).await?,
             Fault::Duplicated => simulation::duplicate_message(conn, job).await?,
+            Fault::CancelFollows => {}
         }
-        Ok(self.fault == Fault::Duplicated)
+        Ok(matches!(
+            self.fault,
+            Fault::Duplicated | Fault::CancelFollows
+        ))
+    }
+
+    pub fn wants_cancel(&self) -> bool {
+        self.fault == Fault::CancelFollows
     }
 }
 
@@ -144,7 +157,7 @@ impl Injection {
 #[derive(Default)]
 pub struct Schedule {
     pub injections: Vec<Injection>,
-    /// What earlier runs with no failing step have reached, and so have tried already.
+    /// What has had its faults in other schedules.
     tried: Vec<Target>,
 }
 
@@ -163,7 +176,13 @@ impl Schedule {
         };
         let mut schedules = Vec::new();
         for target in reached.iter().filter(comes_next) {
-            for &fault in target.sort.faults() {
+            // A timer changes what the later steps find, so they get their faults again. Later
+            // races do not, since their combinations would be too many.
+            let earlier = reached.iter().take_while(|other| *other != target);
+            let races = reached.iter().filter(|other| other.sort == Sort::Race);
+            let tried = Vec::from_iter(earlier.chain(races).cloned());
+            let is_possible = |fault: &&Fault| !(target.is_undo && **fault == Fault::CancelFollows);
+            for &fault in target.sort.faults().iter().filter(is_possible) {
                 let injection = Injection {
                     target: target.clone(),
                     fault,
@@ -171,7 +190,7 @@ impl Schedule {
                 };
                 schedules.push(Self {
                     injections: [&self.injections[..], &[injection]].concat(),
-                    tried: [&self.tried, reached].concat(),
+                    tried: tried.clone(),
                 });
             }
         }

@@ -68,6 +68,7 @@ struct Run {
     family: Vec<Member>,
     injections: Vec<Injection>,
     reached: Vec<Target>,
+    is_cancel_due: bool,
 }
 
 /// For each branch of the sagas that were started, by its name: whether a run has taken it.
@@ -128,6 +129,7 @@ impl Simulator<'_> {
             family: Vec::new(),
             injections,
             reached: Vec::new(),
+            is_cancel_due: false,
         };
         let ended = self.run_to_the_end(conn, &mut run).await;
         // Read first, since a failing invariant may abort the transaction.
@@ -206,6 +208,9 @@ impl Simulator<'_> {
         while timers < MOST_TIMERS {
             self.run_with(conn, async |conn, job| run.intercept(conn, job).await)
                 .await?;
+            if run.cancel_if_due(conn).await? {
+                continue;
+            }
             run.family = simulation::family(conn, &run.saga).await?;
             let moved = run.family.iter().map(|member| member.last_move).max();
             timers = if std::mem::replace(&mut last_move, moved) == moved {
@@ -231,8 +236,20 @@ impl Run {
             .filter(|member| member.state == State::Stuck)
     }
 
+    /// Returns whether it has cancelled the saga.
+    async fn cancel_if_due(&mut self, conn: &mut dyn Driver) -> Result<bool, Error> {
+        if !std::mem::take(&mut self.is_cancel_due) {
+            return Ok(false);
+        }
+        match operate::perform(conn, &self.saga, None, Operation::Cancel, None).await {
+            Err(outbox_core::Error::NotAllowed { .. }) => Ok(false),
+            cancelled => Ok(cancelled.map(|()| true)?),
+        }
+    }
+
     /// Returns whether the message's handler should still run.
     async fn intercept(&mut self, conn: &mut dyn Driver, job: &Claimed) -> Result<bool, Error> {
+        self.cancel_if_due(conn).await?;
         let is_reply = job.event.is_some();
         let call = match &job.event {
             Some(event) => event.call.as_ref().filter(|_| event.kind == "reply"),
@@ -270,7 +287,10 @@ impl Run {
         }
         let mut injections = self.injections.iter_mut();
         match injections.find(|injection| injection.hits(&target, &plan.steps[id.step], is_reply)) {
-            Some(injection) => injection.strike(conn, job).await,
+            Some(injection) => {
+                self.is_cancel_due = injection.wants_cancel();
+                injection.strike(conn, job).await
+            }
             None => Ok(true),
         }
     }

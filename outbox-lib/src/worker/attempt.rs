@@ -27,7 +27,7 @@ use crate::{
         middleware::{Innermost, Rest, Running},
     },
     noted::Notes,
-    saga::definition::Definition,
+    saga::definition::{Definition, OwnStep},
     trace,
 };
 
@@ -134,18 +134,21 @@ impl Handling<'_> {
     /// for locks have been cut short.
     async fn ask_barrier(self, conn: &mut dyn Driver) -> Result<Option<bool>, Error> {
         let job = &self.cx.0;
-        if let Some((saga, _)) = self.direct_step() {
-            return Ok(steps::begin(conn, saga, self.cx).await?.then_some(false));
-        } else if job.awaited.is_some() && !inbox::begin_handling(conn, job, false).await? {
+        match self.own_step() {
+            Some((saga, _)) if job.is_direct() => {
+                return Ok(steps::begin(conn, saga, self.cx).await?.then_some(false));
+            }
+            Some((saga, own)) => steps::prepare(conn, saga, own, self.cx).await?,
+            None => {}
+        }
+        if job.awaited.is_some() && !inbox::begin_handling(conn, job, false).await? {
             return Ok(None);
         }
         inbox::give_way_to_answer(conn, job).await.map(Some)
     }
 
-    fn direct_step(&self) -> Option<&(Arc<Definition>, usize)> {
-        let job = &self.cx.0;
-        job.is_direct()
-            .then(|| self.registry.own_steps.get(&job.name))?
+    fn own_step(&self) -> Option<&(Arc<Definition>, OwnStep)> {
+        self.registry.own_steps.get(self.cx.name())
     }
 
     /// Records that an external handler is about to run. Returns whether it should.
@@ -156,8 +159,8 @@ impl Handling<'_> {
     ) -> Result<bool, Error> {
         let conn = session.begin().await?;
         let begin = async {
-            if let Some((saga, step)) = self.registry.own_steps.get(self.cx.name()) {
-                steps::read_data(conn, saga, *step, self.cx).await?;
+            if let Some((saga, own)) = self.own_step() {
+                steps::prepare(conn, saga, own, self.cx).await?;
             }
             inbox::begin_handling(conn, &self.cx.0, true).await
         };
@@ -166,7 +169,15 @@ impl Handling<'_> {
             Ok(_) => session.commit(keeps_connection).await?,
             Err(_) => session.roll_back().await,
         }
-        should_run
+        match should_run {
+            Err(error @ Error::Decode { .. }) => {
+                let (failure, cause) = (Failure::of_ours(error), None);
+                self.record(session, Err(Failed { failure, cause }))
+                    .await
+                    .map(|_| false)
+            }
+            other => other,
+        }
     }
 
     pub async fn call(self) -> CallResult {
@@ -290,10 +301,12 @@ impl Handling<'_> {
         Failed { failure, cause }: &Failed,
     ) -> Result<(), Error> {
         let (job, retries) = (&self.cx.0, self.handler.retries);
-        let blames_saga = match self.direct_step() {
+        let blames_saga = match self.own_step() {
             // Neither of these is the step's fault, so its time does not run.
             _ if matches!(cause, Some(ErrorClass::Outage | ErrorClass::SagaBusy)) => false,
-            Some((saga, step)) => steps::note_failure(conn, saga, *step, self.cx, failure).await?,
+            Some((saga, own)) => {
+                steps::note_failure(conn, saga, own.step, self.cx, failure).await?
+            }
             None => job.event.is_some(),
         };
         match cause {

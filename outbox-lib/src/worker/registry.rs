@@ -17,7 +17,7 @@ use crate::{
         erased::{AppState, Handler, RuntimeType},
         middleware::Layer,
     },
-    saga::definition::Definition,
+    saga::definition::{Definition, OwnStep},
 };
 
 pub struct Registry {
@@ -27,7 +27,7 @@ pub struct Registry {
     /// By the name of the handler that moves each.
     pub sagas: HashMap<String, Arc<Definition>>,
     /// The saga and the place in its plan, by the name of each local or external step's handler.
-    pub own_steps: HashMap<String, (Arc<Definition>, usize)>,
+    pub own_steps: HashMap<String, (Arc<Definition>, OwnStep)>,
     pub middleware: Vec<Layer>,
     pub state: AppState,
     /// The first mistake in the worker's definition. It is reported when the worker starts.

@@ -9,13 +9,12 @@ use outbox_core::{
     database::{Driver, Transaction},
     row,
     saga::{
-        events::NOT_RESOLVED,
         operate::{self, Operation, Resolution},
         plan::{Action, Plan},
-        progress::{Call, Progress},
+        progress::{Call, Phase, Progress, Stuck},
         requests::{self, HistoryLine},
         store::from_stored,
-        transition::{Event, RESOLVING, UNDO_ANSWERED, transition},
+        transition::{Event, NOT_RESOLVED, RESOLVING, UNDO_ANSWERED, transition},
     },
 };
 use serde::Serialize;
@@ -184,13 +183,17 @@ pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
     let (plan, mut progress): (Plan, Progress) = (from_stored(plan)?, from_stored(progress)?);
     let history = history(conn, &summary.id)?;
     let retired = retired_items(conn, &summary.id)?;
-    let steps = timeline::steps(
-        &plan,
-        &progress,
-        &retired,
-        &history,
-        summary.state == "stuck",
-    );
+    let blamed = summary.step.as_deref().filter(|_| summary.state == "stuck");
+    let current = progress
+        .current(&plan, blamed)
+        .map(|(id, attempt)| Call::of(id, attempt));
+    // After a failed closure the saga is stuck, although no step says so.
+    if let Some(call) = current.filter(|_| blamed.is_some())
+        && let Some(Phase::Open(attempt)) = progress.phase_mut(&plan, call.id)
+    {
+        attempt.stuck.get_or_insert(Stuck::OutOfRetries);
+    }
+    let steps = timeline::steps(&plan, &progress, &retired, &history);
     let parent = match progress.as_child {
         Some(_) => {
             let caller = "SELECT id::text FROM outbox.parse_call($1) WHERE origin = 'saga'";
@@ -198,18 +201,20 @@ pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
         }
         None => None,
     };
-    let child = progress
-        .current()
-        .filter(|(id, _)| matches!(plan.steps[id.step].action, Action::Child(_)));
-    let child_key = child.map(|(id, attempt)| {
-        let generation = if attempt.undo { 0 } else { attempt.generation };
-        Call {
-            id,
-            undo: false,
-            generation,
+    let child = current.filter(|call| matches!(plan.steps[call.id.step].action, Action::Child(_)));
+    // Only a step's first generation is ever undone.
+    let started = child.map(|call| {
+        if call.undo {
+            Call {
+                undo: false,
+                generation: 0,
+                ..call
+            }
+        } else {
+            call
         }
-        .correlation_id(&summary.id, &plan)
     });
+    let child_key = started.map(|call| call.correlation_id(&summary.id, &plan));
     Ok(Whole {
         data: serde_json::from_str(&data).ok(),
         problem,

@@ -16,8 +16,8 @@ use serde::Serialize;
 /// Of one loop. The others are only counted.
 const ITEMS_SHOWN: usize = 10;
 /// The states of items, from the most telling to the least.
-const ITEM_STATES: [&str; 7] = [
-    "stuck", "refused", "waiting", "unknown", "undone", "done", "ahead",
+const ITEM_STATES: [&str; 8] = [
+    "stuck", "refused", "waiting", "unknown", "undone", "stopped", "done", "ahead",
 ];
 
 #[derive(Serialize)]
@@ -40,8 +40,8 @@ pub struct StepView {
 /// A step, or its undo.
 #[derive(Serialize)]
 pub struct Leg {
-    /// `ahead`, `waiting`, `stuck`, `done`, `skipped`, `refused` or `unknown`. A loop may also be
-    /// `stopped`, and an item `undone`.
+    /// `ahead`, `waiting`, `stuck`, `done`, `skipped`, `refused` or `unknown`. A loop or an
+    /// item may also be `stopped`, and an item `undone`.
     pub state: &'static str,
     pub began: Option<DateTime<Utc>>,
     pub ended: Option<DateTime<Utc>>,
@@ -51,13 +51,11 @@ pub struct Leg {
 /// The phases of the items that are not in flight, by their loop's path and their number.
 pub(super) type Retired = HashMap<(String, u32), Vec<Phase>>;
 
-/// `is_stuck` is the saga's own state. After a failed closure it is stuck, although no step is.
 pub(super) fn steps(
     plan: &Plan,
     progress: &Progress,
     retired: &Retired,
     history: &[HistoryLine],
-    is_stuck: bool,
 ) -> Vec<StepView> {
     let mut lines = HashMap::<_, Vec<_>>::new();
     for line in history {
@@ -71,7 +69,6 @@ pub(super) fn steps(
         retired,
         lines,
         is_undoing: progress.undoing.is_some(),
-        has_failed_closure: is_stuck && progress.stuck().is_none(),
         views: Vec::new(),
     };
     tree.add_sequence(StepId::FIRST, &progress.steps);
@@ -84,7 +81,6 @@ struct Tree<'a> {
     /// By the step's path.
     lines: HashMap<&'a str, Vec<&'a HistoryLine>>,
     is_undoing: bool,
-    has_failed_closure: bool,
     views: Vec<StepView>,
 }
 
@@ -139,11 +135,16 @@ impl<'a> Tree<'a> {
     }
 
     fn item_state(&self, phases: &[Phase]) -> &'static str {
+        // The steps inside a nested loop stay ahead here, so they cannot tell.
+        let is_unfinished = |phase: &Phase| match phase {
+            Phase::Loop(state) => Some(!state.is_done),
+            Phase::Ahead => Some(true),
+            _ => None,
+        };
+        let is_cut_short = self.is_undoing && phases.iter().find_map(is_unfinished) == Some(true);
         let states = phases.iter().filter_map(|phase| match phase {
             Phase::Ahead | Phase::Skipped => None,
-            Phase::Open(attempt) if attempt.stuck.is_some() || self.has_failed_closure => {
-                Some("stuck")
-            }
+            Phase::Open(attempt) if attempt.stuck.is_some() => Some("stuck"),
             Phase::Open(_) => Some("waiting"),
             Phase::Loop(state) => {
                 let live = state.live.values().map(|phases| self.item_state(phases));
@@ -154,8 +155,12 @@ impl<'a> Tree<'a> {
             Phase::Unknown => Some("unknown"),
             Phase::Undone => Some("undone"),
         });
-        let is_skipped = phases.contains(&Phase::Skipped);
-        most_telling(states).unwrap_or(if is_skipped { "done" } else { "ahead" })
+        let has_begun = phases.iter().any(|phase| *phase != Phase::Ahead);
+        match most_telling(states) {
+            None | Some("done") if has_begun && is_cut_short => "stopped",
+            None if has_begun => "done",
+            state => state.unwrap_or("ahead"),
+        }
     }
 
     fn depth(&self, id: StepId) -> usize {

@@ -28,6 +28,7 @@ mod released_sagas;
 mod requeues;
 mod silence;
 mod suite;
+mod trees;
 mod upgrades;
 mod version;
 mod watching;

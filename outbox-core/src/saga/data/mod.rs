@@ -18,10 +18,12 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod unknown;
 
 use serde::{Serialize, de::DeserializeOwned};
 pub use stored::{Cache, Stored, Version};
 use tree::Node;
+pub use unknown::UnknownFields;
 
 use crate::Error;
 

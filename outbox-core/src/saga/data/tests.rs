@@ -3,7 +3,7 @@ use std::collections::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{SagaData, load, update};
+use super::{SagaData, UnknownFields, load, update};
 
 fn updated<Data: SagaData>(stored: Value, change: impl FnOnce(&mut Data)) -> Value {
     serde_json::from_str(&update(&stored.to_string(), change).unwrap()).unwrap()
@@ -290,5 +290,27 @@ fn another_variant_drops_the_unknown_fields_but_another_value_keeps_them() {
             status: Status::Paid
         }),
         json!({"kind": "Card", "status": "Paid", "fee": 30})
+    );
+}
+
+#[test]
+fn unknown_fields_follow_copies_in_their_order_and_override_older_ones() {
+    let stored = json!({"receipt": null, "lines": [line("a", 1, "x"), {"sku": "a", "count": 1}, line("b", 1, "y")]});
+    let mut unknown = UnknownFields::of::<Old>(&stored.to_string()).unwrap();
+    let mut copy = |sku: &str, count: u32| {
+        let item = json!([7, {"sku": sku, "count": count}]).to_string();
+        load::<Value>(&unknown.add_to::<(u8, Line)>(item).unwrap()).unwrap()[1]["gift"].clone()
+    };
+    assert_eq!(
+        json!([copy("a", 1), copy("a", 1), copy("b", 1), copy("b", 2)]),
+        json!(["x", null, "y", null])
+    );
+
+    let mut unknown =
+        UnknownFields::of::<Vec<Line>>(&json!([line("b", 1, "new")]).to_string()).unwrap();
+    let folded: Value = load(&unknown.add_to::<Old>(stored.to_string()).unwrap()).unwrap();
+    assert_eq!(
+        [&folded["lines"][0]["gift"], &folded["lines"][2]["gift"]],
+        ["x", "new"]
     );
 }

@@ -67,12 +67,16 @@ impl Explorer<'_> {
     /// Merges worlds that differ only in what can no longer matter.
     fn simplify(&mut self, mut world: World) -> World {
         let plan = &self.shape.plan;
-        // Moves depend only on which steps were resolved as done, and only until their undo is
-        // over.
+        // Moves depend only on which steps were resolved as done, and only while they are open, or
+        // their undo is still to come.
         let mut vouched = std::mem::take(&mut world.progress.vouched);
         vouched.retain(|said| {
-            let is_undone = world.phase(plan, said.call().id) == Some(&Phase::Undone);
-            !said.undo && said.ok && plan.steps[said.step].has_undo && !is_undone
+            let matters = match world.phase(plan, said.call().id) {
+                Some(Phase::Open(_)) => true,
+                Some(Phase::Undone) => false,
+                _ => plan.steps[said.step].has_undo,
+            };
+            !said.undo && said.ok && matters
         });
         vouched
             .iter_mut()

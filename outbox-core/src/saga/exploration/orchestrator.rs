@@ -144,6 +144,13 @@ impl Explorer<'_> {
             .chain(world.advance_waits.then_some(Event::Advance));
         let mut next = Vec::from_iter(events.flat_map(|event| self.apply(world, event)));
         next.extend(self.by_parent(world));
+        if let Some(call) = world.resolving {
+            let read = World {
+                resolving: None,
+                ..world.clone()
+            };
+            next.extend(self.apply(&read, Event::Resolve(call, Outcome::Ok)));
+        }
         next
     }
 
@@ -204,6 +211,10 @@ impl Explorer<'_> {
                 // The person does the work by hand.
                 expired.truth(id).in_force = !call.undo;
                 next.extend(resolve(&expired, Outcome::Ok));
+                if attempt.is_direct && !call.undo && !attempt.has_final_answer() {
+                    expired.resolving = Some(call);
+                    next.extend(self.apply(&expired, Event::Vouch(call)));
+                }
             }
         }
         next.retain(|next| next != world);

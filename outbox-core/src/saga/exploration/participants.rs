@@ -3,7 +3,7 @@
 use super::{Explorer, barrier::Op, shapes::Participant, world::World};
 use crate::saga::{
     path::StepId,
-    progress::{Attempt, Call},
+    progress::Call,
     transition::{Event, Outcome},
 };
 
@@ -81,7 +81,9 @@ impl Explorer<'_> {
                 next.extend(self.apply(world, Event::Reply(call, no)));
             }
         }
-        if let Some(call) = open.filter(|_| attempt.is_some_and(Attempt::may_run_directly)) {
+        if let Some(call) =
+            open.filter(|call| world.progress.may_run_directly(&self.shape.plan, *call))
+        {
             self.require(
                 world.steps[&id].in_force == call.undo,
                 "a direct step runs once, and its undo after it",

@@ -47,6 +47,8 @@ pub struct World {
     /// The steps that have begun.
     pub steps: BTreeMap<StepId, Truth>,
     pub parent: Parent,
+    /// A resolution whose reply waits for a worker.
+    pub resolving: Option<Call>,
     pub operator_commands: u8,
 }
 
@@ -75,6 +77,7 @@ impl World {
             replies: BTreeSet::new(),
             steps: BTreeMap::new(),
             parent: Parent::default(),
+            resolving: None,
             operator_commands: 0,
         }
     }

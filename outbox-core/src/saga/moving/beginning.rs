@@ -79,10 +79,10 @@ impl Moving<'_> {
 
     /// Stores the items of a `for_each`, and returns how many they are.
     async fn list_items(&mut self, of_loop: StepId) -> Result<u32, Error> {
-        let Some((list, _)) = &self.closures()?.steps[of_loop.step].items else {
+        let Some(items) = &self.closures()?.steps[of_loop.step].items else {
             return Ok(0);
         };
-        let values = list(&self.input(of_loop).await?)?;
+        let values = (items.list)(&self.input(of_loop).await?)?;
         let count = u32::try_from(values.len()).unwrap_or(u32::MAX);
         match too_many_items(count, count) {
             Some(problem) if self.is_start => {
@@ -151,14 +151,21 @@ impl Moving<'_> {
             // The child's steps may lock things for this saga, and only its service knows where.
             self.saga.progress.to_release.insert(id.step);
         }
+        if destination.is_some() {
+            self.saga.progress.routed.insert(id.step);
+        }
         self.moves.payloads.push(payload);
         self.moves.sends.push(Send {
             saga: self.saga.id.clone(),
             step: plan.path(id),
             call: correlation_id,
             seconds: seconds(step.timeout),
-            sends_left,
-            is_routed: destination.is_some(),
+            // A child's command never expires, since its parent waits for any time.
+            sends_left: if step.is_patient {
+                1_000_000
+            } else {
+                sends_left
+            },
             service: destination.or_else(|| builder?.service.map(Into::into)),
             name: builder.map(|builder| builder.name.clone()),
             content_type: builder.map(|builder| builder.content_type),

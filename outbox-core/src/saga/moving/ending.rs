@@ -23,6 +23,7 @@ impl Moving<'_> {
             // locks, and their release must go where the step went.
             if matches!(step.action, Action::Signal(_) | Action::FirstOf)
                 || *phase == Phase::Unknown
+                || progress.routed.contains(&index)
             {
                 kept_steps.push(step.name.clone());
             }

@@ -15,7 +15,7 @@ use super::{
     path::StepId,
     progress::{Progress, State},
     record::Record,
-    transition::{Effect, Event, transition},
+    transition::{Decision, Effect, Event, transition},
 };
 use crate::{Error, database::Driver};
 
@@ -103,15 +103,17 @@ impl<'a> Moving<'a> {
             let saga = &mut *self.saga;
             let effects = transition(&saga.plan, &mut saga.progress, event);
             for effect in effects.map_err(|reason| saga.objects(reason))? {
-                match self.perform(effect, body).await? {
-                    // A refusal gives up every open step, so those that are to be skipped go first.
-                    Some(refusal @ Event::Reply(..)) => events.push_back(refusal),
-                    Some(decision) => {
-                        let place =
-                            events.partition_point(|other| !matches!(other, Event::Reply(..)));
-                        events.insert(place, decision);
-                    }
-                    None => {}
+                // Turning back gives up every open step, so those that are to be skipped go first.
+                let rank = |event: &Event| match event {
+                    Event::Decided(_, Decision::Skip) => 0,
+                    Event::Reply(..) => 2,
+                    _ => 1,
+                };
+                if let Some(next) = self.perform(effect, body).await? {
+                    events.insert(
+                        events.partition_point(|other| rank(other) <= rank(&next)),
+                        next,
+                    );
                 }
             }
         }
@@ -196,14 +198,22 @@ impl<'a> Moving<'a> {
     }
 
     async fn absorb(&mut self, id: StepId, reply: &[u8]) -> Result<(), Error> {
-        let Some(absorb) = &self.closures()?.steps[id.step].absorb else {
+        let code = self.closures()?;
+        let Some(absorb) = &code.steps[id.step].absorb else {
             return Ok(());
         };
-        let value = absorb(self.input(id).await?.value(), reply)?;
         match self.saga.item_of(id) {
-            Some(item) => self.saga.items.set_value(item, value),
+            Some(item) => {
+                let value = self
+                    .saga
+                    .items
+                    .value(self.conn, &self.saga.plan, item)
+                    .await?;
+                self.saga.items.set_value(item, absorb(&value, reply)?);
+            }
             None => {
-                self.saga.data = Some(Stored::new(value));
+                let data = self.saga.fresh_data(self.conn, code).await?;
+                self.saga.data = Some(Stored::new(absorb(data.text(), reply)?));
                 self.has_new_data = true;
             }
         }
@@ -235,6 +245,9 @@ impl<'a> Moving<'a> {
         // A branch that stays stuck while another moves keeps its dead letter too.
         let stays_stuck = saga.is_marked_stuck
             && (!has_moved || now.stuck().is_some() && now.stuck() == before.stuck());
+        if !stays_stuck {
+            saga.named_step = None;
+        }
         let new_data = saga.data.as_ref().filter(|_| has_new_data);
         moves.sagas.push(Saved {
             id: id.clone(),

@@ -297,7 +297,11 @@ impl Move<'_> {
         };
         let repeat = &self.plan.steps[of_loop.step];
         let iterations = index + 1;
-        if iterations % repeat.limit.max(1) != 0 && self.progress.items < MOST_ITEMS_IN_ALL {
+        let is_at_bound = match repeat.kind {
+            Kind::Undoable => iterations >= repeat.limit,
+            _ => iterations.is_multiple_of(repeat.limit),
+        };
+        if !is_at_bound && self.progress.items < MOST_ITEMS_IN_ALL {
             self.set(until, Phase::Skipped);
         } else if repeat.kind == Kind::Undoable {
             let step = self.plan.path(of_loop);

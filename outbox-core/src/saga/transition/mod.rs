@@ -73,6 +73,8 @@ pub enum Event {
     Resolve(Call, Outcome),
     /// A person states that the step took effect, and a worker has yet to read its reply.
     Vouch(Call),
+    /// The worker could not use that reply, for this reason.
+    TurnDown(Call, String),
     Cancel,
     Parent(FromParent),
 }
@@ -134,6 +136,9 @@ pub const UNDO_ANSWERED: &str = "undo answered";
 /// The history line of a resolution that waits for a worker.
 pub const RESOLVING: &str = "resolving";
 
+/// The history line of a resolution that the worker has turned down.
+pub const NOT_RESOLVED: &str = "not resolved";
+
 /// After an objection, `progress` is as it was.
 pub fn transition(
     plan: &Plan,
@@ -167,6 +172,7 @@ pub fn transition(
             next.vouch(call, true)?;
             next.note(Some(call.id), RESOLVING, None);
         }
+        Event::TurnDown(call, problem) => next.turn_down(call, problem),
         Event::Cancel => {
             next.may_turn_back()?;
             next.turn_back(Why::Cancelled);

@@ -1,6 +1,6 @@
 //! What a person, or a parent saga, does to a saga.
 
-use super::{Effect, FromParent, Move, Outcome};
+use super::{Effect, FromParent, Move, NOT_RESOLVED, Outcome};
 use crate::{
     Objection,
     saga::{
@@ -64,6 +64,19 @@ impl Move<'_> {
         Ok(())
     }
 
+    /// A direct step has been held back on the person's word, so it now needs them again.
+    pub(super) fn turn_down(&mut self, call: Call, problem: String) {
+        self.note(None, NOT_RESOLVED, Some(problem.clone()));
+        let is_direct = self
+            .progress
+            .attempt_of(self.plan, call)
+            .is_some_and(|attempt| attempt.is_direct);
+        if is_direct && self.progress.was_resolved_as_done(call.id) {
+            self.progress.vouched.retain(|said| said.call() != call);
+            self.get_stuck(call.id, Stuck::OutcomeUnknown, Some(problem));
+        }
+    }
+
     pub(super) fn resolve(&mut self, call: Call, outcome: Outcome) -> Result<(), Objection> {
         self.vouch(call, outcome == Outcome::Ok)?;
         // Nobody knows what its participant has locked.
@@ -79,18 +92,23 @@ impl Move<'_> {
     }
 
     pub(super) fn hear_parent(&mut self, word: FromParent) {
-        let Some(child) = self
-            .progress
-            .as_child
-            .as_mut()
-            .filter(|child| child.awaits_parent)
-        else {
+        let is_undoing = self.progress.undoing.is_some();
+        let Some(child) = &mut self.progress.as_child else {
             return;
         };
-        if self.progress.ended {
-            return;
-        }
-        if word == FromParent::Completed {
+        // A person may have ended the child, or have resolved its step in the parent.
+        let disagrees = match word {
+            FromParent::Completed => is_undoing,
+            FromParent::Compensated => !child.awaits_parent,
+            FromParent::Undo => false,
+        };
+        if disagrees {
+            self.effects.push(Effect::Contradiction);
+            let detail = "its parent has ended the other way";
+            self.note(None, "contradicted", Some(detail.into()));
+        } else if !child.awaits_parent || self.progress.ended {
+            // It has ended, or is about to.
+        } else if word == FromParent::Completed {
             child.awaits_parent = false;
             self.note(None, "its parent completed", None);
             self.effects.push(Effect::Advance);

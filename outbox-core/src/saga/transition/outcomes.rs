@@ -55,9 +55,11 @@ impl Move<'_> {
 
     fn hear_no(&mut self, call: Call, attempt: &Attempt, outcome: Outcome) {
         let id = call.id;
-        let is_unknown = attempt.stuck == Some(Stuck::OutcomeUnknown);
+        // For a direct step, a refusal speaks only of one try, and may be older than these.
+        let may_have_run = attempt.stuck == Some(Stuck::OutcomeUnknown)
+            || attempt.is_direct && self.progress.was_resolved_as_done(id);
         match outcome {
-            Outcome::Refused(reason) if !attempt.has_final_answer() && !is_unknown => {
+            Outcome::Refused(reason) if !attempt.has_final_answer() && !may_have_run => {
                 self.refuse(call, reason);
             }
             Outcome::Failed(error) if attempt.error.is_none() && attempt.stuck.is_none() => {
@@ -172,7 +174,6 @@ impl Move<'_> {
         let call = Call::of(id, attempt);
         let sends_left = (1 + u32::from(step.retries)).saturating_sub(attempt.sends);
         if step.is_patient && is_silent {
-            let sends_left = sends_left + 1;
             self.effects.push(Effect::Repeat { call, sends_left });
         } else if step.action.is_command() && sends_left > 0 {
             attempt.sends += 1;

@@ -1,15 +1,15 @@
 //! Blocks: steps that have other steps inside them.
 
-use std::{marker::PhantomData, time::Duration};
+use std::{marker::PhantomData, sync::Arc, time::Duration};
 
 use outbox_core::saga::{
-    code::OnInput,
-    data::{self, SagaData, load},
+    code::{Input, ItemsCode, OnInput},
+    data::{self, SagaData, UnknownFields, load},
     limits::{DEFAULT_AT_ONCE, MOST_ITEMS},
     plan::Action,
 };
 
-use super::{Closure, erase};
+use super::Closure;
 use crate::{
     BoxError, Message, Saga,
     saga::{
@@ -29,12 +29,22 @@ impl<Data: SagaData, At: Extendable, In: Scope<Data>> Saga<Data, At, In> {
         items: impl Closure<Data, In, Vec<Item>>,
         body: impl FnOnce(Saga<Data, At::First, Each<Item>>) -> Saga<Data, End, Each<Item>>,
     ) -> Saga<Data, At::Next<Vec<Item>>, In> {
-        let list = erase::<Data, In, _>(move |data, extra| {
-            items(data, extra).iter().map(data::save).collect()
+        let list = Arc::new(move |input: &Input| {
+            let (data, extra) = In::decode(input)?;
+            let mut unknown = UnknownFields::of::<In::Value>(input.value())?;
+            let items = items(&data, &extra);
+            items
+                .iter()
+                .map(|item| unknown.add_to::<Item>(data::save(item)?))
+                .collect()
         });
         let (step, code) = self.edit().add(name, At::KIND, Action::ForEach);
         step.limit = DEFAULT_AT_ONCE;
-        code.items = Some((list, |item| load::<Item>(item).map(drop)));
+        code.items = Some(ItemsCode {
+            list,
+            decodes: |item| load::<Item>(item).map(drop),
+            unknown_fields: UnknownFields::of::<Vec<Item>>,
+        });
         let each = self.fill_loop(At::FIRST, body).left();
         each.moved_to(At::next(|items| Ok(load(std::str::from_utf8(items)?)?)))
     }

@@ -57,14 +57,19 @@ pub(super) fn needs<Connection: Any, State: Any>() -> Needs {
 impl Definition {
     /// The step's command goes to this service. Its payload is the item, or else the saga's data. A
     /// local step is usually direct, and then sends none.
-    fn own_command(
+    fn own_command<Data, In: Scope<Data>>(
         &mut self,
         step: usize,
         undo: bool,
         (work, needs): (Work, Needs),
     ) -> CommandBuilder {
         self.needs.push(needs);
-        self.own_steps.push(OwnStep { step, undo, work });
+        self.own_steps.push(OwnStep {
+            step,
+            undo,
+            work,
+            decodes: |input| In::decode(input).map(drop),
+        });
         CommandBuilder {
             service: None,
             name: self.code.plan.handler_name(step, undo),
@@ -93,7 +98,8 @@ impl<Data: SagaData, At, In: Scope<Data>> Saga<Data, At, In> {
         let definition = self.edit();
         let step = definition.code.steps.len();
         definition.add(name, At::KIND, action).0.is_local = is_local;
-        definition.code.steps[step].command = Some(definition.own_command(step, false, work));
+        definition.code.steps[step].command =
+            Some(definition.own_command::<Data, In>(step, false, work));
         self.moved_to(At::next(json::decode))
     }
 
@@ -108,7 +114,7 @@ impl<Data: SagaData, At, In: Scope<Data>> Saga<Data, At, In> {
             },
         );
         if let Some(last) = definition.last {
-            let undo = definition.own_command(last, true, work);
+            let undo = definition.own_command::<Data, In>(last, true, work);
             definition.add_undo(undo);
         }
         self

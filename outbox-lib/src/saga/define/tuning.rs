@@ -49,9 +49,14 @@ impl<Data: SagaData, At: InStep, In: Scope<Data>> Saga<Data, At, In> {
         definition.tune(|step, code| {
             let what = format!("the reply of {}", step.name);
             step.reads_reply = true;
+            let unknown_in_items = code.items.as_ref().map(|items| items.unknown_fields);
             code.absorb = Some(Arc::new(move |value, body| {
                 let reply = decode(body).map_err(Error::decode(&what))?;
-                data::update(value, |value| keep(value, reply))
+                let value = data::update(value, |value| keep(value, reply))?;
+                match unknown_in_items {
+                    Some(find) => find(&String::from_utf8_lossy(body))?.add_to::<In::Value>(value),
+                    None => Ok(value),
+                }
             }));
         });
         self

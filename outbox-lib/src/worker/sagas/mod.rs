@@ -20,7 +20,7 @@ pub fn register(registry: &mut Registry, saga: &Arc<Definition>) -> Vec<String> 
         let handler = steps::handler(saga.clone(), own);
         registry
             .own_steps
-            .insert(handler.name.clone(), (saga.clone(), own.step));
+            .insert(handler.name.clone(), (saga.clone(), own.clone()));
         handlers.push(handler);
     }
     let names = Vec::from_iter(handlers.iter().map(|handler| handler.name.clone()));

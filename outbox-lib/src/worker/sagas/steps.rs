@@ -23,7 +23,7 @@ use outbox_core::{
         moves::Moves,
         moving::Moving,
         plan::Action,
-        progress::{Attempt, Call},
+        progress::Call,
         record::Record,
         store,
         transition::{Event, Outcome},
@@ -39,16 +39,15 @@ use crate::{
 
 pub fn handler(saga: Arc<Definition>, own: &OwnStep) -> Handler {
     let name = saga.code.plan.handler_name(own.step, own.undo);
-    let has_item = has_item(&saga, own.step);
     match own.work.clone() {
         Work::External(work) => Handler::external(&name, move |cx, state| {
             let work = work.clone();
-            Box::pin(async move { work(&input(cx, has_item)?, cx, state).await })
+            Box::pin(async move { work(&input(cx)?, cx, state).await })
         }),
         Work::Local(work) => Handler::transactional(&name, move |conn, cx, state| {
             let (saga, work) = (saga.clone(), work.clone());
             Box::pin(async move {
-                let reply = work(conn, &input(cx, has_item)?, state).await?;
+                let reply = work(conn, &input(cx)?, state).await?;
                 let begun = cx.step().saga.take();
                 if let Some((record, call)) = begun {
                     let reply = reply.as_deref().unwrap_or_default();
@@ -62,51 +61,62 @@ pub fn handler(saga: Arc<Definition>, own: &OwnStep) -> Handler {
     }
 }
 
-fn has_item(saga: &Definition, step: usize) -> bool {
-    let plan = &saga.code.plan;
-    plan.around(step)
-        .any(|block| plan.steps[block].action == Action::ForEach)
+fn input(cx: &Context) -> Result<Input, Failure> {
+    cx.step()
+        .input
+        .take()
+        .ok_or_else(|| "its saga has been forgotten".into())
 }
 
-fn payload(cx: &Context) -> String {
-    String::from_utf8_lossy(&cx.0.payload).into()
-}
-
-fn input(cx: &Context, has_item: bool) -> Result<Input, Failure> {
-    match cx.step().input.take() {
-        Some(input) => Ok(input),
-        None if has_item => Err("its saga has been forgotten, or cannot be read".into()),
-        None => Ok(Input {
-            data: Stored::new(payload(cx)),
-            item: None,
-        }),
-    }
-}
-
-/// For an external step inside a `for_each`. Its payload has only its item, since a copy of the
-/// saga's data for each item would take quadratic space.
-pub async fn read_data(
+/// Before the barrier, for a step that has a command. If its input does not decode, the saga is at
+/// fault, and the step has not been tried.
+///
+/// The payload has the data as it was at the first send, or inside a `for_each` only the item. A
+/// copy of the data for each item would take quadratic space.
+pub async fn prepare(
     conn: &mut dyn Driver,
     saga: &Definition,
-    step: usize,
+    own: &OwnStep,
     cx: &Context,
 ) -> Result<(), Error> {
-    let Some(awaited) = cx.0.awaited.as_ref().filter(|_| has_item(saga, step)) else {
-        return Ok(());
+    let (job, code) = (&cx.0, &saga.code);
+    *cx.step() = StepState {
+        blames_saga: true,
+        ..StepState::default()
     };
-    match store::read(conn, &saga.code, &awaited.call.id).await {
-        Ok(Some(mut record)) => {
-            let data = record.data(conn, &saga.code).await?;
-            cx.step().input = Some(Input {
-                data,
-                item: Some(payload(cx)),
-            });
-            Ok(())
+    let payload = String::from_utf8_lossy(&job.payload).into_owned();
+    let has_item = code
+        .plan
+        .around(own.step)
+        .any(|block| code.plan.steps[block].action == Action::ForEach);
+    let mut sent = Input {
+        data: Stored::new(payload.clone()),
+        item: None,
+    };
+    let input = if !has_item && (own.decodes)(&sent).is_ok() {
+        Some(sent)
+    } else if let Some(awaited) = &job.awaited
+        && let Some(id) = code.plan.parse_path(&awaited.call.step)
+        && let Some(mut record) = store::read(conn, code, &awaited.call.id).await?
+    {
+        sent = Input {
+            data: record.data(conn, code).await?,
+            item: has_item.then_some(payload),
+        };
+        if (own.decodes)(&sent).is_err() {
+            // A person may have repaired the stored item since.
+            sent = record.input(conn, code, id).await?;
+            (own.decodes)(&sent)?;
         }
-        // The step then fails like any other.
-        Ok(None) | Err(Error::Decode { .. }) => Ok(()),
-        Err(error) => Err(error),
-    }
+        Some(sent)
+    } else {
+        None
+    };
+    *cx.step() = StepState {
+        input,
+        ..StepState::default()
+    };
+    Ok(())
 }
 
 /// In place of the barrier, for a direct step. Returns whether it should run.
@@ -138,8 +148,7 @@ pub async fn begin(conn: &mut dyn Driver, saga: &Definition, cx: &Context) -> Re
 }
 
 fn may_run(record: &Record, call: Call) -> bool {
-    let attempt = record.progress.attempt_of(&record.plan, call);
-    attempt.is_some_and(Attempt::may_run_directly)
+    record.progress.may_run_directly(&record.plan, call)
 }
 
 async fn save(
@@ -197,8 +206,8 @@ async fn decide(
     Ok(moves)
 }
 
-/// Call it before recording the failure of a direct step. Returns whether the saga is at fault, and
-/// not the step.
+/// Call it before recording the failure of one of these steps. Returns whether the saga is at
+/// fault, and not the step.
 pub async fn note_failure(
     conn: &mut dyn Driver,
     saga: &Definition,

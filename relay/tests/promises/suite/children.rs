@@ -32,7 +32,7 @@ impl Command for Pay {
 
 /// The service `vault` locks something for it.
 #[derive(Serialize, Deserialize)]
-struct Hold(i64);
+pub struct Hold(pub i64);
 
 impl Message for Hold {
     const NAME: &str = "hold";

@@ -199,8 +199,7 @@ fn every_fault_is_tried_on_local_steps_and_hooks() {
             .local_any("pay", move |conn, _| Ok(add(conn, 5)?));
         let saga = saga
             .undo_local_any(move |conn, _| Ok(add(conn, -refund)?))
-            .retries(1)
-            .local_any("check", |_, _| Ok(()));
+            .retries(1);
         let saga = saga.on_completed_any(move |conn, _| add(conn, 100));
         let conn = &mut sandbox.conn();
         AnyKit::new(conn, sandbox.worker().saga(&saga)).try_faults(
@@ -214,7 +213,8 @@ fn every_fault_is_tried_on_local_steps_and_hooks() {
     assert!(tries(1, 5).unwrap() > 8);
     let report = tries(2, 4).unwrap_err().to_string();
     assert!(
-        report.contains("schedule: check is refused") && report.contains("pay: undone"),
+        report.contains("schedule: pay succeeds just before the saga is cancelled")
+            && report.contains("pay: undone"),
         "{report}"
     );
     assert_eq!(sandbox.count("outbox.saga"), 0);
@@ -224,7 +224,7 @@ fn every_fault_is_tried_on_local_steps_and_hooks() {
 fn every_branch_item_and_child_gets_its_faults() {
     let sandbox = Sandbox::new("bank");
     sandbox.run("CREATE TABLE taken (what text)");
-    // Each place takes something, and then has a step that can fail. The `forgetful` one gives
+    // Each place takes something. The `forgetful` one gives
     // nothing back.
     let tries = |forgetful: &'static str, cases: &[i64]| {
         let take = |conn: &mut Conn, what: &str| {
@@ -240,7 +240,6 @@ fn every_branch_item_and_child_gets_its_faults() {
                 $steps
                     .local_any("take", move |conn, _| take(conn, $what))
                     .undo_local_any(move |conn, _| give(conn, $what))
-                    .local_any("check", |_, _| Ok(()))
                     .retries(0)
             };
         }
@@ -261,8 +260,6 @@ fn every_branch_item_and_child_gets_its_faults() {
                                 take(conn, &format!("item {n}"))
                             })
                             .undo_local_any(move |conn, _, n| give(conn, &format!("item {n}")))
-                            .local_any("check", |_, _, _| Ok(()))
-                            .only_if(|_, n| *n == 1)
                         },
                     )
                     .at_once(1)
@@ -280,6 +277,7 @@ fn every_branch_item_and_child_gets_its_faults() {
                 })
             })
         });
+        let saga = saga.sleep("last", DAY);
         let conn = &mut sandbox.conn();
         AnyKit::new(conn, sandbox.worker().saga(&saga).saga(&child)).try_faults_with(
             cases,
@@ -301,13 +299,13 @@ fn every_branch_item_and_child_gets_its_faults() {
         (
             "item 1",
             &[1][..],
-            "schedule: way.items.all[1].check is refused\n",
+            "schedule: way.items.all[1].take succeeds just before",
         ),
-        ("child", &[2], "schedule: way.child.pay/check is refused\n"),
+        ("child", &[2], "schedule: way.child.pay/take succeeds just"),
         (
             "timer",
             &[3],
-            "schedule: way.wait.race gets no signal, and way.wait.race.after.check is refused\n",
+            "schedule: way.wait.race gets no signal, and way.wait.race.after.take succeeds just",
         ),
         (
             "",

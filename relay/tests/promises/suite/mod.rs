@@ -15,11 +15,11 @@ mod lifecycle;
 mod locks;
 mod middleware;
 mod own_steps;
-mod races;
+pub mod races;
 mod requests;
 pub mod sagas;
 mod signals;
-mod steps;
+pub mod steps;
 mod transactions;
 mod wrapped_errors;
 

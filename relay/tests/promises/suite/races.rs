@@ -23,7 +23,7 @@ on_each_driver!(
 );
 
 #[derive(Serialize, Deserialize)]
-struct Veto;
+pub struct Veto;
 
 impl Message for Veto {
     const NAME: &str = "veto";
