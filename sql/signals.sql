@@ -210,7 +210,7 @@ DECLARE
     s @schema@.saga;
     steps jsonb;
     waits record;
-    earlier bytea;
+    earlier @schema@.saga_signal;
     answer text;
 BEGIN
     items := ARRAY(SELECT unnest(items));
@@ -244,10 +244,13 @@ BEGIN
     END IF;
     PERFORM @schema@.check_payload(payload);
 
-    SELECT q.payload INTO earlier FROM @schema@.saga_signal q
+    SELECT * INTO earlier FROM @schema@.saga_signal q
     WHERE q.saga_id = s.id AND q.items = signal.items AND q.name = signal.name AND q.id = signal.id;
     IF FOUND THEN
-        RETURN CASE WHEN @schema@.is_same_payload(earlier, payload) THEN 'ok' ELSE 'already signalled' END;
+        RETURN CASE
+            WHEN NOT @schema@.is_same_payload(earlier.payload, payload) THEN 'already signalled'
+            WHEN NOT earlier.is_taken AND s.state = 'completed' THEN 'too late'
+            ELSE 'ok' END;
     ELSIF waits.count > 1 OR waits.is_in_repeat THEN
         answer := @schema@.signal_next(s, steps, name, payload, items);
     ELSE

@@ -172,7 +172,7 @@ pub enum Objection {
     #[error("it has turned back, so the signal comes too late")]
     TurnedBack,
     /// A different signal came first.
-    #[error("another signal came first, and only the first counts")]
+    #[error("another signal came first, or had the same id, and only the first counts")]
     AlreadySignalled,
     /// Nothing waits for the signal any more: a timer has won its race, or the saga has taken
     /// another branch.

@@ -113,13 +113,13 @@ fn the_compiler_names_the_mistake() {
         ),
         (
             format!(r#"{saga}.choose("a", |by| by.when("b", |_| true, |then| then))"#),
-            "expected `Chosen<Order>`",
+            "expected `HasOtherwise<Order>`",
         ),
         (
             format!(
                 r#"{saga}.repeat("a", |again| again.step("b", {ship})).until(|_| true).finish()"#
             ),
-            "RepeatUntil",
+            "NeedsAtMost",
         ),
         (
             format!(r#"{saga}.step("a", {ship}).on_reply(|o, reply| o.receipt = reply)"#),

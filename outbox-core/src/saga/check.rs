@@ -93,7 +93,30 @@ pub async fn unfinished(conn: &mut dyn Driver, definitions: &[&Code]) -> Result<
             }
         }
     }
+    if report.incompatible == 0 {
+        check_stored_plans(conn, definitions).await?;
+    }
     Ok(report)
+}
+
+/// A worker does not start with changed steps, even if no saga of that version is left.
+async fn check_stored_plans(conn: &mut dyn Driver, definitions: &[&Code]) -> Result<(), Error> {
+    let differs =
+        "SELECT EXISTS (SELECT FROM outbox.plan WHERE name = $1 AND version = $2 AND shape <> $3)";
+    for code in definitions {
+        code.check()?;
+        let plan = &code.plan;
+        if database::one(
+            conn,
+            differs,
+            &[&plan.name, &i32::from(plan.version), &plan.shape()],
+        )
+        .await?
+        {
+            return Err(plan.differs_from_stored());
+        }
+    }
+    Ok(())
 }
 
 async fn problem_of(

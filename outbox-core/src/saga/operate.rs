@@ -36,6 +36,8 @@ pub enum Operation {
     Resolve {
         resolution: Resolution,
         force: bool,
+        /// The path of an open step. With none, it is the current one.
+        step: Option<String>,
     },
     Cancel,
     Forget,
@@ -69,11 +71,15 @@ pub async fn perform(
             Operation::Retry => retry(conn, saga).await,
             Operation::Cancel => store::apply(conn, saga, Event::Cancel).await,
             Operation::Forget => forget(conn, saga).await,
-            Operation::Resolve { resolution, force } => {
+            Operation::Resolve {
+                resolution,
+                force,
+                step,
+            } => {
                 if let Some(plan) = own_plan {
                     check_reply(saga, plan, &resolution)?;
                 }
-                resolve(conn, saga, resolution, force).await
+                resolve(conn, saga, resolution, force, step.as_deref()).await
             }
         }
     };
@@ -114,6 +120,7 @@ async fn resolve(
     saga: &mut Record,
     resolution: Resolution,
     force: bool,
+    path: Option<&str>,
 ) -> Result<(), Error> {
     if saga.progress.waits_for_parent() {
         // Its parent may have been lost, so a person may say how that ended.
@@ -124,7 +131,11 @@ async fn resolve(
         };
         return store::apply(conn, saga, Event::Parent(word)).await;
     }
-    let Some((id, attempt)) = saga.current() else {
+    let open_at = |path| {
+        let id = saga.plan.parse_path(path)?;
+        Some((id, saga.progress.attempt(&saga.plan, id)?))
+    };
+    let Some((id, attempt)) = path.map_or_else(|| saga.current(), open_at) else {
         let reason = if saga.progress.ended {
             Objection::Ended
         } else {
@@ -142,6 +153,11 @@ async fn resolve(
         }
     }
     let event = match resolution {
+        Resolution::Ok(Some(_)) if step.action.is_decision() => {
+            return Err(Error::Invalid(format!(
+                "{path} takes no reply, so that would be lost: leave it out, or retry the saga"
+            )));
+        }
         // Some release reads this reply. Only a worker knows whether its own code does, and
         // whether the reply decodes.
         Resolution::Ok(reply) if step.reads_reply && !call.undo => {

@@ -69,15 +69,22 @@ pub enum Why {
         /// What the participant gave as its reason.
         reason: String,
     },
-    /// A step ran out of retries, its signal never came, or a `repeat` ran out of iterations.
+    /// A step ran out of retries, or its signal never came.
     GaveUp {
         /// The step's path.
         step: String,
     },
+    /// A `repeat` reached its `at_most`.
+    OutOfIterations {
+        /// Its path.
+        step: String,
+    },
     /// The saga did not reach its pivot by its deadline.
     Deadline,
-    /// A person, a program or its parent saga cancelled it.
+    /// A person or a program cancelled it.
     Cancelled,
+    /// It is a child, and its parent saga is being undone.
+    ParentTurnedBack,
 }
 
 impl fmt::Display for Why {
@@ -86,6 +93,8 @@ impl fmt::Display for Why {
             Self::Refused { step, reason } if reason.is_empty() => write!(f, "{step} was refused"),
             Self::Refused { step, reason } => write!(f, "{step} was refused: {reason}"),
             Self::GaveUp { step } => write!(f, "{step} did not succeed in time"),
+            Self::OutOfIterations { step } => write!(f, "{step} ran out of iterations"),
+            Self::ParentTurnedBack => f.write_str("its parent saga turned back"),
             Self::Deadline => f.write_str("the saga ran past its deadline"),
             Self::Cancelled => f.write_str("the saga was cancelled"),
         }

@@ -11,7 +11,9 @@ mod signal;
 mod start;
 
 pub use builder::Saga;
-pub use define::{Choose, Chosen, Continuation, Race, Repeat, RepeatUntil, StepOutput};
+pub use define::{
+    Continuation, HasOtherwise, NeedsAtMost, NeedsOtherwise, NeedsUntil, Race, StepOutput,
+};
 pub use instance::Instance;
 pub use operate::AtMove;
 pub use outbox_core::{

@@ -170,6 +170,7 @@ impl AtMove {
             Operation::Resolve {
                 resolution,
                 force: false,
+                step: None,
             },
         )
         .await
@@ -225,6 +226,7 @@ impl AtMove {
                 Operation::Resolve {
                     resolution,
                     force: false,
+                    step: None,
                 },
             )
             .await

@@ -9,6 +9,7 @@ use outbox_core::{
     simulation,
 };
 
+use super::simulator::Runs;
 use crate::Error;
 
 /// A child's parent never gives up on silence, so a fault that silences it must end by itself.
@@ -26,12 +27,15 @@ enum Fault {
     Delayed,
     NoSignal,
     CancelFollows,
+    CalledTwice,
 }
 
 /// What kind of thing a fault can hit.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sort {
     Command,
+    /// A command whose handler calls the outside world.
+    External,
     /// A local step that commits with its saga's move. It has no command and no reply to lose.
     Direct,
     /// A `first_of` that has a timer.
@@ -39,22 +43,16 @@ pub enum Sort {
 }
 
 impl Sort {
-    fn faults(self) -> &'static [Fault] {
+    fn faults(self) -> Vec<Fault> {
         use Fault::*;
+        let of_any_step = [Refused, FailsOnce, FailsAlways, Duplicated];
+        let of_messages = [CommandDropped, ReplyDropped, RepliesDropped, Delayed];
         match self {
-            Self::Command => &[
-                Refused,
-                FailsOnce,
-                FailsAlways,
-                CommandDropped,
-                ReplyDropped,
-                RepliesDropped,
-                Duplicated,
-                Delayed,
-            ],
+            Self::Command => [of_any_step, of_messages].concat(),
+            Self::External => [&of_any_step[..], &of_messages, &[CalledTwice]].concat(),
             // No other fault makes it run its own undo.
-            Self::Direct => &[Refused, FailsOnce, FailsAlways, Duplicated, CancelFollows],
-            Self::Race => &[NoSignal],
+            Self::Direct => [&of_any_step[..], &[CancelFollows]].concat(),
+            Self::Race => vec![NoSignal],
         }
     }
 }
@@ -93,6 +91,7 @@ impl fmt::Display for Injection {
             Fault::Duplicated => "arrives twice",
             Fault::Delayed => "arrives only after the saga has given up on it",
             Fault::NoSignal => "gets no signal",
+            Fault::CalledTwice => "loses its worker after the call, and runs again",
             Fault::CancelFollows => "succeeds just before the saga is cancelled",
         };
         write!(f, "{undo}{} {what}", self.target.path)
@@ -116,15 +115,15 @@ impl Injection {
             | Fault::FailsOnce
             | Fault::CommandDropped
             | Fault::Duplicated
-            | Fault::CancelFollows => (false, 1),
+            | Fault::CancelFollows
+            | Fault::CalledTwice => (false, 1),
         };
         (&self.target.path, self.target.is_undo) == (&target.path, target.is_undo)
             && hits_replies == is_reply
             && self.strikes < most_strikes
     }
 
-    /// Returns whether the message's handler should still run.
-    pub async fn strike(&mut self, conn: &mut dyn Driver, job: &Claimed) -> Result<bool, Error> {
+    pub async fn strike(&mut self, conn: &mut dyn Driver, job: &Claimed) -> Result<Runs, Error> {
         self.strikes += 1;
         match self.fault {
             Fault::Refused => inbox::refuse(conn, job, "the test kit refuses it").await?,
@@ -140,12 +139,13 @@ impl Injection {
             }
             Fault::Delayed => simulation::delay_message(conn, job).await?,
             Fault::Duplicated => simulation::duplicate_message(conn, job).await?,
-            Fault::CancelFollows => {}
+            Fault::CancelFollows | Fault::CalledTwice => {}
         }
-        Ok(matches!(
-            self.fault,
-            Fault::Duplicated | Fault::CancelFollows
-        ))
+        Ok(match self.fault {
+            Fault::Duplicated | Fault::CancelFollows => Runs::Once,
+            Fault::CalledTwice => Runs::Twice,
+            _ => Runs::Never,
+        })
     }
 
     pub fn wants_cancel(&self) -> bool {
@@ -162,6 +162,13 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// Whether every step succeeds under it.
+    pub fn is_harmless(&self) -> bool {
+        self.injections
+            .iter()
+            .all(|injection| injection.fault == Fault::NoSignal)
+    }
+
     /// The schedules that add a fault on one of the targets that this one's run has reached.
     ///
     /// First a step gets a fault, and then an undo that follows. A race with no signal takes the
@@ -181,8 +188,8 @@ impl Schedule {
             let earlier = reached.iter().take_while(|other| *other != target);
             let races = reached.iter().filter(|other| other.sort == Sort::Race);
             let tried = Vec::from_iter(earlier.chain(races).cloned());
-            let is_possible = |fault: &&Fault| !(target.is_undo && **fault == Fault::CancelFollows);
-            for &fault in target.sort.faults().iter().filter(is_possible) {
+            let is_possible = |fault: &Fault| !(target.is_undo && *fault == Fault::CancelFollows);
+            for fault in target.sort.faults().into_iter().filter(is_possible) {
                 let injection = Injection {
                     target: target.clone(),
                     fault,

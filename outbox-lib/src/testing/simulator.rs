@@ -11,7 +11,7 @@ use outbox_core::{
 
 use crate::{
     BoxError, Context, Error, FailureKind, Message, drivers,
-    handler::erased,
+    handler::erased::{self, Handler},
     worker::{attempt::Handling, registry::Registry, session::Session},
 };
 
@@ -37,6 +37,15 @@ where
     ) -> Pin<Box<dyn Future<Output = Result<(), BoxError>> + 'a>> {
         Box::pin(async { self.0(drivers::lend(conn)?).await.map_err(Into::into) })
     }
+}
+
+/// How often a claimed message's handler is to run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Runs {
+    Never,
+    Once,
+    /// For an external one. The result of its first call is lost.
+    Twice,
 }
 
 pub struct Simulator<'a> {
@@ -122,14 +131,14 @@ impl<'a> Simulator<'a> {
     }
 
     pub async fn run(&mut self, conn: &mut dyn Driver) -> Result<(), Error> {
-        self.run_with(conn, async |_, _| Ok(true)).await
+        self.run_with(conn, async |_, _, _| Ok(Runs::Once)).await
     }
 
-    /// `intercept` sees each claimed message first, and says whether its handler should run.
+    /// `intercept` sees each claimed message first, and whether its handler is external.
     pub async fn run_with(
         &mut self,
         conn: &mut dyn Driver,
-        mut intercept: impl AsyncFnMut(&mut dyn Driver, &Claimed) -> Result<bool, Error>,
+        mut intercept: impl AsyncFnMut(&mut dyn Driver, &Claimed, bool) -> Result<Runs, Error>,
     ) -> Result<(), Error> {
         let (mut outside_has_acted, mut settings) = (false, None);
         for _ in 0..MOST_ROUNDS {
@@ -146,9 +155,14 @@ impl<'a> Simulator<'a> {
             .pop()
             {
                 outside_has_acted = false;
-                if intercept(conn, &job).await? {
-                    self.handle(conn, &Context::new(job), &mut settings).await?;
-                }
+                let is_external = self
+                    .registry
+                    .handlers
+                    .get(&job.name)
+                    .is_some_and(Handler::is_external);
+                let runs = intercept(conn, &job, is_external).await?;
+                self.handle(conn, &Context::new(job), runs, &mut settings)
+                    .await?;
             } else if simulation::fire_deadline(conn).await? {
                 outside_has_acted = false;
             } else if let Some(outside) = &mut self.outside
@@ -179,9 +193,15 @@ impl<'a> Simulator<'a> {
         &self,
         conn: &mut dyn Driver,
         cx: &Context,
+        runs: Runs,
         settings: &mut Option<Settings>,
     ) -> Result<(), Error> {
-        let Some(handler) = self.registry.handlers.get(cx.name()) else {
+        let Some(handler) = self
+            .registry
+            .handlers
+            .get(cx.name())
+            .filter(|_| runs != Runs::Never)
+        else {
             return Ok(());
         };
         let handling = Handling {
@@ -197,6 +217,9 @@ impl<'a> Simulator<'a> {
                 settings.insert(read)
             }
         };
+        if runs == Runs::Twice && handling.begin_call(&mut Session::on(conn), false).await? {
+            drop(handling.call().await);
+        }
         let failure = handling.run(&mut Session::on(conn)).await?;
         settings.restore(conn).await?;
         match failure.filter(|failure| failure.kind() == FailureKind::Panic) {

@@ -22,7 +22,7 @@ use outbox_core::{
 
 use super::{
     faults::{Injection, Schedule, Sort, Target},
-    simulator::Simulator,
+    simulator::{Runs, Simulator},
 };
 use crate::{BoxError, Error, Failure, drivers::lend};
 
@@ -90,6 +90,9 @@ impl Simulator<'_> {
             VecDeque::from_iter((0..cases.len()).map(|case| (case, Schedule::default())));
         let (mut runs, mut branches) = (0, Branches::default());
         while let Some((case, schedule)) = schedules.pop_front() {
+            if !schedule.is_harmless() {
+                branches.check()?;
+            }
             runs += 1;
             let transaction = Transaction::begin_as_user(conn).await?;
             let sent_before = self.sent.len();
@@ -109,7 +112,14 @@ impl Simulator<'_> {
                 1 => Broken(report),
                 _ => Broken(format!("with the case at index {case}, {report}")),
             })?;
-            schedules.extend(schedule.next(&reached).into_iter().map(|next| (case, next)));
+            // The harmless ones find the branches, so they go first, and a missing case is soon
+            // named.
+            for next in schedule.next(&reached) {
+                match next.is_harmless() {
+                    true => schedules.push_front((case, next)),
+                    false => schedules.push_back((case, next)),
+                }
+            }
         }
         branches.check().map(|()| runs)
     }
@@ -206,8 +216,10 @@ impl Simulator<'_> {
     async fn settle(&mut self, conn: &mut dyn Driver, run: &mut Run) -> Result<(), Error> {
         let (mut timers, mut last_move) = (0, None);
         while timers < MOST_TIMERS {
-            self.run_with(conn, async |conn, job| run.intercept(conn, job).await)
-                .await?;
+            self.run_with(conn, async |conn, job, is_external| {
+                run.intercept(conn, job, is_external).await
+            })
+            .await?;
             if run.cancel_if_due(conn).await? {
                 continue;
             }
@@ -247,8 +259,12 @@ impl Run {
         }
     }
 
-    /// Returns whether the message's handler should still run.
-    async fn intercept(&mut self, conn: &mut dyn Driver, job: &Claimed) -> Result<bool, Error> {
+    async fn intercept(
+        &mut self,
+        conn: &mut dyn Driver,
+        job: &Claimed,
+        is_external: bool,
+    ) -> Result<Runs, Error> {
         self.cancel_if_due(conn).await?;
         let is_reply = job.event.is_some();
         let call = match &job.event {
@@ -256,7 +272,7 @@ impl Run {
             None => job.awaited.as_ref().map(|awaited| &awaited.call),
         };
         let Some(call) = call.filter(|call| call.direction != "undo-again") else {
-            return Ok(true);
+            return Ok(Runs::Once);
         };
         if !self.family.iter().any(|member| member.id == call.id) {
             self.family = simulation::family(conn, &self.saga).await?;
@@ -265,16 +281,17 @@ impl Run {
         let Some((Member { prefix, plan, .. }, id)) =
             member.and_then(|member| Some((member, member.plan.parse_path(&call.step)?)))
         else {
-            return Ok(true);
+            return Ok(Runs::Once);
         };
         let has_timer = |race: &usize| {
             plan.children(*race)
                 .any(|arm| plan.steps[arm].action == Action::Sleep)
         };
         let (id, sort) = match plan.race_of(id.step).filter(has_timer) {
-            _ if plan.steps[id.step].action == Action::Sleep => return Ok(true),
+            _ if plan.steps[id.step].action == Action::Sleep => return Ok(Runs::Once),
             Some(race) => (id.at(race), Sort::Race),
             None if job.is_direct() => (id, Sort::Direct),
+            None if is_external => (id, Sort::External),
             None => (id, Sort::Command),
         };
         let target = Target {
@@ -291,7 +308,7 @@ impl Run {
                 self.is_cancel_due = injection.wants_cancel();
                 injection.strike(conn, job).await
             }
-            None => Ok(true),
+            None => Ok(Runs::Once),
         }
     }
 }

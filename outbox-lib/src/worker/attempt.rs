@@ -17,7 +17,12 @@ use outbox_core::{
 };
 use tracing::Instrument;
 
-use super::{activity::Wait, registry::Registry, sagas::steps, session::Session};
+use super::{
+    activity::Wait,
+    registry::Registry,
+    sagas::{children, steps},
+    session::Session,
+};
 use crate::{
     Context, Done, Failure, FailureKind,
     handler::{
@@ -356,6 +361,7 @@ impl Handling<'_> {
             handler,
             cx,
         } = self;
+        children::refuse_unless_child(registry, cx)?;
         let body = async {
             match (&handler.body, conn) {
                 (Body::Transactional(body), Some(conn)) => body(conn, cx, &registry.state).await,

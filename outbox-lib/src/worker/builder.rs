@@ -77,7 +77,8 @@ impl<D, State> Worker<D, State> {
         self
     }
 
-    /// How many tries the handler added last gets, in place of `OUTBOX_MAX_ATTEMPTS`.
+    /// How many tries the handler added last gets, in place of `OUTBOX_MAX_ATTEMPTS`. After `saga`,
+    /// this and the next methods tune its moves, and each of its local and external steps.
     pub fn max_attempts(self, attempts: u16) -> Self {
         self.tune("max_attempts", attempts == 0, |last| {
             last.retries.max_attempts = Some(attempts.into())
@@ -105,7 +106,7 @@ impl<D, State> Worker<D, State> {
     /// counts as an attempt. Nothing can stop a blocking external handler, so it keeps its message,
     /// raises an alert, and fails the [health check](Self::health).
     pub fn timeout(self, limit: Duration) -> Self {
-        self.tune_all("timeout", limit.is_zero(), |last| last.timeout = limit)
+        self.tune("timeout", limit.is_zero(), |last| last.timeout = limit)
     }
 
     /// Waits at the start while the database is out of reach, or its schema is missing or old.
@@ -156,30 +157,15 @@ impl<D, State> Worker<D, State> {
         }
     }
 
-    /// Changes the handler added last. For a saga, that is the one that moves it.
-    fn tune(self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
-        self.tune_first(1, method, is_zero, change)
-    }
-
-    /// Also changes a saga's local and external steps.
-    fn tune_all(self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
-        self.tune_first(usize::MAX, method, is_zero, change)
-    }
-
-    fn tune_first(
-        mut self,
-        count: usize,
-        method: &str,
-        is_zero: bool,
-        change: impl Fn(&mut Handler),
-    ) -> Self {
+    /// Changes the handler added last, or all those of a saga.
+    fn tune(mut self, method: &str, is_zero: bool, change: impl Fn(&mut Handler)) -> Self {
         let registry = &mut self.setup.registry;
         if self.last_added.is_empty() {
             registry.note_mistake(format!("`{method}` tunes a handler: put it after one"));
         } else if is_zero {
             registry.note_mistake(format!("`{method}` must be above zero"));
         }
-        for name in self.last_added.iter().take(count) {
+        for name in &self.last_added {
             registry
                 .handlers
                 .get_mut(name)

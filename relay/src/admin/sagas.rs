@@ -64,6 +64,8 @@ pub struct Whole {
     pub parent: Option<String>,
     /// The key of the child saga that it waits for, in that child's service.
     pub child_key: Option<String>,
+    /// The signals that came early, and that no wait has taken.
+    pub unread_signals: Vec<String>,
     #[serde(skip)]
     pub may_cancel: bool,
     pub steps: Vec<timeline::StepView>,
@@ -104,7 +106,7 @@ pub fn list(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<
              WHERE state = $2 AND ($1 ->> 'name' IS NULL OR name = $1 ->> 'name')
                AND ($1 ->> 'key' IS NULL OR name = ANY (ARRAY(SELECT name FROM outbox.plan))
                    AND key = $1 ->> 'key')
-               AND ($1 ->> 'step' IS NULL OR step = $1 ->> 'step')
+               AND ($1 ->> 'step' IS NULL OR $1 ->> 'step' IN (step, outbox.planned_name(step)))
                AND ($1 ->> 'version' IS NULL OR version = ($1 ->> 'version')::integer)
                AND ($1 ->> 'older_than' IS NULL
                    OR created_at < now() - make_interval(secs => ($1 ->> 'older_than')::float8))
@@ -130,8 +132,8 @@ row! {
 pub fn stuck_summary(conn: &mut PgConnection) -> Result<Vec<StuckGroup>, Error> {
     sql::all(
         conn,
-        "SELECT name, step, count(*), min(updated_at) FROM (SELECT * FROM outbox.saga
-         WHERE state = 'stuck' LIMIT $1) stuck
+        "SELECT name, outbox.planned_name(step), count(*), min(updated_at)
+         FROM (SELECT * FROM outbox.saga WHERE state = 'stuck' LIMIT $1) stuck
          GROUP BY 1, 2 ORDER BY 3 DESC LIMIT 20",
         &[&COUNT_LIMIT],
     )
@@ -220,12 +222,21 @@ pub fn show(conn: &mut PgConnection, id: &str) -> Result<Whole, Error> {
         problem,
         parent,
         child_key,
+        unread_signals: unread_signals(conn, &summary.id)?,
         may_cancel: progress.undoing.is_none()
             && transition(&plan, &mut progress, Event::Cancel).is_ok(),
         steps,
         history,
         summary,
     })
+}
+
+fn unread_signals(conn: &mut PgConnection, id: &str) -> Result<Vec<String>, Error> {
+    let read = "SELECT format('%s with the id %s', name, id) FROM outbox.saga_signal
+        WHERE saga_id = $1::uuid AND NOT is_taken
+        UNION ALL SELECT format('%s for %s', name, step) FROM outbox.saga_call
+        WHERE saga_id = $1::uuid AND call IS NULL AND name IS NOT NULL";
+    sql::all(conn, read, &[&id])
 }
 
 fn retired_items(conn: &mut PgConnection, id: &str) -> Result<timeline::Retired, Error> {
@@ -248,7 +259,9 @@ pub fn act(
         Operation::Retry => "saga retry",
         Operation::Cancel => "saga cancel",
         Operation::Forget => "saga forget",
-        Operation::Resolve { resolution, force } => match (resolution, force) {
+        Operation::Resolve {
+            resolution, force, ..
+        } => match (resolution, force) {
             (Resolution::Ok(_), false) => "saga resolve --ok",
             (Resolution::Ok(_), true) => "saga resolve --ok --force",
             (Resolution::Refused, false) => "saga resolve --refused",

@@ -40,8 +40,8 @@ pub struct StepView {
 /// A step, or its undo.
 #[derive(Serialize)]
 pub struct Leg {
-    /// `ahead`, `waiting`, `stuck`, `done`, `skipped`, `refused` or `unknown`. A loop or an
-    /// item may also be `stopped`, and an item `undone`.
+    /// `ahead`, `waiting`, `stuck`, `done`, `skipped`, `refused` or `unknown`. What is no
+    /// command may also be `stopped`, and an item `undone`.
     pub state: &'static str,
     pub began: Option<DateTime<Utc>>,
     pub ended: Option<DateTime<Utc>>,
@@ -201,6 +201,7 @@ impl<'a> Tree<'a> {
         let (state, undo_state) = match phase {
             Phase::Open(attempt) if attempt.undo => (past, open),
             Phase::Undone => (past, "done"),
+            Phase::Unknown if !step.action.is_command() => ("stopped", "ahead"),
             Phase::Skipped => ("skipped", "ahead"),
             Phase::Loop(state) if state.is_done => ("done", "ahead"),
             Phase::Loop(_) if self.is_undoing => ("stopped", "ahead"),

@@ -45,6 +45,9 @@ pub enum Command {
         /// Even though a command that nobody answered may still start
         #[arg(long)]
         force: bool,
+        /// Which step, if several wait [default: the one that `saga list` shows]
+        #[arg(long, value_name = "PATH")]
+        step: Option<String>,
         /// Only if this is still its last move, as `saga show` gave it
         #[arg(long, value_name = "N")]
         at_move: Option<i64>,
@@ -63,7 +66,7 @@ pub struct Filters {
     common: Common,
     #[arg(long, value_parser = STATES)]
     state: Option<String>,
-    /// The step that the saga waits for
+    /// The step that the saga waits for. `lines[].reserve` stands for any item
     #[arg(long)]
     step: Option<String>,
     /// The version of the saga's plan
@@ -126,6 +129,7 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
             id,
             ok,
             force,
+            step,
             at_move,
             signature,
             ..
@@ -142,15 +146,20 @@ pub fn run(conn: &mut PgConnection, command: Command) -> Result<()> {
                 None => (Resolution::Refused, "refused"),
             };
             signature.consent.ask(&format!(
-                "{} {:?} is {}. Count that step as {word}?",
+                "{} {:?} is {}. Count {} as {word}?",
                 saga.name,
                 saga.key,
-                standing(&saga)
+                standing(&saga),
+                step.as_deref().unwrap_or("that step"),
             ))?;
             match sagas::act_and_watch(
                 conn,
                 &saga,
-                Operation::Resolve { resolution, force },
+                Operation::Resolve {
+                    resolution,
+                    force,
+                    step,
+                },
                 &signature.person(),
             )? {
                 Some(after) => say(&format!("The saga is now {}.", standing(&after))),

@@ -72,6 +72,10 @@ fn facts(saga: &Whole) -> String {
                 .as_ref()
                 .map(|data| clipped(&data.to_string(), 2000)),
         ),
+        (
+            "unread signals",
+            Some(clipped(&saga.unread_signals.join(", "), 2000)).filter(|text| !text.is_empty()),
+        ),
         ("problem", saga.problem.clone()),
         ("next", saga.problem.as_ref().map(|_| next_step(saga))),
     ];

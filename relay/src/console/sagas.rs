@@ -297,10 +297,12 @@ pub async fn act(
         Verb::Ok => Operation::Resolve {
             resolution: Resolution::Ok(reply),
             force,
+            step: None,
         },
         Verb::Refused => Operation::Resolve {
             resolution: Resolution::Refused,
             force,
+            step: None,
         },
     };
     let act = move |conn: &mut _| {

@@ -1,8 +1,8 @@
 //! Lets the fields that this release does not know follow an object that a closure copies.
 //!
-//! A `for_each` copies its items out of the saga's data, and its `on_reply` copies them back. Both go
-//! through this release's types. So where a copy equals an object as this release sees it, it gets
-//! that object's other fields too.
+//! A `for_each` copies its items out of the saga's data, and its `on_reply` copies them back. Both
+//! go through this release's types. So where a copy equals an object as this release sees it, it
+//! gets that object's other fields too.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -12,7 +12,8 @@ use super::{
 };
 use crate::Error;
 
-/// For each object as this release sees it: what else it has in storage. Equal ones keep their order.
+/// For each object as this release sees it: what else it has in storage. Equal ones keep their
+/// order.
 #[derive(Default)]
 pub struct UnknownFields(HashMap<Node, VecDeque<Fields>>);
 

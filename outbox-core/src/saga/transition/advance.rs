@@ -305,7 +305,7 @@ impl Move<'_> {
             self.set(until, Phase::Skipped);
         } else if repeat.kind == Kind::Undoable {
             let step = self.plan.path(of_loop);
-            self.turn_back(Why::GaveUp { step });
+            self.turn_back(Why::OutOfIterations { step });
         } else {
             let error = format!("its condition is still false after {iterations} iteration(s)");
             self.get_stuck(until, Stuck::OutOfRetries, Some(error));

@@ -114,7 +114,7 @@ impl Move<'_> {
             self.effects.push(Effect::Advance);
         } else {
             child.owes_undo_answer |= word == FromParent::Undo;
-            self.turn_back(Why::Cancelled);
+            self.turn_back(Why::ParentTurnedBack);
         }
     }
 }

@@ -64,10 +64,10 @@ impl<Data: SagaData, At: Extendable, In: Scope<Data>> Saga<Data, At, In> {
     pub fn choose(
         mut self,
         name: &str,
-        branches: impl FnOnce(Choose<Data, At::First, In::Inner>) -> Chosen<Data>,
+        branches: impl FnOnce(NeedsOtherwise<Data, At::First, In::Inner>) -> HasOtherwise<Data>,
     ) -> Saga<Data, At::Next<()>, In> {
         self.edit().add(name, At::KIND, Action::Choose);
-        let Chosen(saga) = branches(Choose(self.entered(PhantomData)));
+        let HasOtherwise(saga) = branches(NeedsOtherwise(self.entered(PhantomData)));
         saga.left().moved_to(At::next(no_reply))
     }
 
@@ -98,9 +98,9 @@ impl<Data: SagaData, At: Extendable, In: Scope<Data>> Saga<Data, At, In> {
         mut self,
         name: &str,
         body: impl FnOnce(Saga<Data, At::First, In::Inner>) -> Saga<Data, End, In::Inner>,
-    ) -> Repeat<Data, At, In> {
+    ) -> NeedsUntil<Data, At, In> {
         self.edit().add(name, At::KIND, Action::Repeat);
-        Repeat(self.fill_loop(At::FIRST, body).moved_to(PhantomData))
+        NeedsUntil(self.fill_loop(At::FIRST, body).moved_to(PhantomData))
     }
 }
 
@@ -143,21 +143,21 @@ impl<Data, At, In> Saga<Data, At, In> {
 /// The branches of a [`choose`](Saga::choose). It must end with `otherwise`.
 #[derive(Debug)]
 #[must_use]
-pub struct Choose<Data, At, In>(Saga<Data, PhantomData<At>, In>);
+pub struct NeedsOtherwise<Data, At, In>(Saga<Data, PhantomData<At>, In>);
 
 /// A `choose` that has its `otherwise`.
 #[derive(Debug)]
 #[must_use]
-pub struct Chosen<Data>(Saga<Data>);
+pub struct HasOtherwise<Data>(Saga<Data>);
 
-impl<Data: SagaData, At: Extendable, In: Scope<Data>> Choose<Data, At, In> {
+impl<Data: SagaData, At: Extendable, In: Scope<Data>> NeedsOtherwise<Data, At, In> {
     /// The branch that runs if no other does. It may be empty: `|then| then`.
     pub fn otherwise<End>(
         self,
         name: &str,
         steps: impl FnOnce(Saga<Data, At::First, In>) -> Saga<Data, End, In>,
-    ) -> Chosen<Data> {
-        Chosen(self.add_branch(name, None, steps).0.moved_to(Defined))
+    ) -> HasOtherwise<Data> {
+        HasOtherwise(self.add_branch(name, None, steps).0.moved_to(Defined))
     }
 
     pub(super) fn add_branch<End>(
@@ -257,26 +257,26 @@ impl<Data: SagaData, At: Extendable, In: Scope<Data>> Race<Data, At, In> {
 /// A [`repeat`](Saga::repeat) that needs its `until`.
 #[derive(Debug)]
 #[must_use]
-pub struct Repeat<Data, At, In>(Saga<Data, PhantomData<At>, In>);
+pub struct NeedsUntil<Data, At, In>(Saga<Data, PhantomData<At>, In>);
 
 /// A [`repeat`](Saga::repeat) that needs its `at_most`.
 #[derive(Debug)]
 #[must_use]
-pub struct RepeatUntil<Data, At, In>(Saga<Data, PhantomData<At>, In>);
+pub struct NeedsAtMost<Data, At, In>(Saga<Data, PhantomData<At>, In>);
 
-impl<Data, At: Extendable, In> Repeat<Data, At, In> {
-    pub(super) fn add_until(mut self, condition: OnInput<bool>) -> RepeatUntil<Data, At, In> {
+impl<Data, At: Extendable, In> NeedsUntil<Data, At, In> {
+    pub(super) fn add_until(mut self, condition: OnInput<bool>) -> NeedsAtMost<Data, At, In> {
         let definition = self.0.edit();
         definition
             .add(&definition.free_name("until"), At::KIND, Action::Until)
             .1
             .condition = Some(condition);
         definition.leave();
-        RepeatUntil(self.0)
+        NeedsAtMost(self.0)
     }
 }
 
-impl<Data, At: Extendable, In> RepeatUntil<Data, At, In> {
+impl<Data, At: Extendable, In> NeedsAtMost<Data, At, In> {
     /// If the condition is still false after this many iterations, the saga undoes itself or, after
     /// the pivot, gets stuck. A person's retry then gives it as many again.
     pub fn at_most(mut self, iterations: u32) -> Saga<Data, At::Next<()>, In> {

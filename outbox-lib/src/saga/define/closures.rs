@@ -7,7 +7,7 @@ use outbox_core::{
     saga::{data::SagaData, plan::Kind},
 };
 
-use super::{Choose, Repeat, RepeatUntil, condition, steps::builder};
+use super::{NeedsAtMost, NeedsOtherwise, NeedsUntil, condition, steps::builder};
 use crate::{
     Command, Saga,
     saga::{
@@ -187,7 +187,7 @@ macro_rules! methods {
         }
 
         $(#[$doc])*
-        impl<At: Extendable, $($generics)*> Choose<Data, At, $In> {
+        impl<At: Extendable, $($generics)*> NeedsOtherwise<Data, At, $In> {
             /// A branch, which runs if its condition is the first that holds.
             pub fn when<End>(
                 self,
@@ -201,12 +201,12 @@ macro_rules! methods {
         }
 
         $(#[$doc])*
-        impl<At: Extendable, $($generics)*> Repeat<Data, At, $In> {
+        impl<At: Extendable, $($generics)*> NeedsUntil<Data, At, $In> {
             /// The `repeat` ends once this holds. It is tested after each iteration.
             pub fn until(
                 self,
                 holds: impl Fn(&Data $(, &$Item)?) -> bool + Send + Sync + 'static,
-            ) -> RepeatUntil<Data, At, $In> {
+            ) -> NeedsAtMost<Data, At, $In> {
                 self.add_until(condition::<Data, $In>(move |data, _x| holds(data $(, &_x.$item)?)))
             }
         }

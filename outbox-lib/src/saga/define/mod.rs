@@ -15,7 +15,7 @@ mod tuning;
 
 use std::sync::Arc;
 
-pub use blocks::{Choose, Chosen, Continuation, Race, Repeat, RepeatUntil};
+pub use blocks::{Continuation, HasOtherwise, NeedsAtMost, NeedsOtherwise, NeedsUntil, Race};
 use outbox_core::{Error, saga::code::OnInput};
 pub use own_steps::StepOutput;
 

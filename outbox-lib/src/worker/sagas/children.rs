@@ -8,7 +8,7 @@ use outbox_core::{
 };
 
 use crate::{
-    Answer, Failure,
+    Answer, Context, Failure,
     handler::erased::{Handler, encode},
     saga::definition::{Definition, FromCommand},
     trace,
@@ -38,6 +38,24 @@ pub fn register(registry: &mut Registry, saga: &Arc<Definition>) {
     }
 }
 
+/// A parent would later send an undo that only a saga can handle. So any other handler must not
+/// run.
+pub fn refuse_unless_child(registry: &Registry, cx: &Context) -> Result<(), Failure> {
+    let is_for_child = cx.header(children::UNDOABLE).is_some() && cx.undone_key().is_none();
+    if is_for_child
+        && cx.0.awaited.is_some()
+        && !registry
+            .handlers
+            .contains_key(&children::undo_name(cx.name()))
+    {
+        let name = cx.name();
+        return Err(Failure::refused(format!(
+            "no saga is `started_by` {name}: use `step` in place of `child`"
+        )));
+    }
+    Ok(())
+}
+
 fn starter(saga: Arc<Definition>, command: &str, data_of: FromCommand) -> Handler {
     let handler = Handler::transactional(command, move |conn, cx, _| {
         let (saga, data) = (saga.clone(), data_of(cx));
@@ -45,7 +63,7 @@ fn starter(saga: Arc<Definition>, command: &str, data_of: FromCommand) -> Handle
             match children::start(conn, &saga.code, &cx.0, data?, trace::current()).await {
                 Ok(()) if cx.0.awaited.is_some() => encode(Answer::<()>::Deferred),
                 Ok(()) => encode(Answer::Now(())),
-                Err(Error::Invalid(problem)) => Err(Failure::never(problem)),
+                Err(Error::Invalid(problem)) => Err(Failure::refused(problem)),
                 Err(error) => Err(Failure::of_ours(error)),
             }
         })

@@ -1,6 +1,6 @@
 //! The handlers that a saga gives its worker.
 
-mod children;
+pub mod children;
 pub mod moves;
 pub mod steps;
 
@@ -9,8 +9,7 @@ use std::sync::Arc;
 use super::registry::Registry;
 use crate::saga::definition::Definition;
 
-/// Returns the names of the handlers that run the saga's own code. The first is the one that moves
-/// it.
+/// Returns the names of the handlers that run the saga's own code.
 pub fn register(registry: &mut Registry, saga: &Arc<Definition>) -> Vec<String> {
     children::register(registry, saga);
     let mover = moves::handler(saga.clone());

@@ -210,7 +210,7 @@ fn a_repeat_ends_on_its_condition_or_at_its_bound() {
     assert_eq!(
         (early.why, early.data),
         (
-            Some(Why::GaveUp {
+            Some(Why::OutOfIterations {
                 step: "early".into()
             }),
             vec![1, 1]

@@ -198,13 +198,16 @@ fn a_child_has_a_pivot_only_if_it_cannot_be_undone_and_children_nest_only_so_dee
     let (conn, pool) = (&mut bank.conn(), &bank.any_pool());
 
     undoable.start_on(conn, 1, &vec![1]).unwrap();
-    assert_eq!(
-        undoable.wait_on(pool, 1, PATIENCE).unwrap().state,
-        State::Compensated
+    let why = undoable
+        .wait_on(pool, 1, PATIENCE)
+        .unwrap()
+        .why
+        .unwrap()
+        .to_string();
+    assert!(
+        why.contains("has a pivot, so its parent could not undo it"),
+        "{why}"
     );
-    let history = undoable.history_on(conn, 1).unwrap();
-    let mut details = history.iter().filter_map(|line| line.detail.as_ref());
-    assert!(details.any(|detail| detail.contains("has a pivot, so its parent could not undo it")));
 
     forward.start_on(conn, 2, &vec![8]).unwrap();
     assert_eq!(

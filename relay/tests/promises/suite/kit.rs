@@ -298,13 +298,17 @@ fn every_branch_item_and_child_gets_its_faults() {
     for (forgetful, cases, words) in [
         (
             "item 1",
-            &[1][..],
+            &[1, 2, 3][..],
             "schedule: way.items.all[1].take succeeds just before",
         ),
-        ("child", &[2], "schedule: way.child.pay/take succeeds just"),
+        (
+            "child",
+            &[1, 2, 3],
+            "schedule: way.child.pay/take succeeds just",
+        ),
         (
             "timer",
-            &[3],
+            &[1, 2, 3],
             "schedule: way.wait.race gets no signal, and way.wait.race.after.take succeeds just",
         ),
         (

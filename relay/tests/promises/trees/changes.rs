@@ -142,3 +142,14 @@ fn a_repair_by_hand_is_not_overwritten_from_a_workers_copy_of_large_data() {
     let data = saga.wait(&sandbox.pool(), 1, PATIENCE).unwrap().data;
     assert_eq!((data[0], data.len()), (7, 5001));
 }
+
+#[test]
+fn the_check_fails_for_changed_steps_even_with_no_saga_left() {
+    let sandbox = Sandbox::new("orders");
+    drop(start(sandbox.worker().saga(&named().wait_for::<Go>("old"))));
+    let checked = sandbox
+        .worker()
+        .saga(&named().wait_for::<Go>("new"))
+        .check_sagas();
+    assert!(checked.unwrap_err().to_string().contains(".version(2)"));
+}

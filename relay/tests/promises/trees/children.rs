@@ -115,3 +115,18 @@ fn a_childs_command_outlasts_any_outage_of_its_service() {
         "outbox.message WHERE (headers ->> 'outbox-expires')::timestamptz > now() + '50 years'";
     assert_eq!(sandbox.count(lasts), 1);
 }
+
+#[test]
+fn a_child_step_is_refused_by_a_handler_that_is_no_saga() {
+    let bank = Sandbox::new("bank");
+    let parent = named().child("pay", |_| Pay(1)).finish();
+    let _worker = start(bank.worker().saga(&parent).command(|_, Pay(n), _| Ok(n)));
+    parent.start(&mut bank.connect(), 1, &vec![]).unwrap();
+    let why = parent
+        .wait(&bank.pool(), 1, PATIENCE)
+        .unwrap()
+        .why
+        .unwrap()
+        .to_string();
+    assert!(why.ends_with("use `step` in place of `child`"), "{why}");
+}

@@ -84,3 +84,41 @@ fn a_local_step_that_a_person_has_done_by_hand_does_not_run_too() {
     sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 2);
     assert_eq!(sandbox.count("debits"), 0);
 }
+
+#[test]
+fn a_person_finds_stuck_items_by_their_step_and_resolves_the_one_that_they_name() {
+    let sandbox = Sandbox::new("orders");
+    let saga =
+        named()
+            .local("pivot", |_, _| Ok(()))
+            .as_pivot()
+            .for_each("legs", Vec::clone, |each| {
+                each.local("book", |_, _, _| Err::<(), _>("it is down".into()))
+            });
+    let saga = saga
+        .repeat("poll", |again| again.local("ask", |_, _| Ok(())))
+        .until(|_| false)
+        .at_most(1);
+    let _worker = start(sandbox.worker().saga(&saga).max_attempts(1));
+    let id = saga.start(&mut sandbox.connect(), 1, &vec![0, 1]).unwrap();
+    sandbox.wait_in_history("'failed'", 2);
+    let resolve = |more: &[&'static str]| [&["saga", "resolve", &id, "--yes"], more].concat();
+    assert_eq!(
+        sandbox.cli_json(&["saga", "list", "--step", "legs[].book"])[0]["id"],
+        id
+    );
+    assert!(
+        sandbox
+            .cli(&resolve(&["--step", "legs[1].book", "--ok"]))
+            .contains("at legs[0].book")
+    );
+    sandbox.cli(&resolve(&["--ok"]));
+    sandbox.wait_for_count("outbox.saga WHERE state = 'stuck'", 1);
+    assert!(
+        sandbox
+            .cli_error(&resolve(&["--ok", "7"]))
+            .contains("takes no reply")
+    );
+    sandbox.cli(&resolve(&["--ok"]));
+    sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 1);
+}

@@ -64,3 +64,26 @@ fn a_signal_with_a_new_id_is_not_a_repeat() {
         "{second:?}"
     );
 }
+
+#[test]
+fn a_queued_signal_that_no_wait_takes_is_shown_and_its_repeat_is_told() {
+    let sandbox = Sandbox::new("orders");
+    let saga = named()
+        .repeat("ticks", |again| again.wait_for::<Tick>("tick"))
+        .until(|_| true)
+        .at_most(9);
+    let conn = &mut sandbox.connect();
+    let id = saga.start(conn, 1, &vec![]).unwrap();
+    let mut tick = |id| {
+        saga.signal(conn, 1, &Signal::new(&Tick(1)).with_id(id))
+            .is_ok()
+    };
+    assert_eq!([tick("a"), tick("b")], [true, true]);
+    let _worker = start(sandbox.worker().saga(&saga));
+    sandbox.wait_for_count("outbox.saga WHERE state = 'completed'", 1);
+    assert_eq!([tick("a"), tick("b")], [true, false]);
+    assert_eq!(
+        sandbox.cli_json(&["saga", "show", &id])["unread_signals"],
+        serde_json::json!(["tick with the id b"])
+    );
+}

@@ -1,4 +1,9 @@
-//! Undos that `try_faults` reaches only by a cancellation, or by a timer.
+//! Mistakes that `try_faults` finds only by a cancellation, a timer, or a second call.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::SeqCst},
+};
 
 use diesel::{RunQueryDsl, sql_query};
 use outbox_dev::Sandbox;
@@ -51,4 +56,28 @@ fn the_sweep_tries_the_undo_in_a_timers_branch() {
         })
         .local("check", |_, _| Ok(()));
     assert!(sweep_finds_a_leak(&saga.finish()));
+}
+
+#[test]
+fn the_sweep_calls_an_external_step_twice() {
+    let calls = Arc::new(AtomicU32::new(0));
+    let charges = calls.clone();
+    let saga = named()
+        .external("charge", move |_, _| Ok(charges.fetch_add(1, SeqCst)))
+        .finish();
+    let sandbox = Sandbox::new("orders");
+    let conn = &mut sandbox.connect();
+    let mut kit = Kit::new(conn, Worker::new(sandbox.pool()).saga(&saga)).unwrap();
+    let swept = kit.try_faults(
+        |conn| saga.start(conn, 1, &vec![]),
+        |_, _| match calls.swap(0, SeqCst) {
+            0 | 1 => Ok(()),
+            _ => Err("it has ignored its idempotency key".into()),
+        },
+    );
+    let report = swept.unwrap_err().to_string();
+    assert!(
+        report.contains("schedule: charge loses its worker"),
+        "{report}"
+    );
 }
