@@ -208,5 +208,5 @@ fn no_interleaving_breaks_a_larger_saga() {
         .iter()
         .chain(&shapes::LARGE)
         .map(|text| text.to_string());
-    explore((1..=4).flat_map(shapes::lists).chain(trees));
+    explore(trees.rev().chain((1..=4).flat_map(shapes::lists)));
 }

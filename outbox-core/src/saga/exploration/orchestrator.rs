@@ -28,9 +28,12 @@ impl Explorer<'_> {
                 .into_iter()
                 .map(|effect| self.perform(&mut next, effect)),
         );
-        // As in `Moving`, a `refuse` comes after the other steps of the same move have begun.
-        follow_ups
-            .sort_by_key(|ways| matches!(ways.first(), Some(FollowUp::Event(Event::Reply(..)))));
+        // As in `Moving`, steps are sent before any decision of the same move can turn the saga back.
+        follow_ups.sort_by_key(|ways| match ways.first() {
+            Some(FollowUp::Open(_)) => 0,
+            Some(FollowUp::Event(Event::Reply(..))) => 2,
+            _ => 1,
+        });
         let mut worlds = vec![next];
         for events in follow_ups.into_iter().filter(|events| !events.is_empty()) {
             let each = |world: &World| {

@@ -38,19 +38,20 @@ pub const SMALL: [&str; 20] = [
     "pivot repeat(race(signal(step) sleep()))",
 ];
 
-pub const LARGE: [&str; 12] = [
+pub const LARGE: [&str; 13] = [
     "each2/2(step) pivot",
     "each2/1(step local)",
     "each2/1(each2/2(local)) refuse?",
     "step deferred pivot",
     "external &aging pivot",
     "each2/2(child) pivot",
-    "each2/2(external)",
+    "each2/1(external)",
     "each3/2(step)",
-    "each2/2(local step) pivot",
-    "deadline each2/2(repeat(local race(signal() sleep(refuse?)))) pivot",
+    "each2/2(local sleep) pivot",
+    "each2/2(repeat(race(signal() sleep(refuse?)))) pivot",
+    "deadline each2/1(repeat(local)) pivot",
     "as_child each2/2(step)",
-    "each2/2(step) race(signal() sleep(refuse))? choose(branch(deferred) branch(local)) pivot",
+    "each2/1(step) race(signal() sleep(refuse))? choose(branch(deferred) branch(local)) pivot",
 ];
 
 /// What handles a step's command.
