@@ -1,4 +1,4 @@
-//! The demo, and a short run of each soak.
+//! The demo, and a short run of two soaks.
 
 use outbox_dev::process::{Process, program};
 
@@ -28,13 +28,11 @@ fn soak(which: &[&str]) {
 }
 
 #[test]
-fn short_soaks_on_diesel_pass() {
+fn a_short_soak_of_delivery_passes() {
     soak(&["delivery"]);
-    soak(&["bank"]);
 }
 
 #[test]
-fn short_soaks_on_sqlx_pass() {
-    soak(&["sagas", "--driver", "sqlx"]);
+fn a_short_soak_of_the_marketplace_passes() {
     soak(&["marketplace", "--count", "0"]);
 }

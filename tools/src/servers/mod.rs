@@ -76,16 +76,14 @@ pub struct Servers {
 
 impl Servers {
     pub fn start() -> Self {
-        Self::start_with(&[])
+        Self::start_with(Postgres::start)
     }
 
-    /// Each test drops its database, which waits for a checkpoint of all the others' writes. No
-    /// test crashes this server, so it need not wait for the disk.
     pub fn start_for_tests() -> Self {
-        Self::start_with(&["fsync=off"])
+        Self::start_with(Postgres::start_for_tests)
     }
 
-    fn start_with(postgres_settings: &[&str]) -> Self {
+    fn start_with(start_postgres: fn() -> Postgres) -> Self {
         let [database, amqp, management] = VARIABLES.map(|name| env::var(name).ok());
         assert_eq!(
             amqp.is_some(),
@@ -95,11 +93,7 @@ impl Servers {
             VARIABLES[2]
         );
         let (postgres, rabbitmq) = thread::scope(|scope| {
-            let postgres = scope.spawn(|| {
-                database
-                    .is_none()
-                    .then(|| Postgres::start_with(postgres_settings))
-            });
+            let postgres = scope.spawn(|| database.is_none().then(start_postgres));
             let rabbitmq = amqp.is_none().then(RabbitMq::start);
             (postgres.join().expect("PostgreSQL to start"), rabbitmq)
         });

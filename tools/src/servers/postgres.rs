@@ -17,6 +17,8 @@ use crate::{
     wait_until,
 };
 
+const SCRAM: &str = "--auth=scram-sha-256";
+
 fn programs() -> PathBuf {
     folder_named_by("OUTBOX_DEV_POSTGRES_BIN")
 }
@@ -67,19 +69,30 @@ impl Postgres {
     }
 
     pub fn start_with(settings: &[&str]) -> Self {
-        let mut server = Self::create(programs(), password());
-        server
-            .settings
+        Self::create(programs(), password(), SCRAM).boot_with(settings)
+    }
+
+    /// For the hundreds of tests that share one server, and never crash it.
+    ///
+    /// Each drops its database, which waits for a checkpoint of all the others' writes. So this
+    /// server does not wait for the disk. In a debug build, SCRAM would take a fifth of their time.
+    pub fn start_for_tests() -> Self {
+        let settings = ["fsync=off", "full_page_writes=off"];
+        Self::create(programs(), password(), "--auth=md5").boot_with(&settings)
+    }
+
+    fn boot_with(mut self, settings: &[&str]) -> Self {
+        self.settings
             .extend(settings.iter().map(|setting| setting.to_string()));
-        server.boot();
-        server
+        self.boot();
+        self
     }
 
     /// One whose clock [`shift_clock`](Self::shift_clock) moves. `None` without libfaketime.
     pub fn start_with_shiftable_clock() -> Option<Self> {
         is_installed("faketime").then_some(())?;
         let library = output(Command::new("faketime").args(["-f", "+0", "printenv", "LD_PRELOAD"]));
-        let mut server = Self::create(programs(), password());
+        let mut server = Self::create(programs(), password(), SCRAM);
         server.faketime = Some(library.trim().into());
         server.shift_clock(0);
         server.boot();
@@ -95,7 +108,7 @@ impl Postgres {
 
     /// Accepts only TLS connections that show a client certificate.
     pub fn start_with_tls(certificates: &Certificates) -> Self {
-        let mut server = Self::create(programs(), password());
+        let mut server = Self::create(programs(), password(), SCRAM);
         for (setting, name) in [
             ("ssl_ca_file", "ca.pem"),
             ("ssl_cert_file", "server.pem"),
@@ -119,7 +132,7 @@ impl Postgres {
         server
     }
 
-    fn create(programs: PathBuf, password: String) -> Self {
+    fn create(programs: PathBuf, password: String, auth: &str) -> Self {
         let server = Self {
             process: None,
             port: free_port(),
@@ -133,7 +146,7 @@ impl Postgres {
         hand_over(&file);
         let options = [
             "--username=postgres",
-            "--auth=scram-sha-256",
+            auth,
             "--encoding=UTF8",
             "--locale=C",
             "--no-sync",
@@ -191,7 +204,7 @@ impl Postgres {
         self.process.take().map(|mut process| process.wait());
         let programs = std::env::var_os("OUTBOX_DEV_NEWER_POSTGRES_BIN")
             .map_or(self.programs.clone(), PathBuf::from);
-        let mut new = Self::create(programs, self.password.clone());
+        let mut new = Self::create(programs, self.password.clone(), SCRAM);
         let mut upgrade = new.command("pg_upgrade");
         upgrade
             .arg("--old-bindir")

@@ -202,7 +202,7 @@ fn no_interleaving_breaks_a_small_saga() {
 }
 
 #[test]
-#[ignore = "slow: ./dev test --lib -- --ignored --nocapture"]
+#[ignore = "slow: docs/guarantees.md has the command"]
 fn no_interleaving_breaks_a_larger_saga() {
     let trees = shapes::SMALL
         .iter()

@@ -73,18 +73,32 @@ fn main() {
 
 fn test(arguments: &[String]) -> bool {
     let servers = Servers::start_for_tests();
-    let mut cargo = Command::new("cargo");
-    cargo
-        .args(["test", "--workspace"])
-        .args(arguments)
-        .envs(servers.addresses.variables());
-    // `sqlx::test` makes its databases through this.
-    cargo.env("DATABASE_URL", &servers.addresses.database);
-    // The tests mostly wait, so more of them than there are cores can run at once.
-    if std::env::var_os("RUST_TEST_THREADS").is_none() {
-        cargo.env("RUST_TEST_THREADS", "6");
-    }
-    let passed = Process::spawn_aloud(&mut cargo).wait().success();
+    let cargo_test = |arguments: &[&str]| {
+        let mut cargo = Command::new("cargo");
+        cargo
+            .args(["test", "--workspace"])
+            .args(arguments)
+            .envs(servers.addresses.variables());
+        // `sqlx::test` makes its databases through this.
+        cargo.env("DATABASE_URL", &servers.addresses.database);
+        // The tests mostly wait, so more of them than there are cores can run at once.
+        if std::env::var_os("RUST_TEST_THREADS").is_none() {
+            cargo.env("RUST_TEST_THREADS", "6");
+        }
+        Process::spawn_aloud(&mut cargo)
+    };
+    // cargo runs one test program at a time. The soaks mostly wait, so they run beside the others.
+    let runs = match arguments {
+        [] => vec![
+            cargo_test(&["--test", "dev", "short_soak"]),
+            cargo_test(&["--", "--skip", "short_soak"]),
+        ],
+        _ => vec![cargo_test(&Vec::from_iter(
+            arguments.iter().map(String::as_str),
+        ))],
+    };
+    let results = Vec::from_iter(runs.into_iter().map(|mut run| run.wait().success()));
+    let passed = !results.contains(&false);
     outbox_dev::sandbox::drop_templates(&servers.addresses);
     passed
 }
