@@ -9,6 +9,7 @@ DECLARE
     owner uuid := @schema@.lock_owner(m.call, m.headers);
     to_ourselves boolean;
     has_locks boolean;
+    headers jsonb;
 BEGIN
     IF (m.call).direction = 'undo-again' THEN
         RETURN;
@@ -21,6 +22,11 @@ BEGIN
         PERFORM @schema@.post_reply(m.call, outcome, coalesce(body, ''), has_locks);
         RETURN;
     END IF;
+    headers := jsonb_strip_nulls(jsonb_build_object('outbox-outcome', outcome, 'outbox-locks', has_locks,
+        'traceparent', m.headers -> 'traceparent', 'tracestate', m.headers -> 'tracestate'));
+    IF m.headers ? 'outbox-context' THEN
+        headers := @schema@.with_context(headers, @schema@.context_of(m.headers));
+    END IF;
     INSERT INTO @schema@.message (mandatory, name, exchange, routing_key, content_type, headers, properties, payload)
     VALUES (
         -- RabbitMQ's direct reply-to is no queue, so a mandatory message to it can be returned although it arrived.
@@ -29,8 +35,7 @@ BEGIN
         CASE WHEN to_service THEN 'outbox.commands' ELSE '' END,
         CASE WHEN to_service THEN m.sender ELSE reply_to END,
         content_type,
-        jsonb_strip_nulls(jsonb_build_object('outbox-outcome', outcome, 'outbox-locks', has_locks,
-            'traceparent', m.headers -> 'traceparent', 'tracestate', m.headers -> 'tracestate')),
+        headers,
         jsonb_strip_nulls(jsonb_build_object('plain_reply', nullif(NOT to_service, false),
             'correlation_id', coalesce(m.properties ->> 'correlation_id', m.message_id))),
         coalesce(body, ''));

@@ -83,11 +83,14 @@ DECLARE
     own @schema@.barrier;
     attempt_is_live boolean;
     verdict text;
+    context text;
 BEGIN
     SELECT * INTO m FROM @schema@.inbox i WHERE i.id = begin_handling.id;
     IF m.claim IS DISTINCT FROM claim THEN
         RETURN false;
-    ELSIF m.call IS NULL THEN
+    END IF;
+    context := @schema@.adopt_context(m.headers);
+    IF m.call IS NULL THEN
         RETURN true;
     END IF;
 

@@ -24,12 +24,18 @@ END $$;
 
 -- Tells each child that these steps have started how its parent has ended.
 CREATE OR REPLACE FUNCTION @schema@.send_verdicts(verdicts jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    callers_context jsonb := @schema@.context();
 BEGIN
+    -- Another message's handler may be moving the saga. A verdict has the saga's context, and not that one's.
+    PERFORM @schema@.replace_context(NULL);
     PERFORM @schema@.enqueue(c.service,
         jsonb_build_object('is_completed', m.is_completed,
             'call', @schema@.format_call(('saga', m.saga, c.step, 'do', 0)::@schema@.call_id)),
-        'outbox.commands', properties => jsonb_build_object('type', m.name))
+        'outbox.commands', properties => jsonb_build_object('type', m.name),
+        headers => @schema@.with_context(NULL, (SELECT @schema@.context_of(trace) FROM @schema@.read_saga(m.saga))))
     FROM jsonb_to_recordset(verdicts) m (saga uuid, step text, name text, is_completed boolean), LATERAL (
         SELECT step, service FROM @schema@.saga_call
         WHERE saga_id = m.saga AND @schema@.planned_name(step) = m.step OFFSET 0) c;
+    PERFORM @schema@.replace_context(callers_context);
 END $$;

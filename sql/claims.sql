@@ -8,11 +8,14 @@
 -- no cost, and each is retried by itself. Only a death under a suspect counts as an attempt.
 
 -- Says that a worker with these names is alive, and frees their rows that other workers abandoned.
--- Returns whether suspects wait.
+-- Returns whether suspects wait that could start.
 CREATE OR REPLACE FUNCTION @schema@.heartbeat(names text[]) RETURNS boolean LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     m @schema@.inbox;
     database_was_steady boolean;
+    inbox_names text[] := names || ARRAY(
+        SELECT pattern FROM @schema@.subscription
+        WHERE listener <> '' AND wanted AND replaces_handler AND listener = ANY (names));
 BEGIN
     INSERT INTO @schema@.handler (name)
     SELECT n FROM unnest(names) n WHERE (SELECT true FROM @schema@.handler WHERE name = n) IS NULL ORDER BY n
@@ -35,7 +38,7 @@ BEGIN
         FOR UPDATE SKIP LOCKED));
 
     FOR m IN
-        SELECT * FROM @schema@.inbox WHERE claim IS NOT NULL AND run_at <= clock_timestamp() AND name = ANY (names)
+        SELECT * FROM @schema@.inbox WHERE claim IS NOT NULL AND run_at <= clock_timestamp() AND name = ANY (inbox_names)
         FOR UPDATE SKIP LOCKED
     LOOP
         database_was_steady := pg_postmaster_start_time() < m.claimed_at AND NOT EXISTS (
@@ -48,7 +51,8 @@ BEGIN
     END LOOP;
     RETURN EXISTS (
         SELECT FROM @schema@.inbox
-        WHERE suspect AND claim IS NULL AND run_at <= clock_timestamp() AND name = ANY (names));
+        WHERE suspect AND claim IS NULL AND run_at <= clock_timestamp() AND name = ANY (inbox_names)
+          AND (@schema@.room_for(name) = 0 OR @schema@.room_for(@schema@.successor_of(name)) = 0) IS NOT TRUE);
 END $$;
 
 -- One part of an idempotency key. With the separator escaped, different parts never make the same key.
@@ -58,21 +62,26 @@ RETURN replace(replace(part, '%', '%25'), ':', '%3A');
 -- Locks up to `max_rows` rows that became ready between two times, and about 8 MiB at most.
 --
 -- Names take turns, so that a flood of one does not starve the others. Each lock is a write, so each name
--- locks only its share. If some names have less than that, the others' share grows.
+-- locks only its share. If some names have less than that, the others' share grows. No name gets more than
+-- its room, if `rooms` has one for it.
 CREATE OR REPLACE FUNCTION @schema@.lock_batch(
-    names text[], max_rows integer, since timestamptz, until timestamptz, OUT ids bigint[], OUT oldest timestamptz
+    names text[], rooms bigint[], max_rows integer, since timestamptz, until timestamptz,
+    OUT ids bigint[], OUT oldest timestamptz
 ) LANGUAGE plpgsql AS $$
 DECLARE
     max_bytes CONSTANT integer := 8388608;
     busy_names text[];
     first_times timestamptz[];
+    busy_rooms bigint[];
     share bigint := 0;
     locked bigint := 0;
     bytes bigint := 0;
     with_more bigint;
 BEGIN
-    SELECT array_agg(wanted), array_agg(run_at), count(*) INTO busy_names, first_times, with_more FROM (
-        SELECT wanted, run_at FROM unnest(names) wanted, LATERAL (
+    SELECT array_agg(wanted), array_agg(run_at), array_agg(room), count(*)
+    INTO busy_names, first_times, busy_rooms, with_more
+    FROM (
+        SELECT wanted, run_at, room FROM unnest(names, rooms) asked (wanted, room), LATERAL (
             SELECT run_at FROM @schema@.inbox
             WHERE name = wanted AND run_at BETWEEN since AND until AND claim IS NULL AND NOT suspect
             ORDER BY run_at LIMIT 1) first
@@ -84,11 +93,11 @@ BEGIN
         INTO ids, oldest, locked, bytes, with_more
         FROM (
             SELECT *, row_number() OVER in_turns AS place, sum(size) OVER in_turns AS total FROM (
-                SELECT ready.* FROM unnest(busy_names, first_times) busy (wanted, first_time), LATERAL (
+                SELECT ready.* FROM unnest(busy_names, first_times, busy_rooms) busy (wanted, first_time, room), LATERAL (
                     SELECT *, row_number() OVER (ORDER BY run_at, id) AS turn FROM (
                         SELECT id, run_at, octet_length(payload) AS size FROM @schema@.inbox
                         WHERE name = wanted AND run_at BETWEEN first_time AND until AND claim IS NULL AND NOT suspect
-                        ORDER BY run_at, id LIMIT share FOR UPDATE SKIP LOCKED) own_share) ready
+                        ORDER BY run_at, id LIMIT least(share, room) FOR UPDATE SKIP LOCKED) own_share) ready
                 -- With more names than rows, those that have waited longest go first.
                 LIMIT CASE share WHEN 1 THEN max_rows END) shares
             WINDOW in_turns AS (ORDER BY turn, run_at, id ROWS UNBOUNDED PRECEDING)) batch;
@@ -110,6 +119,12 @@ DECLARE
     moment timestamptz;
     ids bigint[];
     oldest timestamptz;
+    needs_heartbeat boolean;
+    is_plain boolean;
+    inbox_names text[] := names;
+    suspect_names text[] := names;
+    claim_names text[];
+    rooms bigint[];
 BEGIN
     -- Such a worker would fail on every message, and each failure would use an attempt.
     IF protocol IS DISTINCT FROM 2 THEN
@@ -119,23 +134,33 @@ BEGIN
     ELSIF (max_rows >= 0) IS NOT TRUE THEN
         PERFORM @schema@.reject('max_rows', 'must be 0 or more');
     END IF;
-    IF cardinality(names) > (
-        SELECT count(*) FROM @schema@.handler h
-        WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds' AND NOT is_outdated)
-    THEN
+    SELECT count(*) < cardinality(names),
+        NOT EXISTS (SELECT FROM @schema@.control c WHERE c.name = ANY (names)) AND NOT EXISTS (
+            SELECT FROM @schema@.subscription
+            WHERE listener <> '' AND wanted AND replaces_handler AND listener = ANY (names))
+    INTO needs_heartbeat, is_plain FROM @schema@.handler h
+    WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds' AND NOT is_outdated;
+    IF needs_heartbeat THEN
         PERFORM @schema@.heartbeat(names);
+    END IF;
+    IF NOT is_plain THEN
+        SELECT * INTO inbox_names, claim_names, rooms, suspect_names FROM @schema@.lock_rooms(names);
     END IF;
     moment := clock_timestamp();
     IF alone THEN
         SELECT ARRAY[i.id] INTO ids FROM @schema@.inbox i
-        WHERE i.suspect AND i.claim IS NULL AND run_at <= moment AND i.name = ANY (names)
+        WHERE i.suspect AND i.claim IS NULL AND run_at <= moment AND i.name = ANY (suspect_names)
         ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
     IF ids IS NULL AND max_rows > 0 THEN
-        SELECT * INTO ids, oldest FROM @schema@.lock_batch(names, max_rows, coalesce(since, '-infinity'), moment);
+        SELECT * INTO ids, oldest FROM @schema@.lock_batch(inbox_names, rooms, max_rows, coalesce(since, '-infinity'), moment);
     END IF;
     IF ids IS NULL THEN
         RETURN;
+    ELSIF NOT is_plain THEN
+        PERFORM @schema@.use_rates(ARRAY(
+            SELECT claim_names[place] FROM @schema@.inbox i, array_position(inbox_names, i.name COLLATE "default") place
+            WHERE i.id = ANY (ids) AND rooms[place] IS NOT NULL));
     END IF;
     RETURN QUERY
     UPDATE @schema@.inbox i
@@ -146,9 +171,14 @@ BEGIN
             WHEN i.name = ANY (commands) AND i.properties ->> 'reply_to' <> '' AND i.key_has_name
             THEN @schema@.new_request() END)
     WHERE i.id = ANY (ids)
-    RETURNING i.id, i.claim, i.name, i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id,
-        i.ordering_key, i.attempts + 1,
+    RETURNING i.id, i.claim,
+        CASE WHEN is_plain THEN i.name ELSE claim_names[array_position(inbox_names, i.name COLLATE "default")] END,
+        i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id, i.ordering_key, i.attempts + 1,
         coalesce(@schema@.format_call(i.call), CASE
+            -- No escaped name has a `%40`, so it can stand between the event's name and the listener's.
+            WHEN i.message_name IS NOT NULL
+            THEN @schema@.key_part(i.sender) || ':' || @schema@.key_part(i.message_name) || '%40' || i.name
+                || ':' || i.message_id
             WHEN i.key_has_name
             THEN @schema@.key_part(i.sender) || ':' || @schema@.key_part(i.name) || ':' || i.message_id
             ELSE i.sender || ':' || i.message_id END),
@@ -156,7 +186,8 @@ BEGIN
         -- Only a refusal is retried in a new generation, and a step that was refused has no undo.
         CASE WHEN (i.call).direction <> 'do'
             THEN @schema@.format_call(((i.call).origin, (i.call).id, (i.call).step, 'do', 0)::@schema@.call_id) END,
-        i.call, i.event_kind, i.event_call, i.event_outcome, i.event_has_locks;
+        i.call, i.event_kind, i.event_call, i.event_outcome, i.event_has_locks,
+        coalesce(i.message_name, i.name COLLATE "default"), i.routing_key;
 END $$;
 
 -- Keeps claims alive under handlers that take long.
@@ -231,24 +262,34 @@ BEGIN
 END $$;
 
 -- Counts an attempt. Call it after rolling the handler's transaction back.
+--
+-- With `retry_for`, it gives up once the row's tries and the waits between them add up to that. Time that the row
+-- spends paused, postponed or behind a backlog does not count.
 CREATE OR REPLACE FUNCTION @schema@.fail(
     id bigint, claim uuid, error text, reason text DEFAULT 'handler_failed',
-    max_attempts integer DEFAULT NULL, retry_base interval DEFAULT NULL
+    max_attempts integer DEFAULT NULL, retry_base interval DEFAULT NULL, retry_for interval DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     m @schema@.inbox;
+    moment timestamptz := clock_timestamp();
 BEGIN
     IF (reason IN ('handler_failed', 'undecodable')) IS NOT TRUE THEN
         PERFORM @schema@.reject('reason', 'must be handler_failed or undecodable');
     END IF;
     UPDATE @schema@.inbox i
     SET claim = NULL, suspect = false, attempts = attempts + 1, error = left(coalesce(fail.error, ''), 2000),
-        claimed_at = clock_timestamp(), run_at = clock_timestamp() + @schema@.backoff(attempts + 1, retry_base)
+        claimed_at = moment,
+        (run_at, retried_for) = (
+            SELECT moment + wait, used + wait
+            FROM (SELECT moment - claimed_at + CASE WHEN attempts > 0 THEN coalesce(retried_for, '0') ELSE '0' END) u (used),
+                LATERAL (SELECT least(@schema@.backoff(attempts + 1, retry_base), retry_for - used) OFFSET 0) w (wait))
     WHERE i.id = fail.id AND (i.claim = fail.claim) IS TRUE RETURNING * INTO m;
     IF m.waits_for IS NOT NULL THEN
         PERFORM @schema@.leave_line(m);
     END IF;
-    IF m.attempts >= coalesce(max_attempts, (SELECT s.max_attempts FROM @schema@.service s)) THEN
+    IF retry_for IS NOT NULL AND m.run_at <= moment
+        OR m.attempts >= coalesce(max_attempts, (SELECT s.max_attempts FROM @schema@.service s WHERE retry_for IS NULL))
+    THEN
         PERFORM @schema@.give_up(m, reason);
     END IF;
 END $$;

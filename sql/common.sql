@@ -47,6 +47,10 @@ RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
 CREATE OR REPLACE FUNCTION @schema@.is_before(header text, moment timestamptz) RETURNS boolean LANGUAGE sql STABLE
 RETURN (header LIKE '____-__-__T__:__:__.______Z' AND header COLLATE "C" < @schema@.rfc3339(moment)) IS TRUE;
 
+-- A header's whole number of milliseconds, or NULL if it has anything else.
+CREATE OR REPLACE FUNCTION @schema@.milliseconds(header text) RETURNS interval LANGUAGE sql IMMUTABLE
+RETURN substring(header FROM '^[0-9]{1,13}$')::bigint * interval '1 millisecond';
+
 -- Records that messages were dropped on purpose, for the metric outbox_dropped_total.
 CREATE OR REPLACE FUNCTION @schema@.count_dropped(reason text, count bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

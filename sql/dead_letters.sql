@@ -28,10 +28,10 @@ BEGIN
     IF m.saga_id IS NOT NULL THEN
         PERFORM @schema@.mark_stuck(m.saga_id, coalesce((m.event_call).step, (m.call).step), m.attempts, m.error);
     ELSE
-        INSERT INTO @schema@.dead_letter (origin, place, attempts, reason, error, sender, message_id, name, exchange,
-            routing_key, ordering_key, content_type, headers, properties, payload)
-        VALUES ('inbox', m.id, m.attempts, reason, m.error, m.sender, m.message_id, m.name, m.exchange, m.routing_key,
-            m.ordering_key, m.content_type, m.headers, m.properties, m.payload);
+        INSERT INTO @schema@.dead_letter (origin, place, attempts, reason, error, sender, message_id, name, message_name,
+            exchange, routing_key, ordering_key, content_type, headers, properties, payload)
+        VALUES ('inbox', m.id, m.attempts, reason, m.error, m.sender, m.message_id, m.name, m.message_name,
+            m.exchange, m.routing_key, m.ordering_key, m.content_type, m.headers, m.properties, m.payload);
         INSERT INTO @schema@.alert (reason, name) VALUES (reason, m.name);
     END IF;
 END $$;
@@ -72,7 +72,10 @@ BEGIN
             UNION SELECT name FROM @schema@.inbox WHERE (claim IS NOT NULL OR suspect) AND run_at <= long_ago) n
         WHERE name NOT LIKE 'outbox.saga:%'
           -- A worker that an upgrade has fenced out still has its handler.
-          AND NOT EXISTS (SELECT FROM @schema@.handler h WHERE h.name = n.name AND (seen_at > long_ago OR is_outdated))
+          AND NOT EXISTS (
+              SELECT FROM @schema@.handler h
+              WHERE h.name IN (n.name, @schema@.successor_of(n.name)) AND (seen_at > long_ago OR is_outdated))
+          AND NOT @schema@.is_paused(name) AND NOT @schema@.is_paused(@schema@.successor_of(name))
     LOOP
         UPDATE @schema@.inbox SET claim = NULL, suspect = false
         WHERE (claim IS NOT NULL OR suspect) AND run_at <= long_ago AND name = waiting;

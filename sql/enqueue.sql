@@ -80,7 +80,7 @@ BEGIN
     END IF;
     IF (octet_length(routing_key || exchange || coalesce(ordering_key, '') || nullif(message_id, '')) <= 255
         AND octet_length(payload) <= 1024 AND exchange <> 'outbox.commands'
-        AND headers IS NULL AND properties IS NULL AND deliver_at IS NULL) IS NOT TRUE
+        AND headers IS NULL AND properties IS NULL AND deliver_at IS NULL AND NOT @schema@.has_context()) IS NOT TRUE
     THEN
         PERFORM @schema@.check_name('routing_key', routing_key), @schema@.check_name('exchange', exchange),
             @schema@.check_name('message_id', message_id), @schema@.check_payload(payload),
@@ -91,6 +91,9 @@ BEGIN
             PERFORM @schema@.reject('deliver_at', 'is infinite: give a time, or leave it out to send now');
         END IF;
         headers := nullif(nullif(headers, 'null'), '{}');
+        IF (@schema@.has_context() OR headers ? 'outbox-inherit') AND (jsonb_typeof(headers) <> 'object') IS NOT TRUE THEN
+            headers := @schema@.in_context(headers);
+        END IF;
         IF headers IS NOT NULL THEN
             PERFORM @schema@.check_headers(headers);
         END IF;
@@ -112,13 +115,16 @@ BEGIN
             PERFORM @schema@.receive(routing_key, message_id, coalesce(nullif(name, ''), routing_key), exchange,
                 routing_key, NULL, content_type, headers, properties, payload, deliver_at);
             RETURN message_id;
+        ELSIF deliver_at IS NOT NULL THEN
+            PERFORM @schema@.put_delayed(deliver_at, coalesce(mandatory, true), message_id, name, exchange, routing_key,
+                ordering_key, content_type, headers, properties, payload);
+            RETURN message_id;
         END IF;
     END IF;
 
     INSERT INTO @schema@.message
-        (due, mandatory, message_id, name, exchange, routing_key, ordering_key, content_type, headers, properties,
-            payload)
-    VALUES (coalesce(deliver_at, '-infinity'), coalesce(mandatory, true), message_id, name, exchange, routing_key,
+        (mandatory, message_id, name, exchange, routing_key, ordering_key, content_type, headers, properties, payload)
+    VALUES (coalesce(mandatory, true), message_id, name, exchange, routing_key,
         ordering_key, content_type, headers, properties, payload);
     RETURN message_id;
 END $$;

@@ -82,7 +82,8 @@ CREATE OR REPLACE FUNCTION @schema@.lock_row(a_row anyelement) RETURNS boolean L
 DECLARE
     a_table regclass := @schema@.table_of(a_row);
     version_column text := (SELECT convert_from(rtrim(tgargs, '\x00'), 'UTF8') FROM pg_trigger
-        WHERE tgrelid = a_table AND tgname = 'outbox_guard' AND tgenabled <> 'D');
+        WHERE tgrelid = a_table AND tgname = 'outbox_guard' AND tgenabled <> 'D'
+          AND tgfoid = '@schema@.guard'::regproc);
 BEGIN
     IF version_column IS NULL THEN
         PERFORM @schema@.reject(a_table::text,
@@ -165,6 +166,10 @@ BEGIN
     THEN
         PERFORM @schema@.reject(a_table::text,
             format('has no integer or bigint NOT NULL column %I: add one, or pass its name', version_column));
+    ELSIF EXISTS (
+        SELECT FROM pg_trigger WHERE tgrelid = a_table AND tgname = 'outbox_guard' AND tgfoid <> '@schema@.guard'::regproc)
+    THEN
+        PERFORM @schema@.reject(a_table::text, 'is protected by another service''s schema: a table belongs to one service');
     END IF;
     EXECUTE format('CREATE OR REPLACE TRIGGER outbox_guard BEFORE INSERT OR UPDATE OR DELETE ON %s
         FOR EACH ROW EXECUTE FUNCTION @schema@.guard(%L)', a_table, version_column);

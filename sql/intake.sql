@@ -3,9 +3,11 @@
 -- Duplicates. A message is a duplicate if `seen` has its sender, name and id. Release 0.1.0 recorded
 -- no names, so its rows have the empty name, which matches any.
 --
--- Key lines. The rows of one sender and one ordering key form a linked list through `next`. Only the
--- first has a `run_at`, and deleting it gives the second one. Appending writes the last row, so it
--- cannot race with that row being finished.
+-- Copies. An event that is no duplicate is stored once for each listener. See subscriptions.sql.
+--
+-- Key lines. The rows of one sender and one ordering key form a linked list through `next`, and each
+-- listener has its own. Only the first has a `run_at`, and deleting it gives the second one. Appending
+-- writes the last row, so it cannot race with that row being finished.
 --
 -- A worker may pause while it has the last row locked, so intake never waits for that lock. The new
 -- row then notes which row it `follows`, and link_lines joins the two later.
@@ -27,16 +29,20 @@ RETURN CASE WHEN header IN ('ok', 'refused', 'failed') THEN body ELSE convert_to
     'the reply''s header outbox-outcome is ' || coalesce(quote_literal(left(header, 40)), 'missing')
     || ': set it to ok, refused or failed', 'UTF8') END;
 
--- The one way in for deliveries, in the order given. Each is a release, a reply to a saga, or a message.
+-- The one way in for deliveries, in the order given. Each is a release, a reply or a notice to a saga, or a message.
 --
--- `tails` has, for each delivery, the id of any earlier row of its key, or NULL. An old snapshot keeps a key's
--- finished rows in the index, and this id lets the lookup stop before them. On return, `tails` has the id of
--- each keyed row that was stored, and 0 for the other deliveries.
+-- `tails` has, for each delivery, an id that no line of its key ends before, or NULL. An old snapshot keeps a key's
+-- finished rows in the index, and this id lets the lookup stop before them. On return, `tails` has such an id for
+-- each keyed delivery that was stored, and 0 for the others. `last_id` is that of the last row stored.
 CREATE OR REPLACE FUNCTION @schema@.receive_all(
-    deliveries @schema@.delivery[], not_before timestamptz, INOUT tails bigint[], OUT has_unlinked boolean
+    deliveries @schema@.delivery[], not_before timestamptz, INOUT tails bigint[], OUT has_unlinked boolean,
+    OUT last_id bigint
 ) LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     moment timestamptz := coalesce(not_before, clock_timestamp());
+    known_tails bigint[] := tails;
+    has_listeners boolean := EXISTS (SELECT FROM @schema@.subscription WHERE listener <> '' AND wanted);
+    notices bigint[];
     releases uuid[];
     duplicates bigint;
     unwanted_replies bigint;
@@ -54,6 +60,7 @@ BEGIN
         SELECT d.*, saga.id AS saga_id, @schema@.plan_inbox(saga.name, saga.version) AS plan_inbox, saga.trace, CASE
             WHEN released_saga IS NOT NULL THEN 'release'
             WHEN saga_call IS NULL THEN 'message'
+            WHEN d.name = 'outbox.waiting' THEN 'notice'
             WHEN d.name = 'outbox.reply' OR headers ? 'outbox-outcome' THEN 'reply'
             -- What is left is a command, or a reply that lacks its outcome.
             WHEN (SELECT true FROM @schema@.handler h WHERE h.name = d.name) THEN 'message'
@@ -81,20 +88,26 @@ BEGIN
         INSERT INTO @schema@.seen (sender, name, message_id) SELECT sender, name, message_id FROM first_copies
         ON CONFLICT DO NOTHING RETURNING sender, name, message_id
     ), fresh AS MATERIALIZED (
-        SELECT *, nextval('@schema@.inbox_id_seq') AS id, @schema@.stored_key(ordering_key) COLLATE "C" AS key
-        FROM classified
-        WHERE kind = 'message' AND (coalesce(message_id, '') = ''
-            OR ordinality IN (SELECT ordinality FROM first_copies)
-            AND (sender, name, message_id) IN (SELECT sender, name, message_id FROM newly_seen))
+        SELECT *, nextval('@schema@.inbox_id_seq') AS id, @schema@.stored_key(ordering_key) COLLATE "C" AS key,
+            (copy).line COLLATE "C" AS line
+        FROM (
+            SELECT *, unnest(CASE WHEN has_listeners AND NOT is_addressed
+                THEN @schema@.copies_of((sender, NULL, name, exchange, routing_key, ordering_key, NULL, NULL, NULL, NULL)
+                    ::@schema@.delivery, tails[ordinality])
+                ELSE ARRAY[(NULL, '')::@schema@.event_copy] END) AS copy
+            FROM classified
+            WHERE kind = 'message' AND (coalesce(message_id, '') = ''
+                OR ordinality IN (SELECT ordinality FROM first_copies)
+                AND (sender, name, message_id) IN (SELECT sender, name, message_id FROM newly_seen))) copies
     ), line AS MATERIALIZED (
         SELECT first_new, (
             SELECT tail.id FROM @schema@.inbox tail
             WHERE tail.ordering_key = keyed.key AND tail.sender = keyed.sender AND tail.next IS NULL
-              AND -tail.id <= -keyed.known_tail
+              AND -tail.id <= -keyed.known_tail AND tail.line = keyed.line
             ORDER BY -tail.id LIMIT 1) AS tail
         FROM (
-            SELECT sender, key, min(id) AS first_new, coalesce(max(tails[ordinality]), 0) AS known_tail
-            FROM fresh WHERE key IS NOT NULL GROUP BY sender, key) keyed
+            SELECT sender, key, line, min(id) AS first_new, coalesce(max(tails[ordinality]), 0) AS known_tail
+            FROM fresh WHERE key IS NOT NULL GROUP BY sender, key, line) keyed
     ), linked AS (
         UPDATE @schema@.inbox i SET next = first_new FROM line
         WHERE i.id = ANY (ARRAY(SELECT id FROM @schema@.inbox WHERE id = line.tail FOR UPDATE SKIP LOCKED))
@@ -105,30 +118,50 @@ BEGIN
                 AND id NOT IN (SELECT first_new FROM line WHERE tail IS NOT NULL) AS is_first,
             CASE WHEN id IN (SELECT first_new FROM line WHERE tail IS NOT NULL EXCEPT SELECT first_new FROM linked)
                 THEN (SELECT tail FROM line WHERE first_new = id) END AS follows
-        FROM fresh WINDOW own_line AS (PARTITION BY sender, key ORDER BY id)
+        FROM fresh WINDOW own_line AS (PARTITION BY sender, key, line ORDER BY id)
     ), stored AS (
-        INSERT INTO @schema@.inbox (id, next, follows, run_at, due_at, call, sender, message_id, name, exchange,
-            routing_key, ordering_key, content_type, headers, properties, payload)
+        INSERT INTO @schema@.inbox (id, next, follows, run_at, due_at, call, sender, message_id, name, message_name,
+            exchange, routing_key, ordering_key, line, content_type, headers, properties, payload)
         OVERRIDING SYSTEM VALUE
         SELECT id, next, follows, CASE WHEN is_first THEN moment END, CASE WHEN NOT is_first THEN moment END,
             CASE WHEN (is_addressed AND properties ->> 'reply_to' <> '') IS NOT TRUE THEN NULL
                  WHEN saga_call IS NOT NULL AND headers ? 'outbox-saga-id' THEN saga_call
                  ELSE @schema@.new_request() END,
-            sender, coalesce(nullif(message_id, ''), gen_random_uuid()::text), name, exchange, routing_key, key,
+            sender, coalesce(nullif(message_id, ''), gen_random_uuid()::text), coalesce((copy).listener, name),
+            CASE WHEN (copy).listener IS NOT NULL THEN name END, exchange, routing_key, key, line,
             content_type, headers, properties, payload
-        FROM placed RETURNING follows
+        FROM placed RETURNING id, follows
     )
     SELECT array_agg(released_saga) FILTER (WHERE kind = 'release'),
-        count(*) FILTER (WHERE kind = 'message') - (SELECT count(*) FROM fresh),
+        array_agg(ordinality) FILTER (WHERE kind = 'notice'),
+        count(*) FILTER (WHERE kind = 'message' AND message_id <> '') - (SELECT count(*) FROM newly_seen),
         count(*) FILTER (WHERE kind = 'reply' AND saga_id IS NULL),
         CASE WHEN tails IS NOT NULL THEN ARRAY(
             SELECT max(id) FROM (
                 SELECT ordinality, id FROM fresh WHERE key IS NOT NULL
                 UNION ALL SELECT ordinality, 0 FROM classified) every_delivery
             GROUP BY ordinality ORDER BY ordinality) END,
-        EXISTS (SELECT FROM stored WHERE follows IS NOT NULL)
-    INTO releases, duplicates, unwanted_replies, tails, has_unlinked FROM classified;
+        EXISTS (SELECT FROM stored WHERE follows IS NOT NULL),
+        (SELECT max(id) FROM stored)
+    INTO releases, notices, duplicates, unwanted_replies, tails, has_unlinked, last_id FROM classified;
 
+    -- With listeners, a key has several lines, and these deliveries may have joined only some of them.
+    IF has_listeners AND tails IS NOT NULL THEN
+        tails := ARRAY(
+            SELECT CASE WHEN stored > 0 THEN (
+                SELECT i.id FROM @schema@.inbox i
+                WHERE i.ordering_key = @schema@.stored_key(d.ordering_key) AND i.sender = d.sender AND i.next IS NULL
+                  AND -i.id <= -coalesce(known, 0)
+                ORDER BY -i.id DESC LIMIT 1) ELSE 0 END
+            FROM unnest(deliveries) WITH ORDINALITY d,
+                LATERAL (SELECT tails[ordinality], known_tails[ordinality]) tail (stored, known)
+            ORDER BY ordinality);
+    END IF;
+    IF notices IS NOT NULL THEN
+        PERFORM @schema@.extend_call(
+            @schema@.parse_call(properties ->> 'correlation_id'), @schema@.milliseconds(headers ->> 'outbox-wait'))
+        FROM unnest(deliveries) WITH ORDINALITY WHERE ordinality IN (SELECT unnest(notices));
+    END IF;
     IF releases IS NOT NULL THEN
         PERFORM @schema@.release(saga) FROM unnest(releases) saga;
     END IF;
@@ -137,38 +170,60 @@ BEGIN
     END IF;
 END $$;
 
+-- With a `run_at`, it is a delayed command of this service to itself.
 CREATE OR REPLACE FUNCTION @schema@.receive(
     sender text, message_id text, name text, exchange text, routing_key text, ordering_key text,
     content_type text, headers jsonb, properties jsonb, payload bytea, run_at timestamptz DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stored bigint := (@schema@.receive_all(ARRAY[(sender, message_id, name, exchange, routing_key, ordering_key,
+        content_type, headers, properties, payload)::@schema@.delivery], run_at, NULL)).last_id;
 BEGIN
-    PERFORM @schema@.receive_all(ARRAY[(sender, message_id, name, exchange, routing_key, ordering_key, content_type,
-        headers, properties, payload)::@schema@.delivery], run_at, NULL);
+    IF stored IS NOT NULL AND run_at IS NOT NULL THEN
+        INSERT INTO @schema@.delayed (due, place, is_in_inbox, message_id) VALUES (run_at, stored, true, message_id);
+    END IF;
 END $$;
 
 -- Stores a batch from the broker. Where `deaths` has a reason, the routing key is the queue it died in.
 -- `tails` is about the other deliveries, as for receive_all.
-CREATE OR REPLACE FUNCTION @schema@.store(
-    fence bigint, senders text[], message_ids text[], names text[], exchanges text[], routing_keys text[],
+CREATE OR REPLACE FUNCTION @schema@.accept(
+    senders text[], message_ids text[], names text[], exchanges text[], routing_keys text[],
     content_types text[], all_headers jsonb[], all_properties jsonb[], payloads bytea[], deaths text[],
     INOUT tails bigint[], OUT has_unlinked boolean
 ) LANGUAGE plpgsql SET lock_timeout = '500ms' @indexes_only@ AS $$
 BEGIN
-    PERFORM @schema@.check_fence(fence);
     -- The broker forgets these once this commits.
     PERFORM @schema@.commit_durably();
-    SELECT * INTO tails, has_unlinked FROM @schema@.receive_all(ARRAY(
+    SELECT received.tails, received.has_unlinked INTO tails, has_unlinked FROM @schema@.receive_all(ARRAY(
         SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties,
             payload)::@schema@.delivery
         FROM unnest(senders, message_ids, names, exchanges, routing_keys, content_types, all_headers, all_properties,
             payloads, deaths)
             d (sender, id, name, exchange, routing_key, type, headers, properties, payload, death)
-        WHERE death IS NULL), NULL, tails);
+        WHERE death IS NULL), NULL, accept.tails) received;
     IF array_remove(deaths, NULL) <> '{}' THEN
         PERFORM @schema@.take_back(queue, death, id, name, type, headers, properties, payload)
         FROM unnest(routing_keys, deaths, message_ids, names, content_types, all_headers, all_properties, payloads)
             d (queue, death, id, name, type, headers, properties, payload)
         WHERE death IS NOT NULL;
+    END IF;
+END $$;
+
+-- The same, for the active relay. With no broker, it names the schema whose inbox gets them.
+CREATE OR REPLACE FUNCTION @schema@.store(
+    fence bigint, its_schema text, senders text[], message_ids text[], names text[], exchanges text[],
+    routing_keys text[], content_types text[], all_headers jsonb[], all_properties jsonb[], payloads bytea[],
+    deaths text[], INOUT tails bigint[], OUT has_unlinked boolean
+) LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+BEGIN
+    PERFORM @schema@.check_fence(fence);
+    IF its_schema IS NULL THEN
+        SELECT * INTO tails, has_unlinked FROM @schema@.accept(senders, message_ids, names, exchanges, routing_keys,
+            content_types, all_headers, all_properties, payloads, deaths, tails);
+    ELSE
+        EXECUTE format('SELECT * FROM %I.accept($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)', its_schema)
+        INTO tails, has_unlinked USING senders, message_ids, names, exchanges, routing_keys,
+            content_types, all_headers, all_properties, payloads, deaths, tails;
     END IF;
 END $$;
 

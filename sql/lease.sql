@@ -63,8 +63,8 @@ BEGIN
     RETURN pg_current_snapshot();
 END $$;
 
--- Tells this database from any copy of it. A copy has the same rows, but another server or another OID.
+-- Tells this database from any copy of it. A copy has the same rows, but another server, OID or schema.
 CREATE OR REPLACE FUNCTION @schema@.database_identity() RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT @schema@.rfc3339(pg_postmaster_start_time()) || ' ' || oid FROM pg_database
+    SELECT @schema@.rfc3339(pg_postmaster_start_time()) || ' ' || oid || ' @schema@' FROM pg_database
     WHERE datname = current_database()
 $$;

@@ -31,8 +31,11 @@ RETURNS SETOF @schema@.saga LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     the_saga uuid;
     acting text;
+    context text;
 BEGIN
-    SELECT (call).id, @schema@.act_for(@schema@.lock_owner(call, headers), (call).direction, i.id) INTO the_saga, acting
+    SELECT (call).id, @schema@.act_for(@schema@.lock_owner(call, headers), (call).direction, i.id),
+        @schema@.adopt_context(headers)
+    INTO the_saga, acting, context
     FROM @schema@.inbox i WHERE i.id = begin_local_step.id AND (i.claim = begin_local_step.claim) IS TRUE;
     IF NOT FOUND THEN
         PERFORM @schema@.claim_lost();

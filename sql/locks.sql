@@ -93,8 +93,8 @@ DECLARE
     m @schema@.inbox := @schema@.own(id, claim);
     moment timestamptz := clock_timestamp();
     -- With jitter, only one side of a deadlock gives up.
-    until timestamptz := coalesce(m.wait_until, moment + (1 - random() / 2) * interval '1 millisecond'
-        * coalesce(substring(m.headers ->> 'outbox-lock-wait' FROM '^[0-9]{1,12}$')::bigint, 10000));
+    until timestamptz := coalesce(m.wait_until, moment + (1 - random() / 2)
+        * coalesce(@schema@.milliseconds(m.headers ->> 'outbox-lock-wait'), '10 seconds'));
     reason text := 'it waited too long for a lock';
 BEGIN
     IF NOT @schema@.saga_awaits(m.call) THEN

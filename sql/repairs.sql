@@ -61,6 +61,9 @@ RETURNS void LANGUAGE sql AS $$
     ), their_calls AS (
         UPDATE @schema@.saga_call SET position = position + highest
         WHERE (position, message_id) IN (SELECT position, message_id FROM overtaking)
+    ), their_delays AS (
+        UPDATE @schema@.delayed SET place = place + highest
+        WHERE NOT is_in_inbox AND (due, place) IN (SELECT due, position FROM overtaking)
     )
     INSERT INTO @schema@.message (due, position, created_at, mandatory, message_id, name, exchange, routing_key,
         ordering_key, content_type, headers, properties, payload)
@@ -72,8 +75,8 @@ $$;
 
 -- Whether rows were written while the clock was ahead of where it is now. Workers write the time every second.
 CREATE OR REPLACE FUNCTION @schema@.has_future_times() RETURNS boolean LANGUAGE sql @brief_waits@ AS $$
-    SELECT greatest((SELECT max(seen_at) FROM @schema@.handler), (SELECT barrier_horizon FROM @schema@.service))
-        > clock_timestamp() + interval '5 seconds'
+    SELECT greatest((SELECT max(seen_at) FROM @schema@.handler), (SELECT barrier_horizon FROM @schema@.service),
+        (SELECT since FROM @schema@.recurring ORDER BY look_at DESC LIMIT 1)) > clock_timestamp() + interval '5 seconds'
 $$;
 
 -- Work that was scheduled while the clock was ahead would wait until the clock gets there again. This brings it
@@ -141,6 +144,8 @@ BEGIN
     THEN
         RETURN end_page;
     END IF;
+    UPDATE @schema@.recurring SET since = now(), look_at = now() WHERE since > future;
+    UPDATE @schema@.waiting_call SET next_notice_at = now() WHERE next_notice_at > future + interval '5 minutes';
     -- These two come last, since has_future_times looks at them.
     UPDATE @schema@.handler SET seen_at = now(), since = least(since, now()) WHERE seen_at > future;
     -- Retention has run by the wrong clock, so any step from before now may have lost its record.

@@ -39,7 +39,8 @@ BEGIN
         SELECT *, gen_random_uuid()::text AS message_id,
             CASE WHEN service <> me THEN nextval('@schema@.message_position_seq') END AS place,
             headers || jsonb_build_object('outbox-first-sent', @schema@.rfc3339(first_sent),
-                'outbox-expires', @schema@.rfc3339(expires)) AS all_headers
+                'outbox-expires', @schema@.rfc3339(expires),
+                'outbox-accepts-waiting', (extract(epoch FROM timeout) * 1000)::bigint) AS all_headers
         FROM resolved
     ), to_own_inbox AS (
         INSERT INTO @schema@.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type,

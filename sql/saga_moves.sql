@@ -120,7 +120,12 @@ CREATE OR REPLACE FUNCTION @schema@.save_unlocked_move(
 BEGIN
     PERFORM @schema@.run_deferred_checks(), @schema@.lock_unchanged_saga(the_saga, as_of),
         @schema@.save_moves(moves, payloads);
-    IF next_step IS NOT NULL THEN
+    IF next_step IS NULL THEN
+        RETURN;
+    ELSIF @schema@.is_controlled(next_step ->> 'name') THEN
+        -- Only `claim` enforces a pause or a limit.
+        PERFORM @schema@.post_local_steps(jsonb_build_array(next_step));
+    ELSE
         SELECT * INTO next_id, sender FROM @schema@.post_local_steps(jsonb_build_array(next_step), claim, hold);
     END IF;
 END $$;

@@ -123,6 +123,14 @@ BEGIN
     END LOOP;
     IF stored <> plan_shape THEN
         RETURN '"other_shape"';
+    ELSIF @schema@.has_context() OR its_trace ? 'outbox-inherit' THEN
+        its_trace := @schema@.in_context(its_trace);
+        -- The first move was decided before the context was known.
+        moves := moves || coalesce((
+            SELECT jsonb_object_agg(list, (
+                SELECT jsonb_agg(step || jsonb_build_object('headers', @schema@.in_context(step -> 'headers')))
+                FROM jsonb_array_elements(moves -> list) step))
+            FROM unnest('{sends,local_steps}'::text[]) list WHERE moves -> list <> '[]'), '{}');
     END IF;
     LOOP
         INSERT INTO @schema@.saga (id, name, key, version, state, step, progress, input, data, trace)

@@ -36,8 +36,14 @@ LANGUAGE plpgsql STABLE @indexes_only@ AS $$
 BEGIN
     RETURN QUERY
     SELECT DISTINCT ON (name) name, due_since, 'the oldest ' || coalesce(state, CASE
-        WHEN (SELECT seen_at > now() - interval '5 seconds' FROM @schema@.handler h WHERE h.name = candidate.name)
-        THEN 'waits for its turn' ELSE 'has no live worker' END)
+        WHEN @schema@.is_paused(name) OR @schema@.is_paused(@schema@.successor_of(name))
+        THEN 'is paused, until someone resumes its name'
+        WHEN NOT EXISTS (
+            SELECT FROM @schema@.handler h
+            WHERE h.name IN (candidate.name, @schema@.successor_of(candidate.name)) AND seen_at > now() - interval '5 seconds')
+        THEN 'has no live worker'
+        WHEN @schema@.is_controlled(name) THEN 'waits for its turn under the limit of its name'
+        ELSE 'waits for its turn' END)
         || CASE WHEN has_followers THEN ', and more of its key wait behind it' ELSE '' END
     FROM (
         SELECT ready.since, ready.name, NULL, false FROM @schema@.ready_names() ready
@@ -100,6 +106,13 @@ BEGIN
             LIMIT 50);
     WHEN 'outbox' THEN
         RETURN QUERY SELECT 'old_outbox', '', cause FROM @schema@.oldest_in_outbox() WHERE since < now() - alert_age;
+    WHEN 'schedules' THEN
+        RETURN QUERY
+        (SELECT 'failing_schedule', r.name COLLATE "default", error FROM @schema@.recurring r WHERE error IS NOT NULL
+         ORDER BY r.name LIMIT 20)
+        UNION ALL
+        (SELECT 'late_schedule', r.name COLLATE "default", NULL FROM @schema@.recurring r
+         WHERE look_at < now() - alert_age ORDER BY look_at LIMIT 1);
     WHEN 'inbox' THEN
         -- Each name is a trouble of its own, so that one that is known hides no other.
         RETURN QUERY (
@@ -132,7 +145,7 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.troubles() RETURNS TABLE (reason text, name text, detail text)
 LANGUAGE plpgsql STABLE SET lock_timeout = '300ms' AS $$
 BEGIN
-    FOREACH name IN ARRAY '{relay,outbox,inbox,dead letters,sagas}'::text[] LOOP
+    FOREACH name IN ARRAY '{relay,outbox,schedules,inbox,dead letters,sagas}'::text[] LOOP
         BEGIN
             RETURN QUERY SELECT * FROM @schema@.troubles_of(name);
         EXCEPTION WHEN OTHERS THEN

@@ -1,7 +1,7 @@
 -- The inbox: how messages get in, and how workers claim them.
 
 -- A row is deleted when it has been handled.
-CREATE TABLE outbox.inbox (
+CREATE TABLE @schema@.inbox (
     id           bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     received_at  timestamptz NOT NULL DEFAULT clock_timestamp(),
     -- When it may run; under a claim, when that runs out; NULL behind another row of its key, or dead.
@@ -17,7 +17,7 @@ CREATE TABLE outbox.inbox (
     dead         boolean NOT NULL DEFAULT false,
     -- Set on replies and other news for one of this service's sagas.
     saga_id      uuid,
-    -- Set on commands whose sender wants an answer: see outbox.barrier.
+    -- Set on commands whose sender wants an answer: see @schema@.barrier.
     call         text,
     error        text,
     -- Set while it stands in line for a lock.
@@ -35,64 +35,64 @@ CREATE TABLE outbox.inbox (
     properties   jsonb,
     payload      bytea NOT NULL
 );
-CREATE INDEX inbox_ready ON outbox.inbox (name, run_at, id) WHERE run_at IS NOT NULL AND claim IS NULL AND NOT suspect;
-CREATE INDEX inbox_watched ON outbox.inbox (run_at) WHERE claim IS NOT NULL OR suspect;
-CREATE INDEX inbox_last_of_key ON outbox.inbox (ordering_key) WHERE ordering_key IS NOT NULL AND next IS NULL;
-CREATE INDEX inbox_saga ON outbox.inbox (saga_id) WHERE saga_id IS NOT NULL;
-CREATE INDEX inbox_line ON outbox.inbox (waits_for, waiting_since) WHERE waits_for IS NOT NULL;
-CREATE INDEX inbox_failing ON outbox.inbox (id) WHERE error IS NOT NULL AND NOT dead;
+CREATE INDEX inbox_ready ON @schema@.inbox (name, run_at, id) WHERE run_at IS NOT NULL AND claim IS NULL AND NOT suspect;
+CREATE INDEX inbox_watched ON @schema@.inbox (run_at) WHERE claim IS NOT NULL OR suspect;
+CREATE INDEX inbox_last_of_key ON @schema@.inbox (ordering_key) WHERE ordering_key IS NOT NULL AND next IS NULL;
+CREATE INDEX inbox_saga ON @schema@.inbox (saga_id) WHERE saga_id IS NOT NULL;
+CREATE INDEX inbox_line ON @schema@.inbox (waits_for, waiting_since) WHERE waits_for IS NOT NULL;
+CREATE INDEX inbox_failing ON @schema@.inbox (id) WHERE error IS NOT NULL AND NOT dead;
 
 -- Every id received within the deduplication window.
-CREATE TABLE outbox.seen (
+CREATE TABLE @schema@.seen (
     seen_at    timestamptz NOT NULL DEFAULT now(),
     sender     text COLLATE "C",
     message_id text COLLATE "C",
     PRIMARY KEY (sender, message_id)
 );
-CREATE INDEX seen_age ON outbox.seen (seen_at);
+CREATE INDEX seen_age ON @schema@.seen (seen_at);
 
 -- The names that workers have asked for: since when without a break, and when last.
-CREATE TABLE outbox.handler (
+CREATE TABLE @schema@.handler (
     name    text COLLATE "C" PRIMARY KEY,
     since   timestamptz NOT NULL DEFAULT now(),
     seen_at timestamptz NOT NULL DEFAULT now()
 );
 
-CREATE TYPE outbox.delivery AS (
+CREATE TYPE @schema@.delivery AS (
     sender text, message_id text, name text, exchange text, routing_key text, ordering_key text,
     content_type text, headers jsonb, properties jsonb, payload bytea
 );
 
 -- The one way in for deliveries, in the order given. A reply to one of this service's sagas becomes
 -- news for it, a release is done at once, and a message whose id has been seen is dropped.
-CREATE FUNCTION outbox.receive_all(deliveries outbox.delivery[], not_before timestamptz DEFAULT NULL)
+CREATE FUNCTION @schema@.receive_all(deliveries @schema@.delivery[], not_before timestamptz DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := coalesce(not_before, clock_timestamp());
     releases uuid[];
 BEGIN
     WITH delivered AS MATERIALIZED (
-        SELECT d.*, saga.id AS saga_id, outbox.plan_inbox(saga.name, saga.version) AS plan_inbox, saga.trace
+        SELECT d.*, saga.id AS saga_id, @schema@.plan_inbox(saga.name, saga.version) AS plan_inbox, saga.trace
         FROM (
             -- Events often pass a correlation id along, so only what was addressed to us counts as a call.
-            SELECT *, CASE WHEN exchange IN ('', 'outbox.commands') AND outbox.is_saga_call(properties ->> 'correlation_id')
+            SELECT *, CASE WHEN exchange IN ('', 'outbox.commands') AND @schema@.is_saga_call(properties ->> 'correlation_id')
                 THEN properties ->> 'correlation_id' END AS saga_call,
-                CASE WHEN name = 'outbox.release' AND outbox.is_saga_call('saga:' || (headers ->> 'outbox-saga-id') || ':-:do:0')
+                CASE WHEN name = 'outbox.release' AND @schema@.is_saga_call('saga:' || (headers ->> 'outbox-saga-id') || ':-:do:0')
                 THEN (headers ->> 'outbox-saga-id')::uuid END AS released
             FROM unnest(deliveries) WITH ORDINALITY OFFSET 0) d
-        LEFT JOIN LATERAL (SELECT id, name, version, trace FROM outbox.saga WHERE id = split_part(saga_call, ':', 2)::uuid OFFSET 0) saga ON true
+        LEFT JOIN LATERAL (SELECT id, name, version, trace FROM @schema@.saga WHERE id = split_part(saga_call, ':', 2)::uuid OFFSET 0) saga ON true
     ), news AS (
-        INSERT INTO outbox.inbox (run_at, saga_id, sender, message_id, name, exchange, routing_key, content_type, headers, payload)
+        INSERT INTO @schema@.inbox (run_at, saga_id, sender, message_id, name, exchange, routing_key, content_type, headers, payload)
         SELECT moment, saga_id, '', saga_id, plan_inbox, '', '', content_type,
-            outbox.news_of_reply(saga_call, headers ->> 'outbox-outcome', headers) || trace,
-            outbox.body_of_reply(headers ->> 'outbox-outcome', payload)
+            @schema@.news_of_reply(saga_call, headers ->> 'outbox-outcome', headers) || trace,
+            @schema@.body_of_reply(headers ->> 'outbox-outcome', payload)
         FROM delivered WHERE saga_id IS NOT NULL AND released IS NULL
     ), unseen AS (
-        INSERT INTO outbox.seen (sender, message_id)
+        INSERT INTO @schema@.seen (sender, message_id)
         SELECT sender, message_id FROM delivered WHERE saga_id IS NULL AND released IS NULL AND message_id <> ''
         ON CONFLICT DO NOTHING RETURNING sender, message_id
     ), fresh AS MATERIALIZED (
-        SELECT *, nextval('outbox.inbox_id_seq') AS id,
+        SELECT *, nextval('@schema@.inbox_id_seq') AS id,
             CASE WHEN octet_length(ordering_key) > 255 THEN encode(sha256(convert_to(ordering_key, 'UTF8')), 'hex')
                  ELSE ordering_key END COLLATE "C" AS key
         FROM delivered
@@ -100,12 +100,12 @@ BEGIN
             OR (sender, message_id) IN (SELECT * FROM unseen)
             AND ordinality IN (SELECT min(ordinality) FROM delivered WHERE saga_id IS NULL AND released IS NULL GROUP BY sender, message_id))
     ), appended AS (
-        UPDATE outbox.inbox i SET next = first.id
-        FROM (SELECT min(id) AS id, ARRAY(SELECT id FROM outbox.inbox WHERE ordering_key = key AND next IS NULL) AS last
+        UPDATE @schema@.inbox i SET next = first.id
+        FROM (SELECT min(id) AS id, ARRAY(SELECT id FROM @schema@.inbox WHERE ordering_key = key AND next IS NULL) AS last
               FROM fresh WHERE key IS NOT NULL GROUP BY key) first
         WHERE i.id = ANY (first.last) RETURNING first.id
     ), stored AS (
-        INSERT INTO outbox.inbox (id, next, run_at, call, sender, message_id, name, exchange, routing_key, ordering_key,
+        INSERT INTO @schema@.inbox (id, next, run_at, call, sender, message_id, name, exchange, routing_key, ordering_key,
             content_type, headers, properties, payload)
         OVERRIDING SYSTEM VALUE
         SELECT id, CASE WHEN key IS NOT NULL THEN lead(id) OVER line END,
@@ -119,35 +119,35 @@ BEGIN
     )
     SELECT array_agg(released) INTO releases FROM delivered WHERE released IS NOT NULL;
     IF releases IS NOT NULL THEN
-        PERFORM outbox.release(saga) FROM unnest(releases) saga;
+        PERFORM @schema@.release(saga) FROM unnest(releases) saga;
     END IF;
 END $$;
 
-CREATE FUNCTION outbox.receive(
+CREATE FUNCTION @schema@.receive(
     sender text, message_id text, name text, exchange text, routing_key text, ordering_key text,
     content_type text, headers jsonb, properties jsonb, payload bytea, run_at timestamptz DEFAULT NULL
 ) RETURNS void LANGUAGE sql
-RETURN outbox.receive_all(ARRAY[(sender, message_id, name, exchange, routing_key, ordering_key, content_type, headers,
-    properties, payload)::outbox.delivery], run_at);
+RETURN @schema@.receive_all(ARRAY[(sender, message_id, name, exchange, routing_key, ordering_key, content_type, headers,
+    properties, payload)::@schema@.delivery], run_at);
 
 -- Stores a batch from the broker. Where `deaths` has a reason, the routing key is the queue it died in.
-CREATE FUNCTION outbox.store(
+CREATE FUNCTION @schema@.store(
     fence bigint, senders text[], message_ids text[], names text[], exchanges text[], routing_keys text[],
     content_types text[], all_headers jsonb[], all_properties jsonb[], payloads bytea[], deaths text[]
 ) RETURNS void LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
 BEGIN
-    PERFORM outbox.check_fence(fence);
+    PERFORM @schema@.check_fence(fence);
     -- The broker forgets these once this commits.
     IF current_setting('synchronous_commit') = 'off' THEN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
-    PERFORM outbox.receive_all(ARRAY(
-        SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties, payload)::outbox.delivery
+    PERFORM @schema@.receive_all(ARRAY(
+        SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties, payload)::@schema@.delivery
         FROM unnest(senders, message_ids, names, exchanges, routing_keys, content_types, all_headers, all_properties, payloads, deaths)
             d (sender, id, name, exchange, routing_key, type, headers, properties, payload, death)
         WHERE death IS NULL));
     IF array_remove(deaths, NULL) <> '{}' THEN
-        PERFORM outbox.take_back(queue, death, id, name, type, headers, properties, payload)
+        PERFORM @schema@.take_back(queue, death, id, name, type, headers, properties, payload)
         FROM unnest(routing_keys, deaths, message_ids, names, content_types, all_headers, all_properties, payloads)
             d (queue, death, id, name, type, headers, properties, payload)
         WHERE death IS NOT NULL;
@@ -155,45 +155,45 @@ BEGIN
 END $$;
 
 -- How many rows a live worker could run now, counted up to `most`.
-CREATE FUNCTION outbox.runnable(most integer) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @schema@.runnable(most integer) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT count(*) FROM (
-        SELECT FROM outbox.handler h, LATERAL (
-            SELECT FROM outbox.inbox WHERE name = h.name AND run_at <= now() AND claim IS NULL AND NOT suspect LIMIT most) ready
+        SELECT FROM @schema@.handler h, LATERAL (
+            SELECT FROM @schema@.inbox WHERE name = h.name AND run_at <= now() AND claim IS NULL AND NOT suspect LIMIT most) ready
         WHERE seen_at > now() - interval '15 seconds' LIMIT most) counted);
 END $$;
 
 -- Says that a worker with these names is alive, and frees their rows that other workers abandoned.
 -- Returns whether suspects wait.
-CREATE FUNCTION outbox.attend(names text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION @schema@.attend(names text[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    m outbox.inbox;
+    m @schema@.inbox;
 BEGIN
-    INSERT INTO outbox.handler
-    SELECT n FROM unnest(names) n WHERE (SELECT true FROM outbox.handler WHERE name = n) IS NULL ORDER BY n
+    INSERT INTO @schema@.handler
+    SELECT n FROM unnest(names) n WHERE (SELECT true FROM @schema@.handler WHERE name = n) IS NULL ORDER BY n
     ON CONFLICT DO NOTHING;
-    UPDATE outbox.handler SET seen_at = now(), since = CASE WHEN seen_at > now() - interval '1 minute' THEN since ELSE now() END
+    UPDATE @schema@.handler SET seen_at = now(), since = CASE WHEN seen_at > now() - interval '1 minute' THEN since ELSE now() END
     WHERE name = ANY (ARRAY(
-        SELECT name FROM outbox.handler WHERE name = ANY (names) AND seen_at < now() - interval '1 second'
+        SELECT name FROM @schema@.handler WHERE name = ANY (names) AND seen_at < now() - interval '1 second'
         FOR UPDATE SKIP LOCKED));
 
     FOR m IN
-        SELECT * FROM outbox.inbox WHERE claim IS NOT NULL AND run_at <= clock_timestamp() AND name = ANY (names)
+        SELECT * FROM @schema@.inbox WHERE claim IS NOT NULL AND run_at <= clock_timestamp() AND name = ANY (names)
         FOR UPDATE SKIP LOCKED
     LOOP
         IF m.suspect AND pg_postmaster_start_time() < m.claimed_at AND NOT EXISTS (
-            SELECT FROM outbox.lease
+            SELECT FROM @schema@.lease
             WHERE steady_since > m.claimed_at OR expires_at BETWEEN m.claimed_at AND clock_timestamp())
         THEN
-            PERFORM outbox.fail(m.id, m.claim, 'its worker died or stopped answering, more than once, while it ran');
+            PERFORM @schema@.fail(m.id, m.claim, 'its worker died or stopped answering, more than once, while it ran');
         END IF;
-        UPDATE outbox.inbox SET claim = NULL, suspect = true WHERE id = m.id AND NOT dead;
+        UPDATE @schema@.inbox SET claim = NULL, suspect = true WHERE id = m.id AND NOT dead;
     END LOOP;
     RETURN EXISTS (
-        SELECT FROM outbox.inbox WHERE suspect AND claim IS NULL AND run_at <= clock_timestamp() AND name = ANY (names));
+        SELECT FROM @schema@.inbox WHERE suspect AND claim IS NULL AND run_at <= clock_timestamp() AND name = ANY (names));
 END $$;
 
-CREATE TYPE outbox.claimed AS (
+CREATE TYPE @schema@.claimed AS (
     id bigint, claim uuid, name text, payload bytea, content_type text, headers jsonb, properties jsonb, sender text,
     message_id text, ordering_key text, attempt integer, idempotency_key text, reply_token text, saga_id uuid,
     suspect boolean, ready_at timestamptz
@@ -202,24 +202,24 @@ CREATE TYPE outbox.claimed AS (
 -- Claims rows that can run now. Commit this before handling them. `alone` says that the caller's
 -- process runs nothing else, so that it can be given a suspect. `since` skips rows that were ready
 -- before then, and with them the deleted ones that an old snapshot keeps in the index.
-CREATE FUNCTION outbox.claim(
+CREATE FUNCTION @schema@.claim(
     names text[], max_rows integer DEFAULT 1, hold interval DEFAULT '30 seconds', alone boolean DEFAULT true,
     since timestamptz DEFAULT NULL
-) RETURNS SETOF outbox.claimed LANGUAGE plpgsql AS $$
+) RETURNS SETOF @schema@.claimed LANGUAGE plpgsql AS $$
 DECLARE
     token uuid := gen_random_uuid();
     moment timestamptz;
     ids bigint[];
     oldest timestamptz;
 BEGIN
-    IF (SELECT count(*) FROM outbox.handler h WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds')
+    IF (SELECT count(*) FROM @schema@.handler h WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds')
         < cardinality(names)
     THEN
-        PERFORM outbox.attend(names);
+        PERFORM @schema@.attend(names);
     END IF;
     moment := clock_timestamp();
     IF alone THEN
-        SELECT ARRAY[i.id] INTO ids FROM outbox.inbox i
+        SELECT ARRAY[i.id] INTO ids FROM @schema@.inbox i
         WHERE i.suspect AND i.claim IS NULL AND run_at <= moment AND i.name = ANY (names)
         ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
@@ -229,7 +229,7 @@ BEGIN
             SELECT id, run_at, size, sum(size) OVER (ORDER BY turn, run_at, id ROWS UNBOUNDED PRECEDING) AS total
             FROM unnest(names) wanted, LATERAL (
                 SELECT *, row_number() OVER (ORDER BY run_at, id) AS turn FROM (
-                    SELECT i.id, run_at, octet_length(i.payload) AS size FROM outbox.inbox i
+                    SELECT i.id, run_at, octet_length(i.payload) AS size FROM @schema@.inbox i
                     WHERE i.name = wanted AND run_at BETWEEN coalesce(claim.since, '-infinity') AND moment
                       AND i.claim IS NULL AND NOT i.suspect
                     ORDER BY run_at, i.id LIMIT max_rows FOR UPDATE SKIP LOCKED) oldest) ready
@@ -238,86 +238,86 @@ BEGIN
     END IF;
     IF ids IS NOT NULL THEN
         RETURN QUERY
-        UPDATE outbox.inbox i SET claim = token, claimed_at = moment, run_at = moment + hold WHERE i.id = ANY (ids)
+        UPDATE @schema@.inbox i SET claim = token, claimed_at = moment, run_at = moment + hold WHERE i.id = ANY (ids)
         RETURNING i.id, i.claim, i.name, i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id,
             i.ordering_key, i.attempts + 1, coalesce(i.call, i.sender || ':' || i.message_id), i.call, i.saga_id, i.suspect, oldest;
     END IF;
 END $$;
 
 -- Keeps claims alive under handlers that take long.
-CREATE FUNCTION outbox.renew(ids bigint[], claims uuid[], hold interval DEFAULT '30 seconds')
+CREATE FUNCTION @schema@.renew(ids bigint[], claims uuid[], hold interval DEFAULT '30 seconds')
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE outbox.inbox SET run_at = clock_timestamp() + hold WHERE id = ANY (ARRAY(
-        SELECT (SELECT i.id FROM outbox.inbox i WHERE i.id = held.id AND (i.claim = held.claim) IS TRUE
+    UPDATE @schema@.inbox SET run_at = clock_timestamp() + hold WHERE id = ANY (ARRAY(
+        SELECT (SELECT i.id FROM @schema@.inbox i WHERE i.id = held.id AND (i.claim = held.claim) IS TRUE
                 FOR UPDATE SKIP LOCKED)
         FROM unnest(ids, claims) held (id, claim)));
 END $$;
 
 -- Deletes a row and lets the next of its key run. Given a claim that no longer stands, it fails the transaction.
-CREATE FUNCTION outbox.remove_from_inbox(finished bigint, held uuid DEFAULT NULL) RETURNS outbox.inbox LANGUAGE plpgsql AS $$
+CREATE FUNCTION @schema@.remove_from_inbox(finished bigint, held uuid DEFAULT NULL) RETURNS @schema@.inbox LANGUAGE plpgsql AS $$
 DECLARE
-    m outbox.inbox;
+    m @schema@.inbox;
 BEGIN
-    DELETE FROM outbox.inbox WHERE id = finished AND (held IS NULL OR claim = held) RETURNING * INTO m;
+    DELETE FROM @schema@.inbox WHERE id = finished AND (held IS NULL OR claim = held) RETURNING * INTO m;
     IF NOT FOUND AND held IS NOT NULL THEN
-        RETURN outbox.claim_lost();
+        RETURN @schema@.claim_lost();
     END IF;
     IF m.waits_for IS NOT NULL THEN
-        PERFORM outbox.wake(m.waits_for);
+        PERFORM @schema@.wake(m.waits_for);
     END IF;
     IF m.next IS NOT NULL THEN
-        UPDATE outbox.inbox SET run_at = clock_timestamp() WHERE id = m.next;
+        UPDATE @schema@.inbox SET run_at = clock_timestamp() WHERE id = m.next;
     END IF;
     RETURN m;
 END $$;
 
-CREATE FUNCTION outbox.claim_lost() RETURNS outbox.inbox LANGUAGE plpgsql AS $$
+CREATE FUNCTION @schema@.claim_lost() RETURNS @schema@.inbox LANGUAGE plpgsql AS $$
 BEGIN
     RAISE 'outbox: the claim has run out, and another worker has the message: roll back' USING ERRCODE = 'OB002';
 END $$;
 
 -- Locks a claimed row, or fails the transaction if the claim no longer stands.
-CREATE FUNCTION outbox.own(id bigint, claim uuid) RETURNS outbox.inbox LANGUAGE plpgsql AS $$
+CREATE FUNCTION @schema@.own(id bigint, claim uuid) RETURNS @schema@.inbox LANGUAGE plpgsql AS $$
 DECLARE
-    m outbox.inbox;
+    m @schema@.inbox;
 BEGIN
-    SELECT * INTO m FROM outbox.inbox i WHERE i.id = own.id FOR UPDATE;
-    RETURN CASE WHEN m.claim = claim THEN m ELSE outbox.claim_lost() END;
+    SELECT * INTO m FROM @schema@.inbox i WHERE i.id = own.id FOR UPDATE;
+    RETURN CASE WHEN m.claim = claim THEN m ELSE @schema@.claim_lost() END;
 END $$;
 
 -- Gives a row back, to run after `delay`. It uses no attempt.
-CREATE FUNCTION outbox.postpone(id bigint, claim uuid, delay interval DEFAULT '0')
+CREATE FUNCTION @schema@.postpone(id bigint, claim uuid, delay interval DEFAULT '0')
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    m outbox.inbox;
+    m @schema@.inbox;
 BEGIN
-    UPDATE outbox.inbox i SET claim = NULL, suspect = false, run_at = clock_timestamp() + coalesce(delay, '0')
+    UPDATE @schema@.inbox i SET claim = NULL, suspect = false, run_at = clock_timestamp() + coalesce(delay, '0')
     WHERE i.id = postpone.id AND (i.claim = postpone.claim) IS TRUE RETURNING * INTO m;
     IF m.waits_for IS NOT NULL THEN
-        PERFORM outbox.leave_line(m);
+        PERFORM @schema@.leave_line(m);
     END IF;
 END $$;
 
 -- Counts an attempt. Call it after rolling the handler's transaction back.
-CREATE FUNCTION outbox.fail(
+CREATE FUNCTION @schema@.fail(
     id bigint, claim uuid, error text, reason text DEFAULT 'handler_failed',
     max_attempts integer DEFAULT NULL, retry_base interval DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    m outbox.inbox;
+    m @schema@.inbox;
 BEGIN
     IF (reason IN ('handler_failed', 'undecodable')) IS NOT TRUE THEN
-        PERFORM outbox.reject('reason', 'must be handler_failed or undecodable');
+        PERFORM @schema@.reject('reason', 'must be handler_failed or undecodable');
     END IF;
-    UPDATE outbox.inbox i
+    UPDATE @schema@.inbox i
     SET claim = NULL, suspect = false, attempts = attempts + 1, error = left(coalesce(fail.error, ''), 2000),
-        run_at = clock_timestamp() + outbox.backoff(attempts + 1, retry_base)
+        run_at = clock_timestamp() + @schema@.backoff(attempts + 1, retry_base)
     WHERE i.id = fail.id AND (i.claim = fail.claim) IS TRUE RETURNING * INTO m;
     IF m.waits_for IS NOT NULL THEN
-        PERFORM outbox.leave_line(m);
+        PERFORM @schema@.leave_line(m);
     END IF;
-    IF m.attempts >= coalesce(max_attempts, (SELECT s.max_attempts FROM outbox.service s)) THEN
-        PERFORM outbox.give_up(m, reason);
+    IF m.attempts >= coalesce(max_attempts, (SELECT s.max_attempts FROM @schema@.service s)) THEN
+        PERFORM @schema@.give_up(m, reason);
     END IF;
 END $$;

@@ -16,7 +16,8 @@ DROP FUNCTION
     @schema@.lock_sagas, @schema@.news_of_reply, @schema@.park_saga, @schema@.post_to_saga, @schema@.step_of,
     @schema@.tell_saga, @schema@.unpark_saga,
     @schema@.due_calls, @schema@.read_page, @schema@.runnable, @schema@.store, @schema@.troubles,
-    @schema@.waiting_since, @schema@.signal, @schema@.wait_call;
+    @schema@.waiting_since, @schema@.signal, @schema@.wait_call,
+    @schema@.fail, @schema@.subscribe, @schema@.unsubscribe;
 
 ALTER TABLE @schema@.barrier DROP COLUMN command;
 
@@ -26,6 +27,14 @@ ALTER TABLE @schema@.inbox RENAME COLUMN typed_call TO call;
 -- A handler may already have passed an old row's idempotency key on, so those rows keep the old form.
 ALTER TABLE @schema@.inbox ADD COLUMN key_has_name boolean NOT NULL DEFAULT false;
 ALTER TABLE @schema@.inbox ALTER COLUMN key_has_name SET DEFAULT true;
+ALTER TABLE @schema@.inbox
+    -- On a listener's copy of an event, `name` is the listener's, and this is the event's.
+    ADD COLUMN message_name text,
+    -- The listener whose key lines it stands in, or '' for those of the plain handlers.
+    ADD COLUMN line text COLLATE "C" NOT NULL DEFAULT '',
+    -- How much of its handler's `retry_for` it has used.
+    ADD COLUMN retried_for interval;
+ALTER TABLE @schema@.dead_letter ADD COLUMN message_name text;
 DROP INDEX @schema@.inbox_last_of_key, @schema@.saga_call_deadline;
 
 ALTER TABLE @schema@.seen
@@ -39,7 +48,77 @@ ALTER TYPE @schema@.claimed
     ADD ATTRIBUTE event_kind text,
     ADD ATTRIBUTE event_call @schema@.call_id,
     ADD ATTRIBUTE event_outcome text,
-    ADD ATTRIBUTE event_has_locks boolean;
+    ADD ATTRIBUTE event_has_locks boolean,
+    ADD ATTRIBUTE message_name text,
+    ADD ATTRIBUTE routing_key text;
+
+-- See sql/subscriptions.sql.
+ALTER TABLE @schema@.subscription
+    ADD COLUMN listener text COLLATE "C" NOT NULL DEFAULT '',
+    ADD COLUMN replaces_handler boolean NOT NULL DEFAULT false,
+    -- The pattern as a regular expression, if it has a wildcard.
+    ADD COLUMN matcher text,
+    DROP CONSTRAINT subscription_pkey,
+    ADD PRIMARY KEY (exchange, pattern, listener);
+CREATE INDEX subscription_listener ON @schema@.subscription (replaces_handler, listener) WHERE listener <> '' AND wanted;
+CREATE TYPE @schema@.event_copy AS (listener text, line text);
+
+-- Delayed messages that can still be withdrawn. See sql/withdrawals.sql.
+CREATE TABLE @schema@.delayed (
+    due         timestamptz,
+    -- Its position in the outbox, or its id in the inbox.
+    place       bigint,
+    is_in_inbox boolean,
+    message_id  text COLLATE "C" NOT NULL,
+    PRIMARY KEY (due, place, is_in_inbox)
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+CREATE INDEX delayed_id ON @schema@.delayed (message_id);
+
+-- Messages that are sent again and again. See sql/schedules.sql.
+CREATE TABLE @schema@.recurring (
+    name         text COLLATE "C" PRIMARY KEY,
+    cron         text NOT NULL,
+    time_zone    text NOT NULL,
+    -- No tick up to this time is owed.
+    since        timestamptz NOT NULL,
+    -- The next tick; or sooner, if that has yet to be worked out.
+    look_at      timestamptz NOT NULL,
+    -- Why it cannot fire.
+    error        text,
+    mandatory    boolean NOT NULL,
+    exchange     text NOT NULL,
+    routing_key  text NOT NULL,
+    ordering_key text,
+    content_type text,
+    headers      jsonb,
+    properties   jsonb,
+    payload      bytea NOT NULL
+);
+CREATE INDEX recurring_due ON @schema@.recurring (look_at);
+CREATE INDEX recurring_failing ON @schema@.recurring (name) WHERE error IS NOT NULL;
+
+-- Names that are paused or limited. See sql/limits.sql.
+CREATE TABLE @schema@.control (
+    name             text COLLATE "C" PRIMARY KEY,
+    paused_at        timestamptz,
+    -- What the code of the worker that started last says.
+    code_rate        integer,
+    code_period      interval,
+    code_concurrency integer,
+    -- What a person has set in its place.
+    set_rate         integer,
+    set_period       interval,
+    set_concurrency  integer,
+    -- The rate has been used up to this time.
+    used_until       timestamptz
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+
+-- Sagas' commands in the inbox that wait for such a name. See sql/waiting_calls.sql.
+CREATE TABLE @schema@.waiting_call (
+    inbox_id       bigint PRIMARY KEY,
+    next_notice_at timestamptz NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+CREATE INDEX waiting_call_due ON @schema@.waiting_call (next_notice_at);
 
 -- With the saga's id, this names one value of its data. NULL until that first changes.
 ALTER TABLE @schema@.saga ADD COLUMN data_changed_at timestamptz;
@@ -102,6 +181,9 @@ CREATE TABLE @schema@.failure (
 DO $$ BEGIN
     EXECUTE format('COMMENT ON COLUMN @schema@.service.name IS %L', (SELECT name FROM @schema@.service));
 END $$;
+
+-- Whether the last active relay had one.
+ALTER TABLE @schema@.service ADD COLUMN has_broker boolean NOT NULL DEFAULT true;
 
 -- More about the cause. It never holds a payload, or a handler's error.
 ALTER TABLE @schema@.alert ADD COLUMN detail text;

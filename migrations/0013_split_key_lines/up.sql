@@ -29,3 +29,14 @@ DROP FUNCTION @schema@.receive_all(@schema@.delivery[], timestamptz);
 -- The second row of each line is the oldest of those that wait behind another. It gives them their age.
 UPDATE @schema@.inbox SET due_at = received_at
 WHERE id IN (SELECT next FROM @schema@.inbox WHERE run_at IS NOT NULL OR dead);
+
+UPDATE @schema@.subscription SET matcher = @schema@.topic_matcher(pattern);
+
+-- What version 9 has delayed can be withdrawn too. A message that is due may have been published already.
+INSERT INTO @schema@.delayed (due, place, is_in_inbox, message_id)
+SELECT due, position, false, message_id FROM @schema@.message
+WHERE due > clock_timestamp() AND (headers ? 'outbox-attempt') IS NOT TRUE
+UNION ALL
+SELECT run_at, id, true, message_id FROM @schema@.inbox
+WHERE run_at > clock_timestamp() AND claimed_at IS NULL AND exchange = 'outbox.commands'
+ON CONFLICT DO NOTHING;

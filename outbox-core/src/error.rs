@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::database::schema_name;
+
 /// Any error.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -48,10 +50,10 @@ impl Error {
     }
 
     pub fn no_schema() -> Self {
-        Self::Schema(
-            "this database has no outbox schema: start the relay, or run `outbox-relay migrate`"
-                .into(),
-        )
+        Self::Schema(format!(
+            "this database has no {} schema: start the relay, or run `outbox-relay migrate`",
+            schema_name::get()
+        ))
     }
 
     pub fn sqlstate(&self) -> Option<&str> {
@@ -130,12 +132,14 @@ impl From<DatabaseError> for Error {
         match sqlstate.as_str() {
             "22023" if message.starts_with("outbox: ") => Self::Invalid(message.clone()),
             "OB004" => Self::Schema(message.clone()),
-            "3F000" if message.contains("outbox") => Self::no_schema(),
-            "42883" if message.contains("outbox.") => Self::Schema(format!(
-                "{message}: run `outbox-relay migrate` of outbox-lib's release, {}; \
+            "3F000" if message.contains(schema_name::get()) => Self::no_schema(),
+            "42883" if message.contains(&format!("{}.", schema_name::get())) => {
+                Self::Schema(format!(
+                    "{message}: run `outbox-relay migrate` of outbox-lib's release, {}; \
                  if the schema is newer than that, upgrade outbox-lib",
-                env!("CARGO_PKG_VERSION")
-            )),
+                    env!("CARGO_PKG_VERSION")
+                ))
+            }
             _ => Self::Database(error.into()),
         }
     }

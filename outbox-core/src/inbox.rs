@@ -56,7 +56,10 @@ row! {
         pub id: i64,
         /// The token that every later statement about this row must show.
         pub claim: String,
+        /// Its handler's name: the message's own, or a listener's.
         pub name: String,
+        pub message_name: String,
+        pub routing_key: String,
         pub payload: Vec<u8>,
         pub content_type: Option<String>,
         pub headers: Option<Value>,
@@ -81,15 +84,6 @@ impl Claimed {
             .as_ref()
             .is_some_and(|awaited| awaited.is_direct)
     }
-}
-
-pub async fn subscribe(conn: &mut dyn Driver, exchange: &str, pattern: &str) -> Result<(), Error> {
-    database::run(
-        conn,
-        "SELECT outbox.subscribe($1, $2)",
-        &[&exchange, &pattern],
-    )
-    .await
 }
 
 /// Says that a worker with these names is alive. Returns whether suspects wait.
@@ -131,8 +125,8 @@ pub async fn claim(
     // A claim that a crash loses no longer stands, so its commit need not wait for the disk.
     database::all(
         conn,
-        "SELECT id, claim::text, name, payload, content_type, headers, properties,
-             sender, message_id, ordering_key, attempt, idempotency_key,
+        "SELECT id, claim::text, name, message_name, routing_key, payload, content_type, headers,
+             properties, sender, message_id, ordering_key, attempt, idempotency_key,
              (call).id::text, (call).step, (call).direction, (call).generation, undone_key,
              (event_kind = 'step') IS TRUE,
              saga_id::text, event_kind, (event_call).id::text, (event_call).step,
@@ -277,12 +271,14 @@ pub async fn wait_for_lock(
 pub struct RetryPolicy {
     pub max_attempts: Option<i32>,
     pub retry_base: Option<Duration>,
+    pub retry_for: Option<Duration>,
 }
 
 impl RetryPolicy {
     pub const NO_RETRY: Self = Self {
         max_attempts: Some(1),
         retry_base: None,
+        retry_for: None,
     };
 }
 
@@ -296,7 +292,8 @@ pub async fn fail(
 ) -> Result<(), Error> {
     database::run(
         conn,
-        "SELECT outbox.fail($1, $2::uuid, $3, $4, $5, make_interval(secs => $6))",
+        "SELECT outbox.fail($1, $2::uuid, $3, $4, $5, make_interval(secs => $6),
+             make_interval(secs => $7))",
         &[
             &job.id,
             &job.claim,
@@ -304,6 +301,7 @@ pub async fn fail(
             &reason,
             &policy.max_attempts,
             &policy.retry_base.map(seconds),
+            &policy.retry_for.map(seconds),
         ],
     )
     .await

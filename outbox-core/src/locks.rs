@@ -2,7 +2,7 @@
 
 use crate::{
     Error,
-    database::{self, Driver, storable},
+    database::{self, Driver, schema_name, storable},
 };
 
 /// Locks a named resource for the saga that this transaction acts for.
@@ -30,11 +30,12 @@ pub enum RowExpression {
 impl RowExpression {
     /// `table` is the name that the statement knows the row's table by.
     pub fn on(self, table: &str) -> String {
-        let resource = format!("outbox.resource_of({table}.*)");
+        let schema = schema_name::quoted();
+        let resource = format!("{schema}.resource_of({table}.*)");
         match self {
-            Self::Lock => format!("CASE WHEN outbox.lock_row({table}.*) THEN {resource} END"),
+            Self::Lock => format!("CASE WHEN {schema}.lock_row({table}.*) THEN {resource} END"),
             Self::Resource => resource,
-            Self::Holder => format!("nullif(to_jsonb(outbox.lock_on({table}.*)), 'null')::text"),
+            Self::Holder => format!("nullif(to_jsonb({schema}.lock_on({table}.*)), 'null')::text"),
         }
     }
 }

@@ -96,6 +96,12 @@ pub async fn enqueue_all(
     transaction.end(conn, result).await
 }
 
+/// Returns whether the delayed message with this id will never be delivered.
+pub async fn withdraw(conn: &mut dyn Driver, id: &str) -> Result<bool, Error> {
+    let id = database::storable(id);
+    database::one(conn, "SELECT outbox.withdraw($1)", &[&id]).await
+}
+
 /// Messages as one array for each column.
 #[derive(Default)]
 struct Batch {
@@ -168,7 +174,7 @@ fn unless_empty(object: Map<String, Value>) -> Option<Value> {
 impl NewMessage {
     /// The checks that SQL cannot make: PostgreSQL refuses a zero character before it sees the
     /// field, and its own forms of `enqueue` have a fixed content type.
-    fn check_text(&self) -> Result<(), Error> {
+    pub(crate) fn check_text(&self) -> Result<(), Error> {
         if self.content_type.len() > 255 {
             return Err(Error::Invalid(
                 "outbox: content_type is too long: shorten it to 255 bytes or fewer".into(),

@@ -1,6 +1,6 @@
 //! The statements with which the test kit stands in for the relay, the broker and the clock.
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::Value;
 
 use crate::{
@@ -74,8 +74,8 @@ pub async fn check_deferred_constraints(conn: &mut dyn Driver) -> Result<(), Err
     checked
 }
 
-/// Takes the messages that are due, and adds them to `sent`. Those with one of the `handled` names
-/// go to the inbox, and the others are dropped.
+/// Takes the messages that are due, and adds them to `sent`. Those with one of the `handled` names,
+/// or with a listener, go to the inbox. The others are dropped.
 pub async fn publish(
     conn: &mut dyn Driver,
     handled: &[String],
@@ -145,7 +145,9 @@ async fn deliver(conn: &mut dyn Driver, message: &Sent, is_handled: bool) -> Res
              FROM m WHERE $2 AND $3 IS NOT NULL)
          SELECT outbox.receive(sender, message_id, $4, exchange, routing_key, ordering_key,
              content_type, headers, properties, payload)
-         FROM m WHERE $2 AND $3 IS NULL",
+         FROM m WHERE $3 IS NULL AND ($2 OR exchange NOT IN ('', 'outbox.commands') AND EXISTS (
+             SELECT FROM outbox.subscriptions_for(m.exchange, m.routing_key, $4) s
+             WHERE s.listener <> ''))",
         &[&message.id, &is_handled, &message.call, &message.name],
     )
     .await
@@ -180,6 +182,11 @@ pub async fn errors(conn: &mut dyn Driver) -> Result<Vec<String>, Error> {
 
 /// Fires the earliest deadline that has passed. Returns whether there was one.
 pub async fn fire_deadline(conn: &mut dyn Driver) -> Result<bool, Error> {
+    // Steps that wait for a paused or limited name are put off first, as the relay would.
+    let find = "SELECT outbox.find_waiting_calls(name, '-infinity', 0, clock_timestamp())
+        FROM outbox.control";
+    database::run(conn, find, &[]).await?;
+    while database::one(conn, "SELECT outbox.send_waiting_notices()", &[]).await? {}
     let earliest = "SELECT saga_id::text, step, deadline FROM outbox.saga_call c
         WHERE deadline <= clock_timestamp() AND NOT outbox.is_held(c) ORDER BY deadline LIMIT 1";
     let due: Option<(String, String, DateTime<Utc>)> =
@@ -198,8 +205,9 @@ pub async fn next_timer(conn: &mut dyn Driver, handled: &[String]) -> Result<Opt
         conn,
         "SELECT greatest(extract(epoch FROM at - clock_timestamp())::float8, 0)
          FROM (SELECT deadline FROM outbox.saga_call c WHERE NOT outbox.is_held(c)
-               UNION ALL SELECT run_at FROM outbox.inbox
-                   WHERE name = ANY ($1) OR run_at > clock_timestamp()
+               UNION ALL SELECT greatest(run_at, outbox.next_start(name)) FROM outbox.inbox
+                   WHERE run_at IS NOT NULL AND (name = ANY ($1) OR run_at > clock_timestamp())
+               UNION ALL SELECT next_notice_at FROM outbox.waiting_call
                UNION ALL SELECT due FROM outbox.message) timers (at)
          WHERE isfinite(at) ORDER BY at LIMIT 1",
         &[&handled],
@@ -215,7 +223,10 @@ pub async fn shift_time(conn: &mut dyn Driver, seconds: f64) -> Result<(), Error
          calls AS (
              UPDATE outbox.saga_call SET deadline = deadline - by, expires_at = expires_at - by
              FROM shift),
-         messages AS (UPDATE outbox.message SET due = due - by FROM shift)
+         messages AS (UPDATE outbox.message SET due = due - by FROM shift),
+         delays AS (UPDATE outbox.delayed SET due = due - by FROM shift),
+         rates AS (UPDATE outbox.control SET used_until = used_until - by FROM shift),
+         notices AS (UPDATE outbox.waiting_call SET next_notice_at = next_notice_at - by FROM shift)
          UPDATE outbox.inbox
          SET run_at = run_at - by, wait_until = wait_until - by,
              headers = headers || jsonb_strip_nulls(jsonb_build_object('outbox-expires',
@@ -224,6 +235,13 @@ pub async fn shift_time(conn: &mut dyn Driver, seconds: f64) -> Result<(), Error
         &[&seconds],
     )
     .await
+}
+
+/// The same for schedules. They stand still in a sweep, which would otherwise never go quiet.
+pub async fn shift_schedules(conn: &mut dyn Driver, time: TimeDelta) -> Result<(), Error> {
+    let shift = "UPDATE outbox.recurring SET since = since - by, look_at = look_at - by
+        FROM make_interval(secs => $1) by";
+    database::run(conn, shift, &[&time.as_seconds_f64()]).await
 }
 
 /// A saga under test, or one of the child sagas below it.

@@ -31,6 +31,7 @@ pub mod handler;
 pub mod isolation;
 mod messages;
 mod noted;
+mod pause;
 pub mod saga;
 mod schema;
 pub mod testing;
@@ -53,13 +54,19 @@ pub use isolation::{AtVersion, Expecting, Lockable, Versioned};
 #[cfg(feature = "diesel")]
 pub use isolation::{lock, retry_on_conflict};
 pub use isolation::{lock_async, retry_on_conflict_async};
-pub use messages::{Command, Message, Outgoing, refuse_async, reply_async};
+pub use messages::{
+    Command, Message, Outgoing, refuse_async, reply_async, set_context_async, unschedule_async,
+    withdraw_async,
+};
 #[cfg(feature = "diesel")]
-pub use messages::{refuse, reply};
+pub use messages::{refuse, reply, set_context, unschedule, withdraw};
+#[cfg(feature = "diesel")]
+pub use pause::{pause, resume};
+pub use pause::{pause_async, resume_async};
 pub use saga::Saga;
 #[cfg(feature = "diesel")]
 pub use schema::migrate;
-pub use schema::migrate_async;
+pub use schema::{migrate_async, set_schema};
 #[cfg(feature = "diesel")]
 pub use worker::Running;
 pub use worker::{Health, Unhealthy, Worker};

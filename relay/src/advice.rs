@@ -43,6 +43,14 @@ pub fn about(reason: &str) -> (&'static str, &'static str) {
             "Sagas' deadlines have long passed, and have not fired",
             "outbox-relay doctor",
         ),
+        "failing_schedule" => (
+            "A schedule cannot send its message",
+            "save it again without that fault, or remove it with outbox.unschedule",
+        ),
+        "late_schedule" => (
+            "A schedule's tick has long passed, and has not fired",
+            "outbox-relay doctor",
+        ),
         "clock_jumped" => (
             "The database's clock has jumped, so timers go by the old time for 2 minutes",
             "check the time on the database's host",

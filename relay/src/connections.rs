@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use outbox_core::database::schema_name;
 
 use crate::{
     database,
@@ -29,9 +30,18 @@ pub struct Connections {
     /// The service's name [default: the recorded name; at first, the database's name]
     #[arg(long, env = "OUTBOX_SERVICE", global = true, value_name = "NAME")]
     service: Option<String>,
+    /// The schema that holds the service's tables [default: outbox]
+    #[arg(long, env = "OUTBOX_SCHEMA", global = true, value_name = "NAME")]
+    schema: Option<String>,
 }
 
 impl Connections {
+    /// Call it before the first statement.
+    pub fn choose_schema(&self) -> Result<()> {
+        let name = given(&self.schema).unwrap_or_else(|| schema_name::get());
+        Ok(schema_name::choose(name)?)
+    }
+
     pub fn database(&self) -> Result<database::Address> {
         let url = secret("DATABASE_URL", &self.database_url, &self.database_url_file)?;
         database::Address::parse(&url.context(
@@ -42,9 +52,10 @@ impl Connections {
 
     pub fn broker(&self) -> Result<amqp::Addresses> {
         let url = secret("AMQP_URL", &self.amqp_url, &self.amqp_url_file)?;
-        amqp::Addresses::parse(
-            &url.context("AMQP_URL is not set: give the broker, as in amqp://user:password@host")?,
-        )
+        amqp::Addresses::parse(&url.context(
+            "AMQP_URL is not set: give the broker, as in amqp://user:password@host, \
+                 or run with --no-broker",
+        )?)
     }
 
     pub fn has_database(&self) -> bool {

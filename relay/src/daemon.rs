@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use chrono::DateTime;
 use outbox_core::{Error, ErrorClass};
 use tokio::{
@@ -22,8 +22,8 @@ use crate::{
     connections::Connections,
     database::{Abandoned, Address, Database, class_of, schema, sql},
     duties::{
-        alerts, announce, capacity, consume, lines, ownership, publish, repairs, retention, timers,
-        troubles,
+        alerts, announce, capacity, consume, lines, notices, ownership, publish, repairs,
+        retention, schedules, timers, troubles,
     },
     escalate,
     failures::Failures,
@@ -32,7 +32,11 @@ use crate::{
     retry::Retry,
     settings, sign_of_life,
     term::{Ownership, Shared, Term},
-    transport::amqp::{self, Broker, Publisher, Topology},
+    transport::{
+        Transport,
+        amqp::{self, Broker, Publisher, Topology},
+        postgres::Router,
+    },
 };
 
 /// How long a clean stop waits for the broker's last confirms.
@@ -41,7 +45,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(5);
 /// Everything that one relay is told.
 pub struct Config {
     pub address: Address,
-    pub addresses: amqp::Addresses,
+    /// `None` under `--no-broker`.
+    pub addresses: Option<amqp::Addresses>,
     pub service: Option<String>,
     pub settings: settings::Run,
     /// Whether to serve probes and metrics if `OUTBOX_HTTP` is not set.
@@ -50,9 +55,16 @@ pub struct Config {
 
 impl Config {
     pub fn new(connections: &Connections, settings: settings::Run) -> Result<Self> {
+        let layout = &settings.layout;
+        ensure!(
+            !layout.no_broker || !layout.publish_only && layout.queue().is_none(),
+            "OUTBOX_PUBLISH_ONLY and OUTBOX_QUEUE need a broker: unset them, or OUTBOX_NO_BROKER"
+        );
         Ok(Self {
             address: connections.database()?,
-            addresses: connections.broker()?,
+            addresses: (!layout.no_broker)
+                .then(|| connections.broker())
+                .transpose()?,
             service: connections.service().map(Into::into),
             settings,
             listen_by_default: false,
@@ -102,13 +114,12 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
         () = &mut shutdown => return Ok(()),
     };
     alerter.service.replace(Some(service.clone()));
-    let broker = Rc::new(Broker::new(
-        addresses,
-        Topology::new(&service, &settings.layout)?,
-    ));
+    let topology = Topology::new(&service, &settings.layout)?;
+    let broker = addresses.map(|addresses| Rc::new(Broker::new(addresses, topology.clone())));
     let relay = Rc::new(Shared {
         settings,
         address,
+        topology,
         broker,
         alerter,
         metrics: observed.metrics.clone(),
@@ -119,8 +130,12 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     });
     info!(service, version = env!("CARGO_PKG_VERSION"), "started");
     observed.service.get_or_init(|| service);
-    if !relay.settings.layout.publish_only {
-        lifelong.spawn_local(sign_of_life::run(relay.clone()));
+    if let Some(broker) = relay
+        .broker
+        .clone()
+        .filter(|_| relay.settings.layout.consumes())
+    {
+        lifelong.spawn_local(sign_of_life::run(relay.clone(), broker));
     }
     relay
         .health
@@ -211,12 +226,12 @@ async fn begin_term(relay: &Rc<Shared>, lease: &mut Lease) -> Result<Rc<Term>> {
         // Beside the wait for the lease, so that a silent broker does not slow a takeover.
         if probe.is_empty() && Instant::now() >= next_look {
             next_look = Instant::now() + Duration::from_secs(1);
-            let service = &relay.broker.topology.service;
+            let service = &relay.topology.service;
             match lease.look().await {
                 Ok(Some(holder)) => {
                     relay.has_name.update(|had| holder.has_name.unwrap_or(had));
-                    if holder.is_cut_off {
-                        let publisher = Publisher::new(relay.broker.clone());
+                    if let Some(broker) = relay.broker.clone().filter(|_| holder.is_cut_off) {
+                        let publisher = Publisher::new(broker);
                         probe.spawn_local(async move { publisher.connect().await.is_ok() });
                     }
                 }
@@ -263,10 +278,13 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
         alert_age,
         ..
     } = relay.settings;
-    let queue = relay.broker.topology.queue.clone();
-    let record = "UPDATE outbox.service SET queue = $1, max_attempts = $2,
-         retry_base = make_interval(secs => $3), max_payload = $4,
-        alert_age = make_interval(secs => $5)";
+    let (queue, has_broker) = (relay.topology.queue.clone(), relay.broker.is_some());
+    // With no broker, there is no queue that a rival could have.
+    let record = "WITH no_rival AS (
+            UPDATE outbox.lease SET rival_since = NULL WHERE rival_since IS NOT NULL AND NOT $6)
+        UPDATE outbox.service SET queue = $1, max_attempts = $2,
+            retry_base = make_interval(secs => $3), max_payload = $4,
+            alert_age = make_interval(secs => $5), has_broker = $6";
     database
         .call(move |conn| {
             sql::run(
@@ -278,6 +296,7 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
                     &sql::seconds(retry_base),
                     &max_payload,
                     &sql::seconds(alert_age),
+                    &has_broker,
                 ],
             )
         })
@@ -285,38 +304,57 @@ async fn try_term(relay: &Rc<Shared>, lease: &mut Lease, has_broker: bool) -> Re
     Ok(Some(Term {
         relay: relay.clone(),
         fence,
-        publisher: Publisher::new(relay.broker.clone()),
+        transport: transport(relay, fence),
         database,
-        // A relay that only publishes has no queue to share.
-        ownership: watch::Sender::new(if relay.settings.layout.publish_only {
-            Ownership::Ours
-        } else {
+        // A relay that consumes no queue has none to share.
+        ownership: watch::Sender::new(if relay.settings.layout.consumes() {
             Ownership::Waiting
+        } else {
+            Ownership::Ours
         }),
         intake: Cell::default(),
         inbox_is_full: watch::Sender::new(false),
         has_unlinked_rows: Notify::new(),
         queue_is_gone: Notify::new(),
         heard_until: watch::Sender::new(DateTime::UNIX_EPOCH),
-        subscribed: watch::Sender::new(relay.settings.layout.publish_only),
+        subscribed: watch::Sender::new(!relay.settings.layout.consumes()),
         stopping: watch::Sender::new(false),
     }))
+}
+
+fn transport(relay: &Shared, fence: i64) -> Transport {
+    match &relay.broker {
+        Some(broker) => Transport::Amqp(Box::new(Publisher::new(broker.clone()))),
+        None => Transport::Postgres(Rc::new(Router::new(
+            &relay.topology.service,
+            fence,
+            &relay.address,
+            relay.failures.clone(),
+            relay.metrics.clone(),
+        ))),
+    }
 }
 
 fn spawn_duties(term: &Rc<Term>) -> JoinSet<()> {
     let mut duties = JoinSet::new();
     duties.spawn_local(supervise(publish::NAME, term.clone(), publish::run));
     duties.spawn_local(supervise(timers::NAME, term.clone(), timers::run));
+    duties.spawn_local(supervise(schedules::NAME, term.clone(), schedules::run));
+    duties.spawn_local(supervise(notices::NAME, term.clone(), notices::run));
     duties.spawn_local(supervise(alerts::NAME, term.clone(), alerts::run));
     duties.spawn_local(supervise(troubles::NAME, term.clone(), troubles::run));
     duties.spawn_local(supervise(retention::NAME, term.clone(), retention::run));
     duties.spawn_local(supervise(repairs::NAME, term.clone(), repairs::run));
     duties.spawn_local(supervise(lines::NAME, term.clone(), lines::run));
-    if !term.relay.settings.layout.publish_only {
+    if term.relay.settings.layout.publish_only {
+        return duties;
+    }
+    duties.spawn_local(supervise(announce::NAME, term.clone(), announce::run));
+    if let Some(broker) = term.relay.broker.clone() {
+        let consume = async move |term: &Term| consume::run(term, &broker).await;
         duties.spawn_local(supervise(ownership::NAME, term.clone(), ownership::run));
-        duties.spawn_local(supervise(consume::NAME, term.clone(), consume::run));
+        duties.spawn_local(supervise(consume::NAME, term.clone(), consume));
         duties.spawn_local(supervise(capacity::NAME, term.clone(), capacity::run));
-        duties.spawn_local(supervise(announce::NAME, term.clone(), announce::run));
     }
     duties
 }

@@ -52,16 +52,26 @@ struct Settings {
 }
 
 impl Relay {
-    /// A relay with default settings. It reads no environment variable of its own.
+    /// A relay with default settings. It reads no environment variable of its own, and uses the
+    /// [process's schema](outbox_lib::set_schema).
     ///
     /// It connects to the database through libpq, with a few connections of its own.
     pub fn new(database_url: &str, amqp_url: &str) -> Self {
+        Self::on(database_url).set("AMQP_URL", amqp_url)
+    }
+
+    /// Like [`new`](Self::new), but it delivers through PostgreSQL alone: to its own service, and
+    /// to the others in the same database.
+    pub fn without_broker(database_url: &str) -> Self {
+        Self::on(database_url).set("OUTBOX_NO_BROKER", true)
+    }
+
+    fn on(database_url: &str) -> Self {
         Self {
             settings: BTreeMap::new(),
             reads_environment: false,
         }
         .set("DATABASE_URL", database_url)
-        .set("AMQP_URL", amqp_url)
     }
 
     /// A relay that reads the environment as the sidecar does, `DATABASE_URL` and `AMQP_URL`
@@ -135,6 +145,7 @@ impl Relay {
         }
         command = parser::without_empty_variables(command).mut_args(|arg| self.adapt(arg));
         let Settings { connections, run } = parse(command, arguments)?;
+        connections.choose_schema()?;
         Config::new(&connections, run)
     }
 

@@ -26,6 +26,7 @@ mod escalate;
 mod failures;
 mod health;
 mod http;
+mod inbox;
 mod lease;
 mod observe;
 mod parser;

@@ -20,6 +20,9 @@ pub struct Layout {
         ignore_case = true
     )]
     pub topology: Topology,
+    /// Deliver through PostgreSQL alone, to the services in this database
+    #[arg(long, env = "OUTBOX_NO_BROKER", value_parser = BoolishValueParser::new())]
+    pub no_broker: bool,
     /// Only publish: consume nothing, and use no outbox.* object
     #[arg(long, env = "OUTBOX_PUBLISH_ONLY", value_parser = BoolishValueParser::new())]
     pub publish_only: bool,
@@ -34,6 +37,11 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Whether the relay consumes a queue on the broker.
+    pub fn consumes(&self) -> bool {
+        !self.publish_only && !self.no_broker
+    }
+
     pub fn queue(&self) -> Option<&str> {
         given(&self.queue)
     }

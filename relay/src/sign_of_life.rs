@@ -11,14 +11,14 @@ use crate::{
     duties::{consume, ownership},
     lease,
     term::Shared,
-    transport::amqp::SignOfLife,
+    transport::amqp::{Broker, SignOfLife},
 };
 
 const POLL: Duration = Duration::from_secs(1);
 /// While one of these fails, the relay may have no consumer.
 const INTAKE_NEEDS: [&str; 3] = [lease::NAME, consume::NAME, ownership::NAME];
 
-pub async fn run(relay: Rc<Shared>) {
+pub async fn run(relay: Rc<Shared>, broker: Rc<Broker>) {
     let mut sign = None;
     loop {
         sleep(POLL).await;
@@ -27,7 +27,7 @@ pub async fn run(relay: Rc<Shared>) {
             .iter()
             .any(|failure| INTAKE_NEEDS.contains(&failure.name));
         if relay.has_name.get() && has_no_intake {
-            let sign = sign.get_or_insert_with(|| SignOfLife::new(relay.broker.clone()));
+            let sign = sign.get_or_insert_with(|| SignOfLife::new(broker.clone()));
             sign.show().await;
         } else {
             sign = None;

@@ -17,14 +17,19 @@ use crate::{
     health::{self, Health},
     observe::Metrics,
     settings,
-    transport::amqp::{Broker, Publisher},
+    transport::{
+        Transport,
+        amqp::{Broker, Topology},
+    },
 };
 
 /// What stays the same for the life of the process.
 pub struct Shared {
     pub settings: settings::Run,
     pub address: Address,
-    pub broker: Rc<Broker>,
+    pub topology: Topology,
+    /// `None` under `--no-broker`.
+    pub broker: Option<Rc<Broker>>,
     pub alerter: Rc<Alerter>,
     pub metrics: Metrics,
     pub health: Health,
@@ -38,7 +43,7 @@ pub struct Shared {
 pub struct Term {
     pub relay: Rc<Shared>,
     pub fence: i64,
-    pub publisher: Publisher,
+    pub transport: Transport,
     /// One connection, shared by the duties that have little to do.
     pub database: Database,
     pub ownership: watch::Sender<Ownership>,

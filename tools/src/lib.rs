@@ -62,11 +62,16 @@ mod manual {
     pages!(
         adopting: "docs/adopting.md",
         async_drivers: "docs/async.md",
+        context: "docs/context.md",
         deployment: "docs/deployment.md",
         isolation: "docs/isolation.md",
+        limits: "docs/limits.md",
+        listeners: "docs/listeners.md",
+        one_database: "docs/one-database.md",
         receiving: "docs/receiving.md",
         saga_trees: "docs/saga-trees.md",
         sagas: "docs/sagas.md",
+        scheduling: "docs/scheduling.md",
         sending: "docs/sending.md",
         testing: "docs/testing.md"
     );

@@ -58,7 +58,8 @@ impl Marketplace {
 
     /// The status, and how the order stands.
     pub fn place(&self, order: &Value) -> (u16, Value) {
-        let (status, body) = self.request("POST", "/orders", &order.to_string());
+        let path = format!("/orders?request_id=request-{}", order["id"]);
+        let (status, body) = self.request("POST", &path, &order.to_string());
         (status, serde_json::from_str(&body).unwrap_or_default())
     }
 

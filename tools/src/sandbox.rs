@@ -12,6 +12,7 @@ use diesel::{
     r2d2::ConnectionManager,
     sql_types::{Nullable, Text},
 };
+use outbox_core::database::schema_name;
 use serde_json::{Value, json};
 
 use crate::{
@@ -25,6 +26,30 @@ use crate::{
 
 /// Every line of every saga's history, for a `FROM`.
 pub const HISTORY: &str = "(SELECT h.* FROM outbox.saga, outbox.history(id) h) history";
+
+thread_local! {
+    /// Whether the relays of this thread's new sandboxes use the broker.
+    pub static HAS_BROKER: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
+}
+
+/// Makes two tests of each function: one through the broker, and one through PostgreSQL alone.
+#[macro_export]
+macro_rules! on_each_transport {
+    ($($test:ident),* $(,)?) => {
+        $(mod $test {
+            #[test]
+            fn rabbitmq() {
+                super::$test();
+            }
+
+            #[test]
+            fn no_broker() {
+                $crate::sandbox::HAS_BROKER.set(false);
+                super::$test();
+            }
+        })*
+    };
+}
 
 const TEMPLATE_PREFIX: &str = "template_of_";
 
@@ -130,6 +155,9 @@ pub struct Sandbox {
     pub database_url: String,
     pub amqp_url: String,
     pub host: Arc<VirtualHost>,
+    pub schema: String,
+    /// Whether its relays use the broker.
+    pub has_broker: bool,
     is_copy: bool,
     conn: Mutex<Option<PgConnection>>,
 }
@@ -160,6 +188,37 @@ impl Sandbox {
         match self.is_copy {
             true => Self::copy_of_template(self.host.clone(), service),
             false => self.empty_neighbour(service).migrated(),
+        }
+    }
+
+    /// Another service in this same database, with a schema of its own name.
+    ///
+    /// A process has one schema, so only programs and SQL can use it. The methods here take SQL
+    /// that is written for the schema `outbox`.
+    pub fn in_same_database(&self, service: &str) -> Self {
+        let other = Self {
+            service: service.into(),
+            database: self.database.clone(),
+            database_url: self.database_url.clone(),
+            amqp_url: self.amqp_url.clone(),
+            host: self.host.clone(),
+            schema: service.into(),
+            has_broker: self.has_broker,
+            is_copy: false,
+            conn: Mutex::default(),
+        };
+        other.cli(&["migrate"]);
+        other
+    }
+
+    pub fn has_default_schema(&self) -> bool {
+        self.schema == schema_name::DEFAULT
+    }
+
+    fn adapt(&self, sql: &str) -> String {
+        match self.has_default_schema() {
+            true => sql.into(),
+            false => schema_name::rename(sql, &format!("\"{}\"", self.schema)),
         }
     }
 
@@ -233,6 +292,8 @@ impl Sandbox {
             amqp_url: with_path(&host.servers.amqp, &host.name),
             database,
             host,
+            schema: schema_name::DEFAULT.into(),
+            has_broker: HAS_BROKER.get(),
             is_copy: false,
             conn: Mutex::default(),
         }
@@ -289,12 +350,14 @@ impl Sandbox {
     }
 
     pub fn try_run(&self, sql: &str) -> Result<(), String> {
+        let sql = &self.adapt(sql);
         self.with_conn(|conn| conn.batch_execute(sql).map_err(|error| error.to_string()))
     }
 
     /// The one value that a query gives.
     #[track_caller]
     pub fn value(&self, query: &str) -> Value {
+        let query = self.adapt(query);
         let cell = self.with_conn(|conn| {
             diesel::sql_query(format!("SELECT to_jsonb(({query}))::text AS json"))
                 .get_result::<Cell>(conn)
@@ -350,8 +413,14 @@ impl Sandbox {
         let mut command = program("outbox-relay");
         command
             .env("DATABASE_URL", &self.database_url)
-            .env("AMQP_URL", &self.amqp_url)
             .env("OUTBOX_SERVICE", &self.service);
+        match self.has_broker {
+            true => command.env("AMQP_URL", &self.amqp_url),
+            false => command.env("OUTBOX_NO_BROKER", "true"),
+        };
+        if !self.has_default_schema() {
+            command.env("OUTBOX_SCHEMA", &self.schema);
+        }
         command.env("OUTBOX_HTTP", "127.0.0.1:0").args(arguments);
         command
     }
@@ -419,6 +488,7 @@ impl Sandbox {
         Process::spawn(
             program(name)
                 .env("DATABASE_URL", &self.database_url)
+                .env("OUTBOX_SCHEMA", &self.schema)
                 .envs(settings.iter().copied()),
         )
     }
@@ -433,7 +503,9 @@ pub fn pool(url: &str, size: u32) -> outbox_lib::Pool {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        if let Ok(mut admin) = PgConnection::establish(&self.host.servers.database) {
+        if self.has_default_schema()
+            && let Ok(mut admin) = PgConnection::establish(&self.host.servers.database)
+        {
             drop(admin.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.database)));
         }
     }

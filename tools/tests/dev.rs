@@ -33,6 +33,6 @@ fn a_short_soak_of_delivery_passes() {
 }
 
 #[test]
-fn a_short_soak_of_the_marketplace_passes() {
-    soak(&["marketplace", "--count", "0"]);
+fn a_short_soak_of_the_marketplace_with_no_broker_passes() {
+    soak(&["marketplace", "--count", "0", "--no-broker"]);
 }

@@ -27,8 +27,15 @@ fn the_readmes_program_is_the_balance_example_and_delivers_its_message() {
 #[test]
 fn the_sql_examples_run() {
     let sandbox = Sandbox::new("example");
-    for page in ["docs/sending.md", "docs/receiving.md"] {
-        let text = read(page);
+    for page in [
+        "sending",
+        "receiving",
+        "listeners",
+        "scheduling",
+        "limits",
+        "context",
+    ] {
+        let text = read(&format!("docs/{page}.md"));
         let blocks = Vec::from_iter(
             text.split("```")
                 .filter_map(|block| block.strip_prefix("sql\n")),

@@ -22,3 +22,8 @@ CREATE TABLE IF NOT EXISTS orders (
     note     text,
     tracking text
 );
+
+CREATE TABLE IF NOT EXISTS emails (order_id bigint NOT NULL, subject text NOT NULL, request_id text);
+CREATE TABLE IF NOT EXISTS loyalty (customer bigint PRIMARY KEY, points bigint NOT NULL);
+CREATE TABLE IF NOT EXISTS search_index (order_id bigint NOT NULL, event text NOT NULL);
+CREATE TABLE IF NOT EXISTS reports (at timestamptz NOT NULL DEFAULT now(), cents bigint NOT NULL);

@@ -1,8 +1,11 @@
 //! The one query layer: fixed SQL, typed parameters and typed rows, on any driver.
+//!
+//! Statements are written for the schema `outbox`. [`schema_name`] adapts them to any other.
 
 mod driver;
 mod param;
 mod row;
+pub mod schema_name;
 mod transaction;
 
 use std::time::Duration;
@@ -27,7 +30,9 @@ pub async fn all<T: FromRow>(
     sql: &'static str,
     params: Params<'_>,
 ) -> Result<Vec<T>, Error> {
-    let rows = conn.query(sql, convert(params)).await?;
+    let rows = conn
+        .query(schema_name::adapt(sql)?, convert(params))
+        .await?;
     let rows = rows.into_iter().map(|mut row| T::from_row(&mut row));
     rows.collect::<Result<_, _>>()
         .map_err(Error::decode("a row of the outbox schema"))
@@ -57,7 +62,8 @@ pub async fn execute(
     sql: &'static str,
     params: Params<'_>,
 ) -> Result<u64, Error> {
-    conn.execute(sql, convert(params)).await
+    conn.execute(schema_name::adapt(sql)?, convert(params))
+        .await
 }
 
 /// Runs a statement for its effect.

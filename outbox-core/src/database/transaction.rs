@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{Driver, one};
+use super::{Driver, one, schema_name::adapt};
 use crate::Error;
 
 /// Drivers count only their own transactions. In one that the caller began with plain SQL, our
@@ -56,7 +56,8 @@ impl Transaction {
         if conn.depth() > 0 {
             return Self::begin_as_user(conn).await;
         }
-        conn.begin(Some(&format!("BEGIN; {REQUIRE_NEW}"))).await?;
+        conn.begin(Some(&format!("BEGIN; {}", adapt(REQUIRE_NEW)?)))
+            .await?;
         Ok(Self {
             outer_depth: Some(0),
         })
@@ -68,7 +69,7 @@ impl Transaction {
             return Ok(Self { outer_depth: None });
         }
         let limit = Self::limit_idling(Duration::from_secs(5));
-        Self::begin_with(conn, &format!("{limit}; {REQUIRE_NEW}")).await
+        Self::begin_with(conn, &format!("{limit}; {}", adapt(REQUIRE_NEW)?)).await
     }
 
     /// The statement that sets an idle limit.

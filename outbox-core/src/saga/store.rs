@@ -260,6 +260,8 @@ fn as_claimed(saga: &Record, step: &LocalStep, id: i64, claim: &str, sender: Str
         id,
         claim: claim.into(),
         name: step.name.clone(),
+        message_name: step.name.clone(),
+        routing_key: sender.clone(),
         payload: Vec::new(),
         content_type: None,
         headers: Some(step.headers.clone().into()),

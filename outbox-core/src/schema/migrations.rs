@@ -1,6 +1,8 @@
 //! The migrations and the functions, and how they are put together into SQL. See
 //! `migrations/README.md`.
 
+use crate::database::schema_name;
+
 macro_rules! files {
     ($folder:literal: $($name:literal),+ $(,)?) => {
         [$(include_str!(concat!("../../", $folder, "/", $name, ".sql"))),+]
@@ -67,6 +69,8 @@ pub const MIGRATIONS: &[Migration] = &[
             "saga_history",
             "alert",
             "audit",
+            "dead_letter",
+            "subscription",
         ],
         defines_functions: true,
         ..migration!("0012_switch")
@@ -76,10 +80,11 @@ pub const MIGRATIONS: &[Migration] = &[
 
 /// A function written in plain SQL must come after those that it calls.
 const FUNCTIONS: &[&str] = &files!["sql":
-    "common", "calls", "lease", "intake", "enqueue", "subscriptions", "read_outbox", "publish",
-    "claims", "locks", "guard", "barrier", "answers", "dead_letters", "saga_events", "signals",
-    "saga_calls", "saga_moves", "sagas", "local_steps", "children", "retention",
-    "repairs", "troubles",
+    "common", "context", "calls", "lease", "subscriptions", "intake", "enqueue", "withdrawals",
+    "schedules", "read_outbox", "publish", "limits", "claims", "locks", "guard", "barrier",
+    "answers", "dead_letters", "saga_events", "signals", "saga_calls", "waiting_calls",
+    "saga_moves", "sagas", "local_steps", "children", "retention", "repairs", "troubles",
+    "neighbours",
 ];
 
 const INDEXES_ONLY: &str = "SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
@@ -92,6 +97,14 @@ pub const FIRST_RELEASE: usize = 9;
 
 pub const VERSION_TABLE: &str = "DO $$ BEGIN
     IF to_regnamespace('@schema@') IS NULL THEN CREATE SCHEMA @schema@; END IF;
+    -- Migrations change the settings and the grants of whatever is in the schema.
+    IF '@schema@' <> 'outbox' AND (
+        EXISTS (SELECT FROM pg_class WHERE relnamespace = to_regnamespace('@schema@'))
+        OR EXISTS (SELECT FROM pg_proc WHERE pronamespace = to_regnamespace('@schema@')))
+    THEN
+        RAISE 'outbox: the schema @schema@ has other things in it: give OUTBOX_SCHEMA a new name'
+            USING ERRCODE = 'OB004';
+    END IF;
 END $$;
 CREATE TABLE @schema@.migration (
     version    integer PRIMARY KEY,
@@ -103,7 +116,7 @@ CREATE TABLE @schema@.migration (
 
 /// Replaces the placeholders that `sql/README.md` describes.
 pub fn expand(sql: &str) -> String {
-    sql.replace("@schema@", "outbox")
+    sql.replace("@schema@", &schema_name::quoted())
         .replace("@indexes_only@", INDEXES_ONLY)
         .replace("@brief_waits@", BRIEF_WAITS)
 }

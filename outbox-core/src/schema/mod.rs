@@ -3,11 +3,13 @@
 mod migrations;
 mod upgrade;
 
-pub use upgrade::{all_at_once, name_to_restore, restore_rows, rows_script, script};
+pub use upgrade::{
+    all_at_once, default_service, name_to_restore, restore_rows, rows_script, script,
+};
 
 use crate::{
     Error, ErrorClass,
-    database::{self, Driver},
+    database::{self, Driver, schema_name},
 };
 
 /// The version of the schema that this program was built for.
@@ -72,9 +74,9 @@ async fn has_rows(conn: &mut dyn Driver) -> Result<bool, Error> {
 
 /// How many migrations the database has had.
 pub async fn version(conn: &mut dyn Driver) -> Result<usize, Error> {
-    let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'outbox'
+    let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = $1
          AND tablename = 'migration')";
-    if !database::one::<bool>(conn, exists, &[]).await? {
+    if !database::one::<bool>(conn, exists, &[&schema_name::get()]).await? {
         return Ok(0);
     }
     let recorded = "SELECT max(version) FROM outbox.migration";
@@ -86,8 +88,8 @@ pub async fn version(conn: &mut dyn Driver) -> Result<usize, Error> {
 }
 
 async fn version_without_rows(conn: &mut dyn Driver) -> Result<usize, Error> {
-    let can_tell = "SELECT to_regproc('outbox.installed_version') IS NOT NULL";
-    if !database::one::<bool>(conn, can_tell, &[]).await? {
+    let can_tell = "SELECT to_regproc(quote_ident($1) || '.installed_version') IS NOT NULL";
+    if !database::one::<bool>(conn, can_tell, &[&schema_name::get()]).await? {
         return Ok(migrations::FIRST_RELEASE);
     }
     let version: i32 = database::one(conn, "SELECT outbox.installed_version()", &[]).await?;
@@ -138,7 +140,7 @@ async fn check_name(conn: &mut dyn Driver, service: Option<&str>) -> Result<Stri
     match service {
         Some(other) if other != recorded => Err(Error::Schema(format!(
             "this database belongs to the service {recorded:?}, not {other:?}: \
-             check DATABASE_URL and OUTBOX_SERVICE"
+             check DATABASE_URL and OUTBOX_SERVICE. A second service needs an OUTBOX_SCHEMA of its own"
         ))),
         _ => Ok(recorded),
     }

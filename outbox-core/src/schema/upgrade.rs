@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, ErrorClass,
-    database::{self, Driver, Transaction},
+    database::{self, Driver, Transaction, schema_name},
 };
 
 /// Migrations take turns under this lock. The number spells "outbox".
@@ -37,15 +37,23 @@ pub async fn all_at_once(conn: &mut dyn Driver, service: Option<&str>) -> Result
         if applied >= MIGRATIONS.len() {
             return Ok(());
         }
-        let database: String = database::one(conn, "SELECT current_database()::text", &[]).await?;
+        let default = default_service(conn).await?;
         run(
             conn,
-            &one_transaction(applied, service.unwrap_or(&database))?,
+            &one_transaction(applied, service.unwrap_or(&default))?,
         )
         .await
     };
     let result = work.await;
     transaction.end(conn, result).await
+}
+
+/// The service's name if none is given: the schema's, or with the default schema, the database's.
+pub async fn default_service(conn: &mut dyn Driver) -> Result<String, Error> {
+    match schema_name::get() {
+        schema_name::DEFAULT => database::one(conn, "SELECT current_database()::text", &[]).await,
+        schema => Ok(schema.into()),
+    }
 }
 
 /// Upgrades a schema that others are using.
@@ -107,7 +115,8 @@ async fn run(conn: &mut dyn Driver, statements: &str) -> Result<(), Error> {
         .map_err(|error| match error.sqlstate() {
             Some("42501") => Error::Schema(format!(
                 "this role may not migrate the outbox schema ({error}): have an administrator run \
-             `CREATE SCHEMA outbox AUTHORIZATION <role>`, or migrate as the schema's owner"
+             `CREATE SCHEMA {} AUTHORIZATION <role>`, or migrate as the schema's owner",
+                schema_name::quoted()
             )),
             Some("57014") => Error::Schema(format!(
                 "a step of the migration was cancelled ({error}): \
@@ -173,9 +182,10 @@ pub fn rows_script(version: usize, service: &str) -> Result<String, Error> {
 /// The service's name for a schema that may have lost it. A comment on its column remembers it.
 pub async fn name_to_restore(conn: &mut dyn Driver, given: Option<&str>) -> Result<String, Error> {
     let name = "SELECT coalesce((SELECT name FROM outbox.service), $1,
-            col_description(attrelid, attnum), current_database())
+            col_description(attrelid, attnum), $2)
         FROM pg_attribute WHERE attrelid = 'outbox.service'::regclass AND attname = 'name'";
-    database::one(conn, name, &[&given]).await
+    let default = default_service(conn).await?;
+    database::one(conn, name, &[&given, &default]).await
 }
 
 /// Puts those rows back, if the schema is there and they are not.

@@ -44,9 +44,19 @@ impl Context {
         self.1.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The message's name.
-    pub fn name(&self) -> &str {
+    /// The name that the message was claimed under.
+    pub(crate) fn handler_name(&self) -> &str {
         &self.0.name
+    }
+
+    /// The message's name. In a listener too, that is the event's.
+    pub fn name(&self) -> &str {
+        &self.0.message_name
+    }
+
+    /// The listener that this copy of an event is for.
+    pub fn listener(&self) -> Option<&str> {
+        Some(self.handler_name()).filter(|name| *name != self.name())
     }
 
     /// The message's id.
@@ -104,6 +114,7 @@ impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Context")
             .field("name", &self.name())
+            .field("listener", &self.listener())
             .field("sender", &self.sender())
             .field("message_id", &self.message_id())
             .field("attempt", &self.attempt())

@@ -9,7 +9,9 @@ use std::{
 use outbox_core::{
     Error,
     database::{BoxFuture, Driver},
-    inbox::{Names, RetryPolicy},
+    inbox::{Claimed, Names, RetryPolicy},
+    limits::Limits,
+    subscriptions::{Subscription, topic_matches},
 };
 use serde::Serialize;
 
@@ -40,13 +42,28 @@ pub enum Body {
 pub struct Handler {
     pub name: String,
     pub body: Body,
-    /// The exchange to subscribe to.
-    pub exchange: Option<&'static str>,
+    /// Tells this handler's code from any other.
+    pub code: TypeId,
+    /// The events that it subscribes to: one for a plain handler, and any number for a listener.
+    pub routes: Vec<Route>,
+    pub is_listener: bool,
     /// Whether it answers a message's `reply_to`.
     pub is_command: bool,
     pub retries: RetryPolicy,
+    /// In this process.
     pub concurrency: Option<usize>,
+    /// Across all processes.
+    pub limits: Limits,
     pub timeout: Duration,
+}
+
+/// Some events, and the code for them.
+#[derive(Clone)]
+pub struct Route {
+    pub exchange: &'static str,
+    pub pattern: &'static str,
+    pub replaces_handler: bool,
+    body: Body,
 }
 
 impl Handler {
@@ -57,24 +74,27 @@ impl Handler {
         + Sync
         + 'static,
     ) -> Self {
-        Self::new(name, Body::Transactional(Arc::new(body)))
+        Self::new(name, body.type_id(), Body::Transactional(Arc::new(body)))
     }
 
     pub fn external(
         name: &str,
         body: impl for<'a> Fn(&'a Context, &'a AppState) -> Handling<'a> + Send + Sync + 'static,
     ) -> Self {
-        Self::new(name, Body::External(Arc::new(body)))
+        Self::new(name, body.type_id(), Body::External(Arc::new(body)))
     }
 
-    fn new(name: &str, body: Body) -> Self {
+    fn new(name: &str, code: TypeId, body: Body) -> Self {
         Self {
             name: name.into(),
             body,
-            exchange: None,
+            code,
+            routes: Vec::new(),
+            is_listener: false,
             is_command: false,
             retries: RetryPolicy::default(),
             concurrency: None,
+            limits: Limits::default(),
             timeout: DEFAULT_TIMEOUT,
         }
     }
@@ -86,11 +106,47 @@ impl Handler {
         }
     }
 
-    pub fn subscribed<M: Message>(self) -> Self {
+    pub fn subscribed<M: Message>(mut self) -> Self {
+        self.routes.push(Route {
+            exchange: M::EXCHANGE,
+            pattern: M::NAME,
+            replaces_handler: false,
+            body: self.body.clone(),
+        });
+        self
+    }
+
+    pub fn listening<M: Message>(self, listener: &str) -> Self {
         Self {
-            exchange: Some(M::EXCHANGE),
-            ..self
+            name: listener.into(),
+            is_listener: true,
+            ..self.subscribed::<M>()
         }
+    }
+
+    pub fn subscriptions(&self) -> impl Iterator<Item = Subscription<'_>> {
+        self.routes.iter().map(|route| Subscription {
+            exchange: route.exchange,
+            pattern: route.pattern,
+            listener: self.is_listener.then_some(&self.name),
+            replaces_handler: route.replaces_handler,
+        })
+    }
+
+    /// A listener's subscriptions outlive its code, so it may get an event that it has no code for.
+    pub fn body_for(&self, job: &Claimed) -> Result<&Body, Failure> {
+        if !self.is_listener {
+            return Ok(&self.body);
+        }
+        let routes = || self.routes.iter();
+        let route = routes()
+            .find(|route| route.pattern == job.message_name)
+            .or_else(|| routes().find(|route| topic_matches(route.pattern, &job.routing_key)));
+        route.map(|route| &route.body).ok_or_else(|| {
+            let (listener, event) = (&self.name, &job.message_name);
+            format!("the listener {listener} has no handler for {event:?}: add one, or unsubscribe")
+                .into()
+        })
     }
 
     pub fn is_external(&self) -> bool {

@@ -3,12 +3,16 @@
 use std::fmt;
 
 use chrono::{DateTime, Utc};
-use outbox_core::outbox::{self, NewMessage};
+use outbox_core::{
+    outbox::{self, NewMessage},
+    schedules,
+};
 use serde_json::{Map, Value};
 
+use super::inherited;
 #[cfg(feature = "diesel")]
 use crate::drivers::blocking;
-use crate::{AsyncLink, BoxError, Error, trace};
+use crate::{AsyncLink, BoxError, Error};
 
 /// A message about to be enqueued. Get one from [`Message::outgoing`](crate::Message::outgoing),
 /// or make a raw one with [`Outgoing::new`].
@@ -99,7 +103,8 @@ impl Outgoing {
         self
     }
 
-    /// Holds it back until this time, by the database's clock.
+    /// Holds it back until this time, by the database's clock. Meanwhile it can be
+    /// [withdrawn](crate::withdraw_async).
     pub fn deliver_at(mut self, time: DateTime<Utc>) -> Self {
         self.deliver_at = Some(time);
         self
@@ -155,10 +160,57 @@ impl Outgoing {
         })?)
     }
 
-    fn finish(mut self) -> Result<NewMessage, outbox_core::Error> {
-        if !self.headers.contains_key("traceparent") {
-            self.headers.extend(trace::current());
+    /// Sends it at each tick of a cron expression, in an IANA time zone, once the transaction has
+    /// committed. Each tick is sent once, and ticks that were missed collapse into one.
+    ///
+    /// It replaces the schedule with the same `name`, so every process may call it at its start.
+    ///
+    /// ```no_run
+    /// # async fn example(conn: &mut sqlx::PgConnection) -> Result<(), outbox_lib::Error> {
+    /// outbox_lib::Outgoing::new("report.due", "")
+    ///     .schedule_async(conn, "nightly-report", "30 2 * * *", "Europe/Warsaw")
+    ///     .await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn schedule_async<D>(
+        self,
+        conn: &mut impl AsyncLink<D>,
+        name: &str,
+        cron: &str,
+        time_zone: &str,
+    ) -> Result<(), Error> {
+        let message = self.finish_recurring()?;
+        Ok(schedules::save(&mut *conn.driver(), name, cron, time_zone, message).await?)
+    }
+
+    /// [`schedule_async`](Self::schedule_async), on a blocking connection.
+    #[cfg(feature = "diesel")]
+    pub fn schedule(
+        self,
+        conn: &mut diesel::PgConnection,
+        name: &str,
+        cron: &str,
+        time_zone: &str,
+    ) -> Result<(), Error> {
+        Ok(blocking(conn, async |conn| {
+            schedules::save(conn, name, cron, time_zone, self.finish_recurring()?).await
+        })?)
+    }
+
+    fn finish_recurring(self) -> Result<NewMessage, outbox_core::Error> {
+        if self.deliver_at.is_some() || self.message_id.is_some() {
+            return Err(outbox_core::Error::Invalid(
+                "each tick has its own time and id: leave out `deliver_at` and `id`".into(),
+            ));
         }
+        let mut message = self.finish()?;
+        // The trace that saves a schedule must not go on for ever.
+        let headers = &mut message.headers;
+        headers.retain(|name, _| name != "traceparent" && name != "tracestate");
+        Ok(message)
+    }
+
+    fn finish(self) -> Result<NewMessage, outbox_core::Error> {
         Ok(NewMessage {
             id: self.message_id.unwrap_or_else(outbox::new_id),
             payload: self
@@ -168,7 +220,7 @@ impl Outgoing {
             content_type: self.content_type,
             exchange: self.exchange,
             ordering_key: self.ordering_key,
-            headers: self.headers,
+            headers: inherited::add_to(self.headers),
             properties: self.properties,
             deliver_at: self.deliver_at,
             mandatory: self.mandatory,

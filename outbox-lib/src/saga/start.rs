@@ -14,7 +14,7 @@ use outbox_core::{
 use super::{builder::Saga, definition::Definition};
 #[cfg(feature = "diesel")]
 use crate::drivers::blocking;
-use crate::{AsyncLink, Error, drivers, trace};
+use crate::{AsyncLink, Error, drivers, messages::inherited};
 
 /// The result of [`Saga::start_or_find_async`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -141,7 +141,7 @@ async fn start<Data: SagaData>(
         &saga.code,
         &key,
         input.clone(),
-        trace::current(),
+        inherited::add_to(serde_json::Map::new()),
         None,
     )
     .await?

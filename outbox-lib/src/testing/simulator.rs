@@ -2,10 +2,11 @@
 
 use std::{any::Any, marker::PhantomData, mem, pin::Pin, time::Duration};
 
+use chrono::TimeDelta;
 use outbox_core::{
     database::{self, Driver},
     inbox::{self, Claimed, Names, Wanted},
-    schema,
+    schedules, schema,
     simulation::{self, Sent, Settings},
 };
 
@@ -53,6 +54,8 @@ pub struct Simulator<'a> {
     pub names: Names,
     pub sent: Vec<Sent>,
     outside: Option<Box<dyn Outside + 'a>>,
+    /// How much time `advance` has let pass. Schedules need the date that this makes.
+    ahead: TimeDelta,
 }
 
 impl<'a> Simulator<'a> {
@@ -67,6 +70,7 @@ impl<'a> Simulator<'a> {
             names,
             sent: Vec::new(),
             outside: None,
+            ahead: TimeDelta::zero(),
         })
     }
 
@@ -118,16 +122,27 @@ impl<'a> Simulator<'a> {
 
     pub async fn advance(&mut self, conn: &mut dyn Driver, time: Duration) -> Result<(), Error> {
         let mut left = database::seconds(time);
-        self.run(conn).await?;
-        while let Some(wait) = simulation::next_timer(conn, &self.names.all)
-            .await?
-            .filter(|wait| *wait <= left)
-        {
-            left -= wait;
-            simulation::shift_time(conn, wait).await?;
+        loop {
+            while schedules::fire_due(conn, None, self.ahead).await? {}
             self.run(conn).await?;
+            let timers = [
+                simulation::next_timer(conn, &self.names.all).await?,
+                schedules::next_look(conn).await?,
+            ];
+            let wait = timers.into_iter().flatten().reduce(f64::min);
+            let Some(wait) = wait.map(|wait| wait.max(0.0)).filter(|wait| *wait <= left) else {
+                return self.shift_time(conn, left).await;
+            };
+            left -= wait;
+            self.shift_time(conn, wait).await?;
         }
-        Ok(simulation::shift_time(conn, left).await?)
+    }
+
+    async fn shift_time(&mut self, conn: &mut dyn Driver, seconds: f64) -> Result<(), Error> {
+        let time = TimeDelta::microseconds((seconds * 1e6) as i64);
+        self.ahead += time;
+        simulation::shift_schedules(conn, time).await?;
+        Ok(simulation::shift_time(conn, seconds).await?)
     }
 
     pub async fn run(&mut self, conn: &mut dyn Driver) -> Result<(), Error> {
@@ -199,7 +214,7 @@ impl<'a> Simulator<'a> {
         let Some(handler) = self
             .registry
             .handlers
-            .get(cx.name())
+            .get(cx.handler_name())
             .filter(|_| runs != Runs::Never)
         else {
             return Ok(());
@@ -225,7 +240,7 @@ impl<'a> Simulator<'a> {
         match failure.filter(|failure| failure.kind() == FailureKind::Panic) {
             Some(panic) => Err(Error::Invalid(format!(
                 "the handler of {} {panic}",
-                cx.name()
+                cx.handler_name()
             ))),
             None => Ok(()),
         }

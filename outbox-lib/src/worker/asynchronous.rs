@@ -100,6 +100,28 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
         self.with(Self::external::<C, C::Reply, _>(handler).answering())
     }
 
+    /// Like [`event`](Self::event), with a copy of each event for this listener alone. It has its
+    /// own retries, order and dead letters, under its `name`.
+    ///
+    /// The type's `NAME` may be a pattern, such as `order.*`. One listener may be added several
+    /// times, for different events.
+    pub fn listener<M: Message, Signature>(
+        self,
+        name: &str,
+        handler: impl TransactionalHandler<D::Connection, M, State, Signature, Output = ()>,
+    ) -> Self {
+        self.with(Self::transactional::<M, (), _>(handler).listening::<M>(name))
+    }
+
+    /// Like [`listener`](Self::listener), with an [external](Self::external_event) handler.
+    pub fn external_listener<M: Message, Signature>(
+        self,
+        name: &str,
+        handler: impl ExternalHandler<M, State, Signature, Output = ()>,
+    ) -> Self {
+        self.with(Self::external::<M, (), _>(handler).listening::<M>(name))
+    }
+
     /// Runs around every handler, and sees each of its failures: see [`Next`]. The first that is
     /// added is the outermost.
     pub fn middleware<Signature>(

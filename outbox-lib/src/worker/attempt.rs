@@ -10,7 +10,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_lite::FutureExt;
 use outbox_core::{
-    Error, ErrorClass,
+    Error, ErrorClass, context,
     database::Driver,
     inbox::{self, Claimed, RetryPolicy, TransactionState},
     locks,
@@ -31,6 +31,7 @@ use crate::{
         failure::Kind,
         middleware::{Innermost, Rest, Running},
     },
+    messages::inherited,
     noted::Notes,
     saga::definition::{Definition, OwnStep},
     trace,
@@ -146,14 +147,16 @@ impl Handling<'_> {
             Some((saga, own)) => steps::prepare(conn, saga, own, self.cx).await?,
             None => {}
         }
-        if job.awaited.is_some() && !inbox::begin_handling(conn, job, false).await? {
+        // It also gives the transaction the message's context.
+        let must_begin = job.awaited.is_some() || context::headers_of(job).is_some();
+        if must_begin && !inbox::begin_handling(conn, job, false).await? {
             return Ok(None);
         }
         inbox::give_way_to_answer(conn, job).await.map(Some)
     }
 
     fn own_step(&self) -> Option<&(Arc<Definition>, OwnStep)> {
-        self.registry.own_steps.get(self.cx.name())
+        self.registry.own_steps.get(self.cx.handler_name())
     }
 
     /// Records that an external handler is about to run. Returns whether it should.
@@ -190,7 +193,8 @@ impl Handling<'_> {
             handling: self,
             reply: None,
         };
-        let result = self.through_middleware(&mut attempt).await;
+        let headers = context::headers_of(&self.cx.0);
+        let result = inherited::during(headers, self.through_middleware(&mut attempt)).await;
         // The outside world has changed, whatever a middleware says afterwards.
         attempt.reply.map_or_else(|| result.map(|_| None), Ok)
     }
@@ -363,7 +367,7 @@ impl Handling<'_> {
         } = self;
         children::refuse_unless_child(registry, cx)?;
         let body = async {
-            match (&handler.body, conn) {
+            match (handler.body_for(&cx.0)?, conn) {
                 (Body::Transactional(body), Some(conn)) => body(conn, cx, &registry.state).await,
                 (Body::Transactional(_), None) => Err("the handler has no connection".into()),
                 (Body::External(body), _) => body(cx, &registry.state).await,

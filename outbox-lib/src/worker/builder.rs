@@ -92,6 +92,45 @@ impl<D, State> Worker<D, State> {
         })
     }
 
+    /// Retries the handler added last for this long, in place of a number of tries. Its tries and
+    /// the waits between them count. A pause, an outage or a backlog does not.
+    pub fn retry_for(self, time: Duration) -> Self {
+        self.tune("retry_for", time.is_zero(), |last| {
+            last.retries.retry_for = Some(time)
+        })
+    }
+
+    /// How many messages the handler added last may begin in any `period`, across all processes.
+    /// They are evenly spaced. The others wait, and use no attempts.
+    pub fn rate_limit(self, messages: u32, period: Duration) -> Self {
+        self.tune("rate_limit", messages == 0, |last| {
+            last.limits.rate = Some((messages, period))
+        })
+    }
+
+    /// How many messages the handler added last may have at once, across all processes.
+    pub fn global_concurrency(self, most: u32) -> Self {
+        self.tune("global_concurrency", most == 0, |last| {
+            last.limits.concurrency = Some(most)
+        })
+    }
+
+    /// Says that the listener added last takes the place of its event's plain handler.
+    ///
+    /// While old and new code run together, each event then goes to one of the two. The listener
+    /// also gets the events that still wait for the handler.
+    pub fn replaces_handler(mut self) -> Self {
+        let registry = &mut self.setup.registry;
+        let last = self.last_added.first();
+        let last = last.and_then(|name| registry.handlers.get_mut(name));
+        let listener = last.filter(|handler| handler.is_listener);
+        match listener.and_then(|listener| listener.routes.last_mut()) {
+            Some(route) => route.replaces_handler = true,
+            None => registry.note_mistake("`replaces_handler` is for a listener: put it after one"),
+        }
+        self
+    }
+
     /// How many messages the handler added last may have at once, in this process.
     pub fn concurrency(self, most: usize) -> Self {
         self.tune("concurrency", most == 0, |last| {

@@ -310,7 +310,7 @@ impl<'a> Dispatcher<'a> {
                     None => return Ok(state.is_stopping && state.held.is_empty()),
                 }
             };
-            let handler = self.registry.handlers.get(job.name());
+            let handler = self.registry.handlers.get(job.handler_name());
             let retries = handler.map(|handler| handler.retries).unwrap_or_default();
             if let Err(failed) = database.hand_back(&job.0, &verdict, retries).await {
                 self.queue.lock().to_hand_back.push((job, verdict));
@@ -416,7 +416,7 @@ impl<'a> Dispatcher<'a> {
         for held in state.held.values() {
             snapshot.busy[held.group] += 1;
             snapshot.has_suspect |= held.job.0.suspect;
-            let handler = self.registry.handlers.get(held.job.name());
+            let handler = self.registry.handlers.get(held.job.handler_name());
             if handler.is_some_and(|handler| {
                 handler.concurrency.is_none() && is_call(self.registry, handler)
             }) {

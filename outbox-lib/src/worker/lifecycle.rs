@@ -8,7 +8,7 @@ use std::{
 use futures_lite::future::or;
 use outbox_core::{ErrorClass, inbox::TransactionTag, saga::check, schema};
 
-use super::{queue::Queue, registry::Registry, watchdog::Watchdog};
+use super::{neighbours, queue::Queue, registry::Registry, watchdog::Watchdog};
 use crate::{Error, drivers::ConnectionPool};
 
 const DEFAULT_THREADS: usize = 4;
@@ -161,7 +161,10 @@ impl Setup {
             .map_err(|error| match error {
                 outbox_core::Error::Schema(_) => (error, is_behind),
                 other => outage(other),
-            })
+            })?;
+        neighbours::join(&mut *conn, &self.registry, &self.queue)
+            .await
+            .map_err(outage)
     }
 }
 

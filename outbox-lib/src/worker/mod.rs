@@ -18,11 +18,13 @@ mod builder;
 mod dispatch;
 mod health;
 mod lifecycle;
+mod neighbours;
 mod queue;
 pub(crate) mod registry;
 mod sagas;
 pub(crate) mod session;
 mod slot;
+mod subscriptions;
 mod watchdog;
 
 #[cfg(feature = "diesel")]

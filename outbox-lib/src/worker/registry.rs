@@ -4,17 +4,17 @@ use std::{collections::HashMap, sync::Arc};
 
 use outbox_core::{
     database::{Driver, Transaction},
-    inbox,
+    limits,
     saga::store,
     schema,
 };
 
-use super::session::IDLE_LIMIT;
+use super::{session::IDLE_LIMIT, subscriptions};
 use crate::{
     Error,
     drivers::runtime::Runtime,
     handler::{
-        erased::{AppState, Handler, RuntimeType},
+        erased::{AppState, Handler, Route, RuntimeType},
         middleware::Layer,
     },
     saga::definition::{Definition, OwnStep},
@@ -49,11 +49,29 @@ impl Registry {
     }
 
     pub fn add(&mut self, handler: Handler) {
-        if let Some(Handler { name, .. }) = self.handlers.insert(handler.name.clone(), handler) {
-            self.note_mistake(format!(
-                "{name:?} has two handlers: one name has one, so remove the other"
-            ));
-        }
+        let name = handler.name.clone();
+        let Some(first) = self.handlers.get_mut(&name) else {
+            self.handlers.insert(name, handler);
+            return;
+        };
+        let shares_pattern = |route: &Route| {
+            let mut others = handler.routes.iter();
+            others.any(|other| other.pattern == route.pattern)
+        };
+        let mistake = if first.is_listener != handler.is_listener {
+            "is the name of a message and of a listener: rename the listener"
+        } else if first.routes.is_empty() || handler.routes.is_empty() {
+            "has two handlers: one name has one, so remove the other"
+        } else if !first.is_listener {
+            "has two handlers: add the second with `listener`, which gives it a copy of its own"
+        } else if first.routes.iter().any(shares_pattern) {
+            "has two handlers for one event: give each listener a name of its own"
+        } else if first.is_external() != handler.is_external() {
+            "has a transactional and an external handler: give each kind a listener of its own"
+        } else {
+            return first.routes.extend(handler.routes);
+        };
+        self.note_mistake(format!("{name:?} {mistake}"));
     }
 
     pub fn note_mistake(&mut self, mistake: impl Into<String>) {
@@ -72,7 +90,7 @@ impl Registry {
         Ok(())
     }
 
-    /// Checks the schema, and records the sagas' plans and the subscriptions.
+    /// Checks the schema, and records the sagas' plans, the subscriptions and the limits.
     pub async fn record(&self, conn: &mut dyn Driver) -> Result<(), outbox_core::Error> {
         schema::check(conn, None).await?;
         for saga in self.sagas.values() {
@@ -80,14 +98,17 @@ impl Registry {
             let result = store::register(conn, &saga.code).await;
             transaction.end(conn, result).await?;
         }
-        for handler in self.handlers.values() {
-            let Some(exchange) = handler.exchange else {
-                continue;
-            };
-            let transaction = Transaction::begin(conn, IDLE_LIMIT).await?;
-            let result = inbox::subscribe(conn, exchange, &handler.name).await;
-            transaction.end(conn, result).await?;
-        }
-        Ok(())
+        let transaction = Transaction::begin(conn, IDLE_LIMIT).await?;
+        let result = self.record_handlers(conn).await;
+        transaction.end(conn, result).await
+    }
+
+    async fn record_handlers(&self, conn: &mut dyn Driver) -> Result<(), outbox_core::Error> {
+        subscriptions::record(conn, &self.handlers).await?;
+        // A saga's moves only compute, so a limit after `saga` is for its steps alone.
+        let limited = self.handlers.values();
+        let limited = limited.filter(|handler| !self.sagas.contains_key(&handler.name));
+        let limits = Vec::from_iter(limited.map(|handler| (handler.name.clone(), handler.limits)));
+        limits::record_from_code(conn, limits).await
     }
 }

@@ -69,7 +69,7 @@ pub async fn run(
 fn handling<'a>(registry: &'a Registry, job: &'a Job) -> Option<Handling<'a>> {
     Some(Handling {
         registry,
-        handler: registry.handlers.get(job.name())?,
+        handler: registry.handlers.get(job.handler_name())?,
         cx: job,
     })
 }
@@ -97,7 +97,7 @@ impl Slot<'_> {
             return;
         };
         self.begin(&job);
-        if let Some(saga) = registry.sagas.get(job.name())
+        if let Some(saga) = registry.sagas.get(job.handler_name())
             && let Some(jobs) = self.queue.gather(&job)
         {
             let activity = self.session.activity.clone();
@@ -169,7 +169,7 @@ impl Slot<'_> {
             }
             Err(error) => {
                 tracing::warn!(
-                    name = job.name(),
+                    name = job.handler_name(),
                     id = job.message_id(),
                     %error,
                     "cannot record a handler's result",

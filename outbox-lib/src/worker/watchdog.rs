@@ -159,7 +159,7 @@ impl Watchdog {
         let Some((wait, since)) = doing.wait else {
             return;
         };
-        let handler = doing.work.as_ref().map(|work| work.job.name());
+        let handler = doing.work.as_ref().map(|work| work.job.handler_name());
         let timeout = handler.and_then(|name| Some(self.registry.handlers.get(name)?.timeout));
         // An async handler is cancelled at its timeout by its own slot.
         let timeout = timeout.filter(|_| !self.registry.runtime.is_async());
@@ -224,7 +224,7 @@ impl Watchdog {
                 .work
                 .as_ref()
                 .filter(|work| work.since.elapsed() > SLOW)?;
-            Some(work.job.name().to_owned())
+            Some(work.job.handler_name().to_owned())
         };
         let regular = slots.iter().filter(|slot| !slot.is_spare);
         match regular.map(slow_name).collect() {
@@ -237,7 +237,7 @@ impl Watchdog {
         let overdue = self.abandoned.iter().filter_map(|activity| {
             let doing = activity.lock();
             let (_, since) = doing.wait.filter(|(wait, _)| *wait == Wait::Call)?;
-            let name = doing.work.as_ref()?.job.name().to_owned();
+            let name = doing.work.as_ref()?.job.handler_name().to_owned();
             Some(Overdue { name, since })
         });
         let overdue = overdue.collect();

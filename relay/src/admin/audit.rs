@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use diesel::PgConnection;
-use outbox_core::{Error, row};
+use outbox_core::{Error, limits::Signature, row};
 use serde::Serialize;
 
 use crate::database::sql;
@@ -20,6 +20,14 @@ impl Person {
             who,
             why,
             command: fastrand::i64(..),
+        }
+    }
+
+    /// For the actions that SQL records by itself.
+    pub(super) fn signature(&self) -> Signature<'_> {
+        Signature {
+            who: Some(&self.who),
+            why: self.why.as_deref(),
         }
     }
 }

@@ -112,18 +112,19 @@ pub fn list(
 pub fn summary(conn: &mut PgConnection, filter: &Filter, limit: i64) -> Result<Vec<Group>, Error> {
     let summary = concat!(
         "WITH held AS (
-            SELECT origin, sender, ordering_key, count(*) FROM (
-                (SELECT 'outbox', '', ordering_key FROM outbox.parked WHERE state = 'pending'
+            SELECT origin, sender, ordering_key, line, count(*) FROM (
+                (SELECT 'outbox', '', ordering_key, '' FROM outbox.parked WHERE state = 'pending'
                     AND retry_at IS NULL LIMIT $3)
-                UNION ALL (SELECT 'inbox', sender, ordering_key FROM outbox.inbox
+                UNION ALL (SELECT 'inbox', sender, ordering_key, line FROM outbox.inbox
                     WHERE run_at IS NULL AND NOT dead LIMIT $3)
-            ) waiting (origin, sender, ordering_key) GROUP BY 1, 2, 3)
+            ) waiting (origin, sender, ordering_key, line) GROUP BY 1, 2, 3, 4)
          SELECT reason, name, gist, count(*), coalesce(sum(held.count), 0)::bigint,
              min(created_at), max(created_at)
          FROM (SELECT reason, name, gist, origin, coalesce(sender, '') AS sender, ordering_key,
-             created_at",
+             CASE WHEN message_name IS NULL THEN '' ELSE name END AS line, created_at",
         matching!(),
-        "ORDER BY id DESC LIMIT $3) letters LEFT JOIN held USING (origin, sender, ordering_key)
+        "ORDER BY id DESC LIMIT $3) letters
+         LEFT JOIN held USING (origin, sender, ordering_key, line)
          GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1, 2 LIMIT $2"
     );
     sql::all(conn, summary, &[&filter.to_json()?, &limit, &COUNT_LIMIT])

@@ -7,9 +7,13 @@ pub mod dead_letters;
 #[cfg(feature = "cli")]
 mod filter;
 #[cfg(feature = "cli")]
+pub mod limits;
+#[cfg(feature = "cli")]
 pub mod locks;
 #[cfg(feature = "cli")]
 pub mod sagas;
+#[cfg(feature = "cli")]
+pub mod schedules;
 pub mod status;
 #[cfg(feature = "cli")]
 pub mod timeline;

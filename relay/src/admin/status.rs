@@ -14,11 +14,14 @@ row! {
     #[derive(Clone, Serialize)]
     pub struct Status {
         pub service: String,
+        pub has_broker: bool,
         pub relay_active: bool,
         pub broker_error: Option<String>,
         pub name_in_use: bool,
         pub pending: i64,
         pub inbox: i64,
+        /// Delayed messages that are not due. They are in neither count above.
+        pub scheduled: i64,
         pub dead: i64,
         pub sagas_running: i64,
         pub sagas_compensating: i64,
@@ -63,9 +66,15 @@ fn counts(conn: &mut PgConnection) -> Result<Status, Error> {
         };
     }
     let status = concat!(
-        "SELECT (SELECT name FROM outbox.service), is_active,
+        "SELECT (SELECT name FROM outbox.service), (SELECT has_broker FROM outbox.service),
+            is_active,
             CASE WHEN is_active THEN broker_error END, is_active AND rival_since IS NOT NULL,",
-        count!("outbox.message", size_of!("outbox.message")),
+        count!(
+            "outbox.message WHERE due <= now()",
+            size_of!("outbox.message"),
+            " - ",
+            size_of!("outbox.delayed")
+        ),
         "+",
         count!(
             "outbox.parked WHERE state = 'pending'",
@@ -75,10 +84,15 @@ fn counts(conn: &mut PgConnection) -> Result<Status, Error> {
         ),
         ",",
         count!(
-            "outbox.inbox WHERE NOT dead",
+            "outbox.inbox WHERE NOT dead AND (claimed_at IS NULL AND run_at > now()) IS NOT TRUE",
             size_of!("outbox.inbox"),
             " - ",
             size_of!("outbox.dead_letter")
+        ),
+        ",",
+        count!(
+            "outbox.delayed WHERE due > now()",
+            size_of!("outbox.delayed")
         ),
         ",",
         count!("outbox.dead_letter", size_of!("outbox.dead_letter")),

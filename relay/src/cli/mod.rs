@@ -3,11 +3,13 @@
 mod arguments;
 mod bulk;
 mod dead;
+mod limit;
 mod lock;
 mod logging;
 pub(crate) mod output;
 mod saga;
 mod saga_text;
+mod schedules;
 mod signals;
 mod status;
 
@@ -69,6 +71,14 @@ enum Command {
     /// Look at sagas' locks, and break one
     #[command(subcommand)]
     Lock(lock::Command),
+    /// Stop the handling of one name, in every process
+    Pause(limit::Target),
+    /// Restart the handling of a paused name
+    Resume(limit::Target),
+    /// Limit the handling of one name, across all processes
+    Limit(limit::Args),
+    /// List the recurring messages, with their next ticks
+    Schedules(output::Listing),
     /// List what people have done, newest first
     Audit(output::Listing),
     /// Check both servers for whatever would break a promise
@@ -131,6 +141,7 @@ fn run() -> Result<ExitCode> {
         Err(code) => return Ok(code),
     };
     let connections = &cli.connections;
+    connections.choose_schema()?;
     match cli.command {
         Command::Migrate { print_sql, logging } => {
             logging::start(&logging);
@@ -174,6 +185,10 @@ fn run() -> Result<ExitCode> {
         Command::Status(args) => return status::run(&mut open(connections)?, &args),
         Command::Dead(command) => dead::run(&mut open(connections)?, command)?,
         Command::Lock(command) => lock::run(&mut open(connections)?, command)?,
+        Command::Pause(target) => limit::set_paused(&mut open(connections)?, &target, true)?,
+        Command::Resume(target) => limit::set_paused(&mut open(connections)?, &target, false)?,
+        Command::Limit(args) => limit::limit(&mut open(connections)?, &args)?,
+        Command::Schedules(listing) => schedules::run(&mut open(connections)?, &listing)?,
         Command::Saga(command) => saga::run(&mut open(connections)?, command)?,
         Command::Topology(TopologyCommand::Print {
             user,
@@ -208,10 +223,12 @@ fn migrate(connections: &Connections, print_sql: bool) -> Result<()> {
         return say(&outbox_core::schema::script(0, service)?);
     }
     let conn = &mut connections.database()?.or_chosen_standby().connect()?;
-    let database: String = sql::one(conn, "SELECT current_database()::text", &[])?;
+    let default = sql::on(conn, async |conn| {
+        outbox_core::schema::default_service(conn).await
+    })?;
     let (version, service) = (
         schema::version(conn)?,
-        connections.service().unwrap_or(&database),
+        connections.service().unwrap_or(&default),
     );
     if schema::lacks_rows(conn)? {
         let name = sql::on(conn, async |conn| {

@@ -7,7 +7,10 @@ use diesel::PgConnection;
 use serde::Serialize;
 
 use super::output::{Format, age, clipped, printable, table};
-use crate::admin::status::{self, COUNT_LIMIT, Retrying, Status};
+use crate::admin::{
+    limits::{self, Control},
+    status::{self, COUNT_LIMIT, Retrying, Status},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,6 +28,7 @@ struct Report {
     ok: bool,
     troubles: Vec<Trouble>,
     retrying: Vec<Retrying>,
+    limits: Vec<Control>,
 }
 
 #[derive(Serialize)]
@@ -45,6 +49,7 @@ pub fn run(conn: &mut PgConnection, args: &Args) -> Result<ExitCode> {
         ok: troubles.is_empty(),
         troubles,
         retrying: status::retrying(conn)?,
+        limits: limits::list(conn)?,
     };
     args.format.print(&report, describe)?;
     Ok(if args.check && !report.ok {
@@ -60,6 +65,7 @@ fn describe(
         ok,
         troubles,
         retrying,
+        limits,
     }: &Report,
 ) -> String {
     let mut text = format!(
@@ -106,7 +112,9 @@ fn describe(
         (
             "broker",
             status.broker_error.clone().unwrap_or(
-                if status.relay_active {
+                if !status.has_broker {
+                    "none: messages go through PostgreSQL"
+                } else if status.relay_active {
                     "connected"
                 } else {
                     "unknown"
@@ -119,6 +127,7 @@ fn describe(
             waiting(status.pending, status.oldest_pending_seconds),
         ),
         ("inbox", waiting(status.inbox, status.oldest_inbox_seconds)),
+        ("scheduled", count(status.scheduled)),
         ("dead letters", count(status.dead)),
         ("blocked keys", count(status.blocked_keys)),
         (
@@ -135,6 +144,9 @@ fn describe(
         "\n{}",
         table(["", ""], lines.map(|(label, value)| [label.into(), value]))
     );
+    if !limits.is_empty() {
+        text += &format!("\n\n{}", super::limit::list(limits));
+    }
     if !retrying.is_empty() {
         let rows = retrying.iter().map(|r| {
             [

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     admin::{
-        Filter, audit, dead_letters,
+        Filter, audit, dead_letters, limits,
         sagas::{self, StuckGroup},
         status::{self, COUNT_LIMIT, Slice, Status},
     },
@@ -40,12 +40,13 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Html, Pro
         .into_iter()
         .find(|(name, _)| view.span.as_deref() == Some(name))
         .unwrap_or(SPANS[1]);
-    let ((status, troubles, retrying, stuck), (groups, activity)) = tokio::try_join!(
+    let ((status, troubles, retrying, stuck, limits), (groups, activity)) = tokio::try_join!(
         console.ask(|conn| Ok((
             status::status(conn)?,
             status::troubles(conn)?,
             status::retrying(conn)?,
-            status::unless_locked(conn, sagas::stuck_summary)?.unwrap_or_default()
+            status::unless_locked(conn, sagas::stuck_summary)?.unwrap_or_default(),
+            limits::list(conn)?
         ))),
         console.ask(move |conn| {
             let read = status::unless_locked(conn, |conn| {
@@ -74,6 +75,16 @@ pub async fn page(console: Shared, Query(view): Query<View>) -> Result<Html, Pro
         @if let Some(status) = &status { (tiles(status)) }
         @if !groups.is_empty() { section.card { h2 { "Dead letters" } (dead::groups(&groups)) } }
         @if !stuck.is_empty() { section.card { h2 { "Stuck sagas" } (stuck_groups(&stuck)) } }
+        @if !limits.is_empty() {
+            section.card {
+                h2 { "Paused and limited" }
+                (table(&["Name", "Paused", "Limits"], "", limits.iter().map(|control| html! {
+                    td { (control.name) }
+                    td { @if let Some(time) = control.paused_at { (when(time)) } }
+                    td { (control.describe_limits()) }
+                })))
+            }
+        }
         @if !retrying.is_empty() {
             section.card {
                 h2 { "Being retried" }

@@ -53,7 +53,7 @@ const CHECKS: [Check; 12] = [
                 AND prorettype <> 'trigger'::regtype AND NOT has_function_privilege(oid, 'EXECUTE')
             HAVING count(*) > 0",
         remedy: "as the schema's owner, GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES, USAGE \
-             ON ALL SEQUENCES and EXECUTE ON ALL FUNCTIONS IN SCHEMA outbox",
+             ON ALL SEQUENCES and EXECUTE ON ALL FUNCTIONS in that schema",
         all_well: "this role may use every table, sequence and function",
     },
     Check {
@@ -69,7 +69,8 @@ const CHECKS: [Check; 12] = [
         level: Level::Problem,
         query: "SELECT format('the sequence %s caches %s values, which breaks ordering',
              sequencename, cache_size)
-            FROM pg_sequences WHERE schemaname = 'outbox' AND cache_size > 1",
+            FROM pg_sequences WHERE to_regnamespace(quote_ident(schemaname)) = 'outbox'::regnamespace
+                AND cache_size > 1",
         remedy: "ALTER SEQUENCE it to CACHE 1",
         all_well: "the sequences issue positions in order",
     },
@@ -116,10 +117,11 @@ const CHECKS: [Check; 12] = [
         name: "bloat",
         level: Level::Warning,
         query: "SELECT 'autovacuum is off' WHERE NOT current_setting('autovacuum')::boolean
-            UNION ALL SELECT format('outbox.%s takes %s for about %s rows, and has %s dead ones',
-                relname,
+            UNION ALL SELECT format('%s.%s takes %s for about %s rows, and has %s dead ones',
+                schemaname, relname,
                 pg_size_pretty(pg_relation_size(relid)), n_live_tup, n_dead_tup)
-            FROM pg_stat_user_tables WHERE schemaname = 'outbox'
+            FROM pg_stat_user_tables
+            WHERE to_regnamespace(quote_ident(schemaname)) = 'outbox'::regnamespace
                 AND (n_dead_tup > greatest(1000000, 2 * n_live_tup)
                     OR pg_relation_size(relid) > greatest(2 ^ 30, 16384 * n_live_tup))",
         remedy: "keep autovacuum on, and end old snapshots. \
@@ -132,7 +134,8 @@ const CHECKS: [Check; 12] = [
         query: "SELECT format('messages named %s wait, and no live worker handles that name', name)
              FROM outbox.ready_names() ready
             WHERE since <= now() AND name NOT LIKE 'outbox.saga:%'
-              AND NOT EXISTS (SELECT FROM outbox.handler h WHERE h.name = ready.name
+              AND NOT EXISTS (SELECT FROM outbox.handler h
+                  WHERE h.name IN (ready.name, outbox.successor_of(ready.name))
                   AND seen_at > now() - interval '15 seconds') LIMIT 20",
         remedy: "start a worker with that handler, or call outbox.unsubscribe",
         all_well: "every waiting message has a live worker",
@@ -186,7 +189,7 @@ pub fn check(connections: &Connections, findings: &mut Findings) -> Option<Known
             Level::Problem,
             "schema",
             error,
-            "as the error says; if it is about permission, GRANT USAGE ON SCHEMA outbox, \
+            "as the error says; if it is about permission, GRANT USAGE on the schema, \
              and the rights on its tables",
         );
     }

@@ -86,7 +86,11 @@ impl Findings {
 pub async fn run(connections: &Connections, args: &Args) -> Result<ExitCode> {
     let mut findings = Findings::default();
     let known = database::check(connections, &mut findings);
-    broker::check(connections, args, known, &mut findings).await;
+    if args.layout.no_broker {
+        findings.ok("broker", "none is used");
+    } else {
+        broker::check(connections, args, known, &mut findings).await;
+    }
     args.format.print(&findings, |findings| {
         let lines = findings.0.iter().map(
             |Finding {

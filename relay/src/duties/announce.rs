@@ -12,7 +12,8 @@ use crate::{
     failures::DUTY_FAILING,
     term::Term,
     transport::{
-        amqp::{DLX, Outcome, Publisher},
+        Transport,
+        amqp::{DLX, Outcome},
         envelope::{Envelope, RAW_HEADERS, from_column},
     },
 };
@@ -44,8 +45,8 @@ row! {
 pub async fn run(term: &Term) -> Result<()> {
     // Our own headers must fit in the frame too, so a foreign publisher's huge ones are left out.
     let read =
-        "SELECT id, created_at, reason, error, attempts, message_id, name, exchange, routing_key,
-         ordering_key, content_type,
+        "SELECT id, created_at, reason, error, attempts, message_id, coalesce(message_name, name),
+            exchange, routing_key, ordering_key, content_type,
             CASE WHEN octet_length(headers::text) <= 32768 THEN headers END, properties,
             substring(payload FOR 65536), octet_length(payload)
         FROM outbox.dead_letter WHERE announce_at <= now() ORDER BY announce_at LIMIT $1";
@@ -70,8 +71,7 @@ pub async fn run(term: &Term) -> Result<()> {
                 last_error = None;
             }
         } else {
-            let publisher =
-                publisher.get_or_insert_with(|| Publisher::new(term.relay.broker.clone()));
+            let publisher = publisher.get_or_insert_with(|| term.transport.separate());
             last_error = announce(term, publisher, letters).await?;
         }
         term.relay
@@ -87,17 +87,17 @@ pub async fn run(term: &Term) -> Result<()> {
 /// Returns why one of them could not be announced, if that is so.
 async fn announce(
     term: &Term,
-    publisher: &Publisher,
+    publisher: &Transport,
     letters: Vec<Letter>,
 ) -> Result<Option<String>> {
     let ids = Vec::from_iter(letters.iter().map(|letter| letter.id));
-    let service = &term.relay.broker.topology.service;
-    let messages = Vec::from_iter(
-        letters
-            .into_iter()
-            .map(|letter| announcement(service, letter)),
-    );
-    let mut outcomes = publisher.send(&Vec::from_iter(&messages)).await?;
+    let service = &term.relay.topology.service;
+    let messages = Vec::from_iter(letters.into_iter().map(|letter| Envelope {
+        // Only a broker has the queue `outbox.dead`, which takes every announcement.
+        mandatory: term.relay.broker.is_some(),
+        ..announcement(service, letter)
+    }));
+    let mut outcomes = publisher.send(0, &Vec::from_iter(&messages)).await?;
     // The letter's own headers may be what the broker refuses.
     for (outcome, mut message) in outcomes.iter_mut().zip(messages) {
         if matches!(
@@ -110,7 +110,7 @@ async fn announce(
             message
                 .headers
                 .retain(|name, _| name.starts_with("outbox-"));
-            *outcome = publisher.send(&[&message]).await?.swap_remove(0);
+            *outcome = publisher.send(0, &[&message]).await?.swap_remove(0);
         }
     }
     let error = outcomes.iter().find_map(|outcome| match outcome {
@@ -167,7 +167,7 @@ fn announcement(service: &str, letter: Letter) -> Envelope {
         headers,
         properties,
         timestamp: letter.created_at.timestamp().unsigned_abs(),
-        mandatory: true,
         payload: letter.payload,
+        ..Envelope::default()
     }
 }

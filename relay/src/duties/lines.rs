@@ -12,12 +12,18 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 /// A crash of the database can undo a link, and a store that timed out may have committed.
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
+/// With no broker, other services' relays store rows too, and cannot wake this duty.
+const SWEEP_WITH_NO_BROKER: Duration = Duration::from_millis(100);
 
 pub async fn run(term: &Term) -> Result<()> {
+    let sweep_every = match term.relay.broker {
+        Some(_) => SWEEP_EVERY,
+        None => SWEEP_WITH_NO_BROKER,
+    };
     let (fence, mut first_id) = (term.fence, 0_i64);
     let (mut wait, mut last_sweep) = (SHORTEST_WAIT, Instant::now());
     while !term.is_stopping() {
-        if last_sweep.elapsed() >= SWEEP_EVERY {
+        if last_sweep.elapsed() >= sweep_every {
             (first_id, last_sweep) = (0, Instant::now());
         }
         let link = "SELECT * FROM outbox.link_lines($1, $2)";
@@ -31,7 +37,7 @@ pub async fn run(term: &Term) -> Result<()> {
         wait = if must_wait {
             LONGEST_WAIT.min(wait * 2)
         } else {
-            SWEEP_EVERY
+            sweep_every
         };
         select! {
             () = term.has_unlinked_rows.notified() => wait = SHORTEST_WAIT,

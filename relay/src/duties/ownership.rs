@@ -64,11 +64,11 @@ pub async fn run(term: &Term) -> Result<()> {
 
 /// Whether the queue has a consumer, or `None` if the broker is out of reach.
 async fn has_consumer(term: &Term) -> Option<bool> {
-    term.publisher.connect().await.ok()?;
+    let publisher = term.transport.amqp()?;
+    publisher.connect().await.ok()?;
     let look = timeout(
         LOOK_DEADLINE,
-        term.publisher
-            .look_at_queue(&term.relay.broker.topology.queue),
+        publisher.look_at_queue(&term.relay.topology.queue),
     )
     .await;
     match look {
@@ -83,8 +83,11 @@ async fn has_consumer(term: &Term) -> Option<bool> {
 
 /// A relay that knows its database to have the name takes any sign of life for a fellow relay's.
 async fn sees_rivals_sign(term: &Term) -> bool {
-    let name = term.relay.broker.topology.sign_of_life();
-    !term.relay.has_name.get() && term.publisher.sees_sign_of_life(&name).await
+    let name = term.relay.topology.sign_of_life();
+    match term.transport.amqp() {
+        Some(publisher) if !term.relay.has_name.get() => publisher.sees_sign_of_life(&name).await,
+        _ => false,
+    }
 }
 
 async fn has_rival(term: &Term) -> Result<bool> {
@@ -106,19 +109,18 @@ async fn is_in_doubt(term: &Term) -> Option<bool> {
         // The broker does not count consumers that wait behind the active one. So send the queue a
         // message: if ours is the active one, the next look finds it receiving.
         Intake::Subscribed => {
-            term.publisher.connect().await.ok()?;
+            let publisher = term.transport.amqp()?;
+            publisher.connect().await.ok()?;
             let probe = Envelope {
                 name: Some(timers::MARKER.into()),
-                routing_key: term.relay.broker.topology.queue.clone(),
+                routing_key: term.relay.topology.queue.clone(),
                 mandatory: true,
                 ..Envelope::default()
             };
-            let sent = if term.publisher.is_blocked() {
+            let sent = if publisher.is_blocked() {
                 None
             } else {
-                timeout(LOOK_DEADLINE, term.publisher.send(&[&probe]))
-                    .await
-                    .ok()
+                timeout(LOOK_DEADLINE, publisher.send(&[&probe])).await.ok()
             };
             let outcome = sent.and_then(Result::ok).and_then(|mut all| all.pop());
             if let Some(Outcome::Failed {
@@ -206,7 +208,7 @@ async fn record_rival(term: &Term) -> Result<()> {
 }
 
 fn explain(term: &Term) {
-    let topology = &term.relay.broker.topology;
+    let topology = &term.relay.topology;
     tracing::error!(
         service = topology.service,
         queue = topology.queue,

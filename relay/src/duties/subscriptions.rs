@@ -21,13 +21,14 @@ const POLL: Duration = Duration::from_millis(250);
 const REBIND_EVERY: Duration = Duration::from_secs(15);
 const RETRY_EVERY: Duration = Duration::from_secs(3);
 
-/// An exchange, a pattern, and whether it is still wanted.
+/// An exchange, a pattern, and whether any handler or listener still wants it.
 type Subscription = (String, String, bool);
 
 fn list(conn: &mut PgConnection) -> Result<Vec<Subscription>, outbox_core::Error> {
     sql::all(
         conn,
-        "SELECT exchange, pattern, wanted FROM outbox.subscription ORDER BY 1, 2",
+        "SELECT exchange, pattern, bool_or(wanted) FROM outbox.subscription
+         GROUP BY 1, 2 ORDER BY 1, 2",
         &[],
     )
 }
@@ -53,7 +54,7 @@ pub async fn keep_bound(term: &Term, consumer: &Consumer) -> Result<()> {
         if Instant::now() >= next_repair {
             next_repair = Instant::now() + REBIND_EVERY;
             // The queue may be fine all the same, so this must not end its consumer.
-            let rebound = consumer.rebind(&term.relay.broker.topology).await;
+            let rebound = consumer.rebind(&term.relay.topology).await;
             repair_error = rebound.err().map(|error| format!("{error:#}"));
         }
         for subscription in subscriptions {
@@ -77,7 +78,7 @@ struct Try {
 
 async fn apply(term: &Term, consumer: &Consumer, subscription: Subscription) -> Result<Try> {
     let (exchange, pattern, wanted) = subscription;
-    let declares = term.relay.broker.topology.declares;
+    let declares = term.relay.topology.declares;
     let applied = match (declares, wanted) {
         (true, _) => consumer.bind(&exchange, &pattern, wanted).await,
         (false, true) => consumer.check_exchange(&exchange).await,
@@ -100,7 +101,7 @@ async fn apply(term: &Term, consumer: &Consumer, subscription: Subscription) -> 
                 DELETE FROM outbox.subscription WHERE exchange = $1 AND pattern = $2 AND NOT wanted
                 RETURNING exchange, pattern)
             INSERT INTO outbox.alert (reason, name, detail)
-            SELECT 'still_bound', pattern, 'on the exchange ' || exchange FROM forgotten
+            SELECT DISTINCT 'still_bound', pattern, 'on the exchange ' || exchange FROM forgotten
             WHERE NOT $3";
         term.database
             .call(move |conn| sql::run(conn, forget, &[&exchange, &pattern, &declares]))

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use crate::{
     database::{class_of, sql},
     term::{Ownership, Term},
-    transport::{amqp::COMMANDS, envelope::Envelope},
+    transport::{Transport, amqp::COMMANDS, envelope::Envelope},
 };
 
 pub const NAME: &str = "timers";
@@ -55,7 +55,11 @@ pub async fn run(term: &Term) -> Result<()> {
             .database
             .call(move |conn| sql::all(conn, due_calls, &[&BATCH, &not_after]))
             .await?;
-        let heard_until = *heard.borrow_and_update();
+        let heard_until = match term.transport {
+            Transport::Amqp(_) => *heard.borrow_and_update(),
+            // With no broker, a reply that has been sent is in the inbox.
+            Transport::Postgres(_) => DateTime::<Utc>::MAX_UTC,
+        };
         let (unheard, passing): (Vec<_>, Vec<_>) = due
             .into_iter()
             .partition(|due| due.is_remote && !due.is_held && due.deadline > heard_until);
@@ -118,7 +122,7 @@ async fn send_marker(term: &Term) -> Result<DateTime<Utc>> {
         message_id: format!("{}:{}", term.fence, now.timestamp_micros()),
         name: Some(MARKER.into()),
         exchange: COMMANDS.into(),
-        routing_key: term.relay.broker.topology.service.clone(),
+        routing_key: term.relay.topology.service.clone(),
         properties: [("priority".into(), MARKER_PRIORITY.into())]
             .into_iter()
             .collect(),
@@ -126,8 +130,12 @@ async fn send_marker(term: &Term) -> Result<DateTime<Utc>> {
         ..Envelope::default()
     };
     // A marker that does not get through only means that the deadlines wait for the next one.
-    if !term.publisher.is_blocked() {
-        drop(timeout(Duration::from_secs(1), term.publisher.send(&[&marker])).await);
+    if let Some(publisher) = term
+        .transport
+        .amqp()
+        .filter(|publisher| !publisher.is_blocked())
+    {
+        drop(timeout(Duration::from_secs(1), publisher.send(&[&marker])).await);
     }
     Ok(now)
 }

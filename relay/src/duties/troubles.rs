@@ -5,7 +5,15 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::timeout;
 
-use crate::{database::sql, failures::DUTY_FAILING, term::Term, transport::amqp::DEAD};
+use crate::{
+    database::sql,
+    failures::DUTY_FAILING,
+    term::Term,
+    transport::{
+        Transport,
+        amqp::{DEAD, Publisher},
+    },
+};
 
 pub const NAME: &str = "watch";
 const POLL: Duration = Duration::from_secs(3);
@@ -14,22 +22,29 @@ pub async fn run(term: &Term) -> Result<()> {
     let failures = &term.relay.failures;
     for round in 0_u64.. {
         failures.set(DUTY_FAILING, "check", compare(term).await?);
-        let alarm = "the broker blocks publishers: look for a memory or disk alarm";
-        let alarm = term.publisher.is_blocked().then(|| alarm.into());
-        failures.set(DUTY_FAILING, "send", alarm);
         count_dropped(term).await?;
-        term.succeeded(NAME);
-        if round % 5 == 0 && !term.relay.settings.layout.publish_only {
-            let look = timeout(Duration::from_secs(2), term.publisher.look_at_queue(DEAD)).await;
-            // Newer brokers refuse the look to a user with no rights on that queue.
-            let depth = look.ok().and_then(Result::ok).map(|queue| queue.messages);
-            term.relay.metrics.set_dead_queue_depth(depth);
+        match &term.transport {
+            Transport::Amqp(publisher) => look_at_broker(term, publisher, round).await,
+            Transport::Postgres(router) => router.check().await?,
         }
+        term.succeeded(NAME);
         if !term.rest(POLL).await {
             break;
         }
     }
     Ok(())
+}
+
+async fn look_at_broker(term: &Term, publisher: &Publisher, round: u64) {
+    let alarm = "the broker blocks publishers: look for a memory or disk alarm";
+    let alarm = publisher.is_blocked().then(|| alarm.into());
+    term.relay.failures.set(DUTY_FAILING, "send", alarm);
+    if round.is_multiple_of(5) && term.relay.settings.layout.consumes() {
+        let look = timeout(Duration::from_secs(2), publisher.look_at_queue(DEAD)).await;
+        // Newer brokers refuse the look to a user with no rights on that queue.
+        let depth = look.ok().and_then(Result::ok).map(|queue| queue.messages);
+        term.relay.metrics.set_dead_queue_depth(depth);
+    }
 }
 
 /// Raises an alert for each trouble that has begun or ended. Returns why a check failed, if one

@@ -176,6 +176,11 @@ impl Metrics {
                 status.oldest_inbox_seconds,
             );
             gauge(
+                "scheduled_messages",
+                "Delayed messages that are not due",
+                status.scheduled as f64,
+            );
+            gauge(
                 "dead_letters",
                 "Dead letters, those of stuck sagas included",
                 status.dead as f64,

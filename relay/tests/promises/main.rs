@@ -10,6 +10,7 @@ mod clones;
 mod containment;
 mod deploys;
 mod embedded;
+mod everyday;
 mod foreign;
 mod formats;
 mod frameworks;

@@ -109,6 +109,32 @@ impl AnyWorker {
         )
     }
 
+    pub fn listener<M: Message + 'static>(
+        self,
+        name: &str,
+        handler: impl Fn(&mut Conn, M, &Context) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Self {
+        on_worker!(
+            self,
+            |w| w.listener(name, move |c, m, cx| handler(&mut c.into(), m, cx)),
+            w.listener(name, move |c: &mut Own, m: M, cx: &Context| in_place(
+                || handler(&mut c.into(), m, cx)
+            ))
+        )
+    }
+
+    pub fn external_listener<M: Message + 'static>(
+        self,
+        name: &str,
+        handler: impl Fn(M, &Context) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Self {
+        on_worker!(
+            self,
+            |w| w.external_listener(name, handler),
+            w.external_listener(name, move |m: M, cx: &Context| in_place(|| handler(m, cx)))
+        )
+    }
+
     pub fn saga<Data, At>(self, saga: &Saga<Data, At>) -> Self {
         on_worker!(self, |w| w.saga(saga))
     }

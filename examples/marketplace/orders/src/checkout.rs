@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use sqlx::{Connection, PgConnection};
 
 use crate::{
+    emails,
+    listeners::Placed,
     orders::{self, Line, Order},
     payments, wallets,
 };
@@ -110,7 +112,8 @@ fn pays_by_card(checkout: &Checkout) -> bool {
     checkout.order.card.is_some()
 }
 
-/// The order and its saga commit together. Placing the same order again does nothing.
+/// The order, its event, its reminder and its saga commit together.
+/// Placing the same order again does nothing.
 pub async fn place(
     conn: &mut PgConnection,
     saga: &Saga<Checkout>,
@@ -120,6 +123,14 @@ pub async fn place(
     let id = order.id;
     // Finished sagas are forgotten in time, so the order's own row is what tells a repeat.
     if orders::insert(&mut tx, &order).await? {
+        let customer = order.customer;
+        Placed {
+            order: id,
+            customer,
+        }
+        .enqueue_async(&mut tx)
+        .await?;
+        emails::plan_reminder(&mut tx, id).await?;
         let checkout = Checkout {
             order,
             cents: 0,
@@ -149,16 +160,13 @@ async fn add_to_wallet(tx: &mut PgConnection, customer: i64, cents: i64) -> Resu
     wallets::save(tx, &wallet).await
 }
 
-async fn approve(tx: &mut PgConnection, checkout: &Checkout) -> sqlx::Result<()> {
-    orders::approve(
-        tx,
-        checkout.order.id,
-        checkout.cents,
-        checkout.reference.as_deref(),
-    )
-    .await
+async fn approve(tx: &mut PgConnection, checkout: &Checkout) -> Result<(), Error> {
+    let (id, reference) = (checkout.order.id, checkout.reference.as_deref());
+    orders::approve(tx, id, checkout.cents, reference).await?;
+    emails::cancel_reminder(tx, id).await
 }
 
-async fn reject(tx: &mut PgConnection, checkout: &Checkout, why: &Why) -> sqlx::Result<()> {
-    orders::reject(tx, checkout.order.id, &why.to_string()).await
+async fn reject(tx: &mut PgConnection, checkout: &Checkout, why: &Why) -> Result<(), Error> {
+    orders::reject(tx, checkout.order.id, &why.to_string()).await?;
+    emails::cancel_reminder(tx, checkout.order.id).await
 }

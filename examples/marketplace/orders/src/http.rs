@@ -4,17 +4,19 @@ use std::time::Duration;
 
 use axum::{
     Json, Router,
-    extract::{Path, State},
+    extract::{Path, Query, State},
     http::StatusCode,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use marketplace_common::payments::Notice;
 use outbox_lib::{Error, Health, Saga};
+use serde::Deserialize;
 use sqlx::PgPool;
 
 use crate::{
     checkout::{self, Approved, Checkout, Rejected},
+    emails,
     orders::{self, Order, Standing},
     payments,
 };
@@ -42,11 +44,25 @@ pub fn routes(api: Api) -> Router {
 
 type Outcome = Result<(StatusCode, Json<Standing>), Problem>;
 
+#[derive(Deserialize)]
+struct Origin {
+    request_id: Option<String>,
+}
+
 /// Answers as `look` does. A repeat is fine.
-async fn place(State(api): State<Api>, Json(order): Json<Order>) -> Outcome {
+async fn place(
+    State(api): State<Api>,
+    Query(origin): Query<Origin>,
+    Json(order): Json<Order>,
+) -> Outcome {
     order.check()?;
     let id = order.id;
-    checkout::place(&mut *api.pool.acquire().await?, &api.checkout, order).await?;
+    let mut tx = api.pool.begin().await?;
+    if let Some(request_id) = &origin.request_id {
+        outbox_lib::set_context_async(&mut tx, emails::REQUEST_ID, request_id).await?;
+    }
+    checkout::place(&mut tx, &api.checkout, order).await?;
+    tx.commit().await?;
     look(State(api), Path(id)).await
 }
 

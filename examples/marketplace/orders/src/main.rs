@@ -12,9 +12,9 @@ use marketplace_orders::{
     checkout::{self, Timeouts},
     http,
     payments::Provider,
-    worker,
+    reports, worker,
 };
-use outbox_lib::Worker;
+use outbox_lib::{Unhealthy, Worker};
 use tokio::net::TcpListener;
 
 #[tokio::main]
@@ -37,21 +37,32 @@ async fn main() -> Result<()> {
     }
 
     sqlx::raw_sql(TABLES).execute(&pool).await?;
+    let health = worker.health();
     let routes = http::routes(http::Api {
-        pool,
+        pool: pool.clone(),
         checkout,
-        worker: worker.health(),
+        worker: health.clone(),
     });
     let listener = TcpListener::bind(process::orders_address()).await?;
     let server =
         axum::serve(listener, routes).with_graceful_shutdown(shutdown.clone().cancelled_owned());
-    tokio::try_join!(async { server.await.context("the server failed") }, async {
+    let serve = async { server.await.context("the server failed") };
+    let work = async {
         worker
             .run_until(shutdown.cancelled())
             .await
             .context("the worker stopped")
-    },)?;
-    Ok(())
+    };
+    let schedule = async {
+        // Once the worker has started, the schema is there.
+        while health.check() == Err(Unhealthy::Starting) {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        reports::schedule(&mut *pool.acquire().await?)
+            .await
+            .context("cannot schedule the report")
+    };
+    tokio::try_join!(serve, work, schedule).map(drop)
 }
 
 fn duration(name: &str, default: &str) -> Result<Duration> {

@@ -151,7 +151,12 @@ impl State {
         } else if let Some((job, result)) = self.results.pop_front() {
             return Some(Task::Record(job, result));
         }
-        let is_free = |job: &Job| !self.stuck_names.iter().any(|name| name == job.name());
+        let is_free = |job: &Job| {
+            !self
+                .stuck_names
+                .iter()
+                .any(|name| name == job.handler_name())
+        };
         let index = self.waiting.iter().position(is_free)?;
         self.waiting.remove(index).map(Task::Handle)
     }
@@ -245,7 +250,7 @@ impl Queue {
     pub fn note_stuck(&self, names: Vec<String>) {
         let mut state = self.lock();
         state.hand_back(|held| {
-            !held.job.0.suspect && names.iter().any(|name| name == held.job.name())
+            !held.job.0.suspect && names.iter().any(|name| name == held.job.handler_name())
         });
         state.stuck_names = names;
         self.for_spare.notify(1);
@@ -276,7 +281,8 @@ impl Queue {
             ..
         } = &mut *self.lock();
         let may_share = |job: &Job| {
-            job.name() == first.name() && held.get(&job.0.id).is_some_and(|held| !held.runs_alone)
+            job.handler_name() == first.handler_name()
+                && held.get(&job.0.id).is_some_and(|held| !held.runs_alone)
         };
         if !may_share(first) || !waiting.iter().any(may_share) {
             return None;

@@ -1,40 +1,28 @@
-//! Stores deliveries in the inbox.
-
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, Mutex, PoisonError},
-};
+//! Stores the broker's deliveries in the service's own inbox.
 
 use anyhow::Result;
-use diesel::PgConnection;
-use foldhash::HashMap;
-use outbox_core::{Error, ErrorClass};
 
-use super::{NAME, columns::Columns};
+use super::NAME;
 use crate::{
-    database::{Database, class_of, is_refusal, sql},
+    database::{Database, is_refusal},
     duties::{repairs, timers},
+    inbox::{Columns, Inbox},
     term::Term,
     transport::envelope::Envelope,
 };
 
-const MOST_TAILS: usize = 20_000;
-const LONGEST_REMEMBERED_KEY: usize = 255;
-/// The database's encoding lacks a character.
-const UNTRANSLATABLE: &str = "22P05";
-
-pub struct Inbox<'a> {
+pub struct OwnInbox<'a> {
     term: &'a Term,
     database: Database,
-    /// The id of the last row that was stored for a sender and a key. See `outbox.receive_all`.
-    tails: HashMap<(String, String), i64>,
+    inbox: Inbox,
 }
 
-impl<'a> Inbox<'a> {
+impl<'a> OwnInbox<'a> {
     pub async fn connect(term: &'a Term) -> Result<Self> {
         let database = Database::new(&term.relay.address);
         // The new connection may lead to a moved database, whose inbox ids would be out of order.
-        // A refusal is about the outbox's lock, which must not stop intake. The repair duty reports it.
+        // A refusal is about the outbox's lock, which must not stop intake. The repair duty
+        // reports it.
         match repairs::sequences(&database).await {
             Err(error) if !is_refusal(&error) => return Err(error),
             _ => {}
@@ -42,7 +30,7 @@ impl<'a> Inbox<'a> {
         Ok(Self {
             term,
             database,
-            tails: HashMap::default(),
+            inbox: Inbox::default(),
         })
     }
 
@@ -52,8 +40,18 @@ impl<'a> Inbox<'a> {
             messages.into_iter().partition(timers::is_marker);
         let count = messages.len() as u64;
         if count > 0 {
-            let columns = Columns::new(&term.relay.broker.topology.service, messages);
-            self.store_columns(columns).await?;
+            let columns = Columns::new(&term.relay.topology.service, messages);
+            let try_again = |error| {
+                term.relay.failures.note(NAME, error);
+                Ok(())
+            };
+            if self
+                .inbox
+                .store(&self.database, term.fence, columns, try_again)
+                .await?
+            {
+                term.has_unlinked_rows.notify_one();
+            }
             term.relay.metrics.received.inc_by(count);
         }
         markers
@@ -61,106 +59,4 @@ impl<'a> Inbox<'a> {
             .for_each(|marker| timers::heard(term, marker));
         Ok(())
     }
-
-    async fn store_columns(&mut self, columns: Columns) -> Result<()> {
-        let lines = Vec::from_iter(columns.lines().map(|line| {
-            let (sender, key) = line.filter(|(_, key)| key.len() <= LONGEST_REMEMBERED_KEY)?;
-            Some((sender.to_owned(), key.to_owned()))
-        }));
-        let known_tails = lines.iter().any(Option::is_some).then(|| {
-            let tail = |line: &Option<_>| self.tails.get(line.as_ref()?).copied();
-            Vec::from_iter(lines.iter().map(tail))
-        });
-        let batch = Arc::new(Mutex::new((columns, known_tails)));
-        let (tails, has_unlinked) = loop {
-            let (fence, batch) = (self.term.fence, batch.clone());
-            let stored = self.database.call_as_it_is(move |conn, isolation| {
-                let (columns, tails) = &mut *batch.lock().unwrap_or_else(PoisonError::into_inner);
-                let store = |conn: &mut _, columns: &_| {
-                    sql::at_read_committed(conn, isolation, |conn| {
-                        store(conn, fence, columns, tails)
-                    })
-                };
-                match store(conn, columns) {
-                    Err(error) if error.sqlstate() == Some(UNTRANSLATABLE) => {
-                        escape_what_cannot_be_stored(conn, columns)?;
-                        store(conn, columns)
-                    }
-                    stored => stored,
-                }
-            });
-            match stored.await {
-                Err(error) if class_of(&error) == Some(ErrorClass::Contention) => {
-                    self.term.relay.failures.note(NAME, error);
-                }
-                stored => break stored?,
-            }
-        };
-        if has_unlinked {
-            self.term.has_unlinked_rows.notify_one();
-        }
-        if self.tails.len() > MOST_TAILS {
-            self.tails.clear();
-        }
-        let stored = lines.into_iter().zip(tails.unwrap_or_default());
-        self.tails
-            .extend(stored.filter_map(|(line, id)| Some((line.filter(|_| id > 0)?, id))));
-        Ok(())
-    }
-}
-
-fn store(
-    conn: &mut PgConnection,
-    fence: i64,
-    c: &Columns,
-    tails: &Option<Vec<Option<i64>>>,
-) -> Result<(Option<Vec<i64>>, bool), Error> {
-    sql::one(
-        conn,
-        "SELECT * FROM outbox.store($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11,
-            nullif($12, '{}'))",
-        &[
-            &fence,
-            &c.senders,
-            &c.message_ids,
-            &c.names,
-            &c.exchanges,
-            &c.routing_keys,
-            &c.content_types,
-            &c.headers,
-            &c.properties,
-            &c.payloads,
-            &c.deaths,
-            tails.as_ref().unwrap_or(&Vec::new()),
-        ],
-    )
-}
-
-/// Release 0.1.0 could be installed in a database that is not UTF8. One header that such a database
-/// cannot hold must not stop all intake. So that text is percent-encoded, and a person is told.
-fn escape_what_cannot_be_stored(
-    conn: &mut PgConnection,
-    columns: &mut Columns,
-) -> Result<(), Error> {
-    let mut unstorable = BTreeSet::new();
-    columns.change_texts(&mut |text| {
-        if !text.is_ascii() {
-            unstorable.insert(text.clone());
-        }
-    });
-    unstorable.retain(|text| {
-        sql::run(conn, "SELECT $1", &[text])
-            .is_err_and(|error| error.sqlstate() == Some(UNTRANSLATABLE))
-    });
-    columns.change_texts(&mut |text| {
-        if unstorable.contains(text) {
-            let escape = |byte: u8| match byte.is_ascii() {
-                true => char::from(byte).to_string(),
-                false => format!("%{byte:02X}"),
-            };
-            *text = text.bytes().map(escape).collect();
-        }
-    });
-    let alert = "INSERT INTO outbox.alert (reason, name) VALUES ('text_escaped', '')";
-    sql::run(conn, alert, &[]).map(drop)
 }

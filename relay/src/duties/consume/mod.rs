@@ -1,15 +1,14 @@
 //! From the service's queue to its inbox: store in order, commit, then ack.
 
-mod columns;
 mod handover;
 mod inbox;
 mod prefetch;
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, rc::Rc, time::Duration};
 
 use anyhow::{Result, bail};
 use handover::{Allowance, Handover};
-use inbox::Inbox;
+use inbox::OwnInbox;
 use outbox_core::policy::pace;
 use prefetch::Prefetch;
 use tokio::{
@@ -20,7 +19,7 @@ use tokio::{
 use crate::{
     duties::{ownership, subscriptions, timers},
     term::{Intake, Term},
-    transport::amqp::{Consumer, Delivery, Subscription},
+    transport::amqp::{Broker, Consumer, Delivery, Subscription},
 };
 
 pub const NAME: &str = "consume";
@@ -29,13 +28,13 @@ const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// The broker closes a channel that holds a delivery for too long, by default 30 minutes.
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
-pub async fn run(term: &Term) -> Result<()> {
+pub async fn run(term: &Term, broker: &Rc<Broker>) -> Result<()> {
     if !term.wait_for_ownership(&[]).await {
         return Ok(());
     }
     // A delivery that cannot be stored is only requeued, so take none without the database.
-    let mut inbox = Inbox::connect(term).await?;
-    let consumer = Consumer::connect(&term.relay.broker).await?;
+    let mut inbox = OwnInbox::connect(term).await?;
+    let consumer = Consumer::connect(broker).await?;
     let ended = select! {
         ended = intake(term, &mut inbox, &consumer) => ended,
         ended = subscriptions::keep_bound(term, &consumer) => ended,
@@ -50,7 +49,7 @@ pub async fn run(term: &Term) -> Result<()> {
 ///
 /// A queue with no consumer would look free to another database's relay: see `ownership`. So a
 /// paused intake keeps one too, with the least prefetch.
-async fn intake(term: &Term, inbox: &mut Inbox<'_>, consumer: &Consumer) -> Result<()> {
+async fn intake(term: &Term, inbox: &mut OwnInbox<'_>, consumer: &Consumer) -> Result<()> {
     let mut handover = Handover::load(term, consumer).await?;
     let mut prefetch = Prefetch::default();
     let mut was_paused = true;
@@ -92,7 +91,7 @@ async fn until_fullness_is(term: &Term, wanted: bool) {
 /// stored and not acked.
 async fn consume(
     term: &Term,
-    inbox: &mut Inbox<'_>,
+    inbox: &mut OwnInbox<'_>,
     subscription: &mut Subscription<'_>,
     allowance: Allowance,
     prefetch: &mut Prefetch,
@@ -131,7 +130,7 @@ async fn consume(
 /// Waits a while for the inbox to have room. It takes one delivery meanwhile, and stores it at the end.
 async fn pause(
     term: &Term,
-    inbox: &mut Inbox<'_>,
+    inbox: &mut OwnInbox<'_>,
     subscription: &mut Subscription<'_>,
     allowance: Allowance,
 ) -> Result<usize> {
@@ -154,7 +153,7 @@ async fn pause(
 /// Goes on storing with no ack, until the broker may send no more. Returns how many are `unacked` then.
 async fn store_whole_prefetch(
     term: &Term,
-    inbox: &mut Inbox<'_>,
+    inbox: &mut OwnInbox<'_>,
     subscription: &mut Subscription<'_>,
     allowance: Allowance,
     mut unacked: usize,
@@ -174,7 +173,7 @@ async fn store_whole_prefetch(
 /// Returns how many messages that was.
 async fn store(
     term: &Term,
-    inbox: &mut Inbox<'_>,
+    inbox: &mut OwnInbox<'_>,
     subscription: &Subscription<'_>,
     delivery: Delivery,
 ) -> Result<usize> {

@@ -73,7 +73,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn run(term: &Term) -> Result<()> {
     let connected = select! {
-        connected = term.publisher.connect() => connected,
+        connected = term.transport.connect() => connected,
         () = term.stopped() => return Ok(()),
     };
     lease::report_broker(
@@ -169,7 +169,11 @@ async fn publish(term: &Term, database: &Database) -> Result<()> {
 }
 
 fn report_stall(term: &Term, window: &mut Window) {
-    let error = window.stalled_route().map(|(exchange, routing_key)| {
+    // With no broker, the transport itself says which inbox it cannot write.
+    let stalled = window
+        .stalled_route()
+        .filter(|_| term.relay.broker.is_some());
+    let error = stalled.map(|(exchange, routing_key)| {
         format!(
             "the broker confirms nothing for {routing_key:?} on the exchange {exchange:?}: \
              one of its queues may be down"
@@ -250,7 +254,7 @@ async fn publish_batch(term: &Term, mut batch: Batch) -> Result<(Batch, Vec<Outc
     batch.rows.iter_mut().for_each(Row::put_off_expiry);
     let messages = Vec::from_iter(batch.rows.iter().map(|row| &*row.envelope));
     let times = batch.failed_trials.unwrap_or(0);
-    let outcomes = term.publisher.send_after(times, &messages).await?;
+    let outcomes = term.transport.send(times, &messages).await?;
     // A blocked broker may have held a command for long.
     batch.rows.iter_mut().for_each(Row::put_off_expiry);
     let metrics = &term.relay.metrics;

@@ -2,6 +2,7 @@
 
 use chrono::{DateTime, Utc};
 use diesel::PgConnection;
+use foldhash::HashSet;
 use outbox_core::Error;
 use tokio::time::Instant;
 
@@ -107,7 +108,7 @@ impl Stream {
             conn,
             "SELECT outbox.snapshot_for($1), least(statement_timestamp(), $2),
                  pg_postmaster_start_time(),
-                 coalesce(pg_sequence_last_value('outbox.message_position_seq'), 0),
+                 coalesce(pg_sequence_last_value('outbox.message_position_seq'::regclass), 0),
                  (NULL::outbox.outgoing).*
              UNION ALL SELECT NULL, NULL, NULL, NULL, * FROM outbox.read_page($3, $4,
                  $5::integer[], $6, $7::pg_snapshot, least(statement_timestamp(), $2), $8, $9)",
@@ -146,7 +147,7 @@ impl Stream {
             List::new(immediate, limits[0], room, (AT_ONCE, last_position)),
             List::new(delayed, limits[1], room, (now, i64::MAX)),
         ];
-        let rows = merge(&mut lists);
+        let rows = without_withdrawn(conn, fence, merge(&mut lists))?;
         let more = lists
             .iter_mut()
             .any(|list| list.cut || list.rows.peek().is_some());
@@ -162,6 +163,25 @@ impl Stream {
             more,
         })
     }
+}
+
+/// Takes the delayed messages among these rows, so that they can no longer be withdrawn. Leaves out
+/// those that have been, or are about to be. See `sql/withdrawals.sql`.
+fn without_withdrawn(
+    conn: &mut PgConnection,
+    fence: i64,
+    mut rows: Vec<Row>,
+) -> Result<Vec<Row>, Error> {
+    let delayed = rows.iter().filter(|row| row.place.due != AT_ONCE);
+    let (dues, positions): (Vec<_>, Vec<_>) = delayed
+        .map(|row| (row.place.due, row.place.position))
+        .unzip();
+    if !dues.is_empty() {
+        let take = "SELECT outbox.take_delayed($1, $2, $3)";
+        let taken = HashSet::<i64>::from_iter(sql::all(conn, take, &[&fence, &dues, &positions])?);
+        rows.retain(|row| row.place.due == AT_ONCE || taken.contains(&row.place.position));
+    }
+    Ok(rows)
 }
 
 /// What one cursor brought.

@@ -34,7 +34,7 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    pub(super) fn failed(reason: &'static str, error: impl ToString) -> Self {
+    pub fn failed(reason: &'static str, error: impl ToString) -> Self {
         Self::Failed {
             reason,
             error: error.to_string(),

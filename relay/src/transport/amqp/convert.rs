@@ -177,6 +177,18 @@ pub fn to_envelope(
     }
 }
 
+/// A message as a consumer would get it, once it has been through the broker.
+pub fn as_delivered(message: &Envelope, service: &str) -> Envelope {
+    let mut delivered = to_envelope(
+        &short(&message.exchange),
+        &short(&message.routing_key),
+        &to_properties(message, service),
+        message.payload.clone(),
+    );
+    delivered.headers.remove("BCC");
+    delivered
+}
+
 fn to_object(table: &FieldTable) -> Map<String, Value> {
     table
         .into_iter()

@@ -19,7 +19,7 @@ use address::Node;
 use anyhow::{Context, Result};
 pub use batch::Outcome;
 pub use consumer::Consumer;
-pub use convert::escape;
+pub use convert::{as_delivered, escape};
 use lapin::{ConnectionProperties, ErrorKind, protocol::AMQPError};
 pub use publisher::Publisher;
 pub use sign_of_life::SignOfLife;

@@ -65,6 +65,11 @@ impl Publisher {
         }
     }
 
+    /// Another, with connections of its own.
+    pub fn separate(&self) -> Self {
+        Self::new(self.broker.clone())
+    }
+
     pub async fn connect(&self) -> Result<()> {
         self.link(&mut *self.shared.lock().await).await.map(drop)
     }

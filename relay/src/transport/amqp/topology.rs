@@ -17,6 +17,7 @@ pub const DLX: &str = "outbox.dlx";
 pub const DEAD: &str = "outbox.dead";
 pub const EXCHANGES: [(&str, &str); 3] = [(EVENTS, "topic"), (COMMANDS, "direct"), (DLX, "topic")];
 
+#[derive(Clone)]
 pub struct Topology {
     pub service: String,
     pub queue: String,

@@ -8,6 +8,7 @@ mod batches;
 mod blocks;
 mod changes;
 pub mod children;
+mod everyday;
 pub mod handlers;
 mod hangs;
 mod kit;

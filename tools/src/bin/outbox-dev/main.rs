@@ -45,6 +45,9 @@ enum Task {
     /// The receiving service of the soak `delivery`
     #[command(hide = true)]
     SoakWorker { driver: Driver },
+    /// A process of the benchmark `limits`
+    #[command(hide = true)]
+    LimitedWorker,
     /// One of the shop's services, with a sqlx worker
     #[command(hide = true)]
     ShopOnSqlx { service: String },
@@ -62,6 +65,7 @@ fn main() {
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::SoakWorker { driver } => soak::delivery::worker(driver),
+        Task::LimitedWorker => bench::limits::worker(),
         Task::ShopOnSqlx { service } => soak::shop_on_sqlx::run(&service)
             .inspect_err(|error| eprintln!("{error:#}"))
             .is_ok(),

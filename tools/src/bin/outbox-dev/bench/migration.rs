@@ -8,7 +8,6 @@ use std::{
 
 use diesel::{PgConnection, connection::SimpleConnection};
 use outbox_dev::Sandbox;
-use shop::orders::{Order, place_order};
 
 use super::{Bench, report::Report};
 
@@ -24,17 +23,16 @@ const WRITERS: [(&str, Writer); 5] = [
     ("a command to itself", |conn, _| {
         Ok(conn.batch_execute("SELECT outbox.enqueue('orders', '', 'outbox.commands')")?)
     }),
-    ("a saga's start", |conn, id| {
-        let order = Order {
-            id,
-            customer: 1,
-            sku: "tea".into(),
-            cents: 1,
-            receipt: None,
-        };
-        place_order(Duration::from_secs(60))
-            .start(conn, id, &order)
-            .map(drop)
+    // This is the statement of release 0.1.0. The library's own start needs the new schema.
+    ("a saga's start", |conn, key| {
+        Ok(conn.batch_execute(&format!(
+            "SELECT outbox.start_saga(id, name, version, shape, definition::text, 'new {key}', 'pay',
+                 '{{}}', '0', '{{}}', jsonb_build_object('sends', jsonb_build_array(
+                     jsonb_build_object('saga', id, 'step', 'pay', 'name', 'pay', 'seconds', 60,
+                         'call', 'saga:' || id || ':pay:do:0', 'sends_left', 1,
+                         'service', 'billing', 'headers', jsonb_build_object()))), '{{0}}')
+             FROM outbox.plan, gen_random_uuid() id WHERE name = 'purchase'"
+        ))?)
     }),
     ("a send and then a start", |conn, id| {
         diesel::Connection::transaction(conn, |conn| {

@@ -7,6 +7,7 @@ mod growth;
 mod handling;
 mod items;
 mod latency;
+pub mod limits;
 mod migration;
 mod peers;
 mod report;
@@ -36,7 +37,7 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 17] = [
+const BENCHMARKS: [(&str, Benchmark); 18] = [
     ("drain", drain::against_peers),
     ("latency", latency::steady),
     ("idle", latency::idle),
@@ -45,6 +46,7 @@ const BENCHMARKS: [(&str, Benchmark); 17] = [
     ("inbox", handling::inbox),
     ("sagas", handling::sagas),
     ("items", items::run),
+    ("limits", limits::run),
     ("drivers", drivers::run),
     ("neighbours", latency::neighbours),
     ("large", strain::large_payloads),

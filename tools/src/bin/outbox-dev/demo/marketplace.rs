@@ -71,7 +71,10 @@ pub fn run() -> bool {
     println!("\n6. Three large orders wait for a reviewer.");
     demo.review();
 
-    println!("\n7. It all adds up.");
+    println!("\n7. Emails are paused while another order is placed.");
+    demo.pause_emails();
+
+    println!("\n8. It all adds up.");
     let spent = START
         - orders
             .value("SELECT cents FROM wallets WHERE customer = 1")
@@ -159,6 +162,28 @@ impl Demo<'_> {
                 .place(&order(id, customer, &[("tea", 1), (sku, 1)], card));
             self.is_rejected(id, why);
         }
+    }
+
+    fn pause_emails(&self) {
+        let (market, orders) = (self.market, self.orders);
+        orders.wait_for_count("emails", 9);
+        print!(
+            "   {}",
+            orders.cli(&["pause", "email", "--why", "a new template"])
+        );
+        market.place(&order(10, 1, &[("piano", 1)], None));
+        market.wait_for(10);
+        orders.wait_for_count("search_index WHERE order_id = 10", 1);
+        assert_eq!(orders.count("emails"), 9);
+        println!("   The other listeners have the order, and its email waits.");
+        print!("   {}", orders.cli(&["resume", "email"]));
+        orders.wait_for_count("emails WHERE request_id = 'request-' || order_id", 10);
+        println!("   Each of the 10 emails has the id of the request that caused it.");
+        assert_eq!(orders.cli_json(&["status"])["scheduled"], 0);
+        println!("   Every order has ended, so every reminder has been withdrawn.");
+        let schedules = orders.cli(&["schedules"]);
+        assert!(schedules.contains("daily-sales"), "{schedules}");
+        schedules.lines().for_each(|line| println!("     {line}"));
     }
 
     fn review(&self) {

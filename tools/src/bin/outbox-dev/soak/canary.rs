@@ -45,7 +45,9 @@ impl Message for Ping {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Echo;
+struct Echo {
+    service: String,
+}
 
 impl Message for Echo {
     const NAME: &str = "canary.echo";
@@ -54,6 +56,10 @@ impl Message for Echo {
 impl Command for Echo {
     const SERVICE: &str = SERVICE;
     type Reply = ();
+
+    fn destination(&self) -> String {
+        self.service.clone()
+    }
 }
 
 /// One message or saga.
@@ -125,11 +131,15 @@ impl Canary {
         self.start_worker(Worker::new(pool(url, 2)).command(|_, _: Echo, _| Ok(())));
     }
 
-    pub fn fly_from(&mut self, service: &str, url: &str) {
+    /// `answerer` is the service that gets the sagas' step.
+    pub fn fly_from(&mut self, service: &str, url: &str, answerer: &str) {
+        let answerer = answerer.to_owned();
         let [for_saga, for_ping, flights] = [(); 3].map(|()| self.flights.clone());
         let saga = Saga::<i64>::named("canary")
             .sleep("nap", Duration::from_millis(50))
-            .pivot("echo", |_| Echo)
+            .pivot("echo", move |_| Echo {
+                service: answerer.clone(),
+            })
             .timeout(Duration::from_secs(10))
             .retries(100)
             .on_completed(move |_, id| {
@@ -138,6 +148,7 @@ impl Canary {
             });
         let worker = Worker::new(pool(url, 2))
             .saga(&saga)
+            .command(|_, _: Echo, _| Ok(()))
             .event(move |_, Ping(id), _| {
                 for_ping.end(id);
                 Ok(())

@@ -198,7 +198,7 @@ impl Rig {
             let mut command = sandbox.command(&["run"]);
             command
                 .env("DATABASE_URL", &database)
-                .env("AMQP_URL", brokers.join(","))
+                .envs(sandbox.has_broker.then(|| ("AMQP_URL", brokers.join(","))))
                 .env("OUTBOX_ALERT_URL", &self.canary.webhook.url)
                 .env("OUTBOX_ALERT_AGE", format!("{:?}", canary::ALERT_AGE))
                 .envs(settings.iter().copied());
@@ -208,7 +208,7 @@ impl Rig {
                 "started"
             });
         }
-        if self.canary_service.is_none() {
+        if self.canary_service.is_none() && sandbox.has_broker {
             let service = self.sandbox(canary::SERVICE, Some(sandbox));
             let mut command = service.command(&["run"]);
             command.env("AMQP_URL", brokers.join(","));
@@ -217,12 +217,21 @@ impl Rig {
             self.canary.answer_at(&self.service_url(&service));
             self.canary_service = Some(service);
         }
-        self.canary
-            .fly_from(&sandbox.service, &self.service_url(sandbox));
+        // The canaries run in this process, which has only one schema.
+        if sandbox.has_default_schema() {
+            let answerer = self.canary_service.as_ref().unwrap_or(sandbox);
+            self.canary.fly_from(
+                &sandbox.service,
+                &self.service_url(sandbox),
+                &answerer.service,
+            );
+        }
     }
 
     pub fn add_service(&mut self, sandbox: &Sandbox, mut command: Command) -> &Process {
-        command.env("DATABASE_URL", self.service_url(sandbox));
+        command
+            .env("DATABASE_URL", self.service_url(sandbox))
+            .env("OUTBOX_SCHEMA", &sandbox.schema);
         self.add("service", command)
     }
 

@@ -46,8 +46,11 @@ impl Told {
 pub fn run(args: &Args) -> bool {
     let mut rig = Rig::start(args, 1);
     let orders = rig.sandbox("orders", None);
-    let [warehouse, provider] =
-        ["warehouse", "provider"].map(|name| rig.sandbox(name, Some(&orders)));
+    let warehouse = match args.one_database || args.no_broker {
+        true => orders.in_same_database("warehouse"),
+        false => rig.sandbox("warehouse", Some(&orders)),
+    };
+    let provider = rig.sandbox("provider", Some(&orders));
     let market = &Marketplace::new("3s", "4s");
     for service in [&orders, &warehouse] {
         rig.add_relays(service, &[("OUTBOX_RETRY_BASE", "100ms")]);
@@ -85,10 +88,10 @@ pub fn run(args: &Args) -> bool {
             ("kill the provider", &|rig| rig.kill("provider")),
             ("stall the provider", &|rig| rig.pause("provider")),
         ];
-        let cut_links = &INFRASTRUCTURE[..2];
-        rig.strike(args, &[&CRASHES[..], cut_links, &own].concat(), || {
-            placed.load(SeqCst).unsigned_abs()
-        });
+        let mut faults = [&CRASHES[..], &INFRASTRUCTURE[..2], &own].concat();
+        let is_of_broker = |name: &str| name.contains("broker") || name.contains("RabbitMQ");
+        faults.retain(|(name, _)| !(args.no_broker && is_of_broker(name)));
+        rig.strike(args, &faults, || placed.load(SeqCst).unsigned_abs());
     });
     let unfinished = finish_sagas(&mut rig, &[&orders, &warehouse]);
     // The last releases may still be in the broker.
@@ -287,6 +290,28 @@ fn check(
                     provider,
                     "SELECT order_id, cents FROM payments WHERE paid AND NOT refunded",
                 ),
+            ),
+        ),
+        (
+            "orders did not get one confirmation, with their request's id",
+            mismatches(
+                (orders, "SELECT id || ' request-' || id, 1 FROM orders"),
+                (
+                    orders,
+                    "SELECT order_id || ' ' || request_id, count(*) FROM emails
+                     WHERE subject = 'confirmation' GROUP BY 1",
+                ),
+            ),
+        ),
+        (
+            "reminders were sent though withdrawn",
+            orders.count("emails WHERE subject = 'reminder'"),
+        ),
+        (
+            "customers have wrong loyalty points",
+            mismatches(
+                (orders, "SELECT customer, count(*) FROM orders GROUP BY 1"),
+                (orders, "SELECT customer, points FROM loyalty"),
             ),
         ),
         ("locks are left", total("outbox.lock")),

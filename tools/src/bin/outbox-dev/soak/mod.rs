@@ -57,6 +57,12 @@ pub struct Args {
     /// The workers' driver: any for delivery, and diesel or sqlx for sagas
     #[arg(long, default_value = "diesel")]
     driver: Driver,
+    /// For marketplace: both services have their schemas in one database
+    #[arg(long)]
+    one_database: bool,
+    /// For marketplace: the same, and the relays deliver through PostgreSQL alone
+    #[arg(long)]
+    no_broker: bool,
     /// Decides the faults and the load [default: a new one]
     #[arg(long, default_value_t = fastrand::u64(..1_000_000), hide_default_value = true)]
     seed: u64,
@@ -64,6 +70,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> bool {
     println!("seed {}", args.seed);
+    if (args.one_database || args.no_broker) && !matches!(args.name, Name::Marketplace) {
+        eprintln!("only the marketplace runs in one database: leave that option out");
+        return false;
+    }
+    outbox_dev::sandbox::HAS_BROKER.set(!args.no_broker);
     match args.name {
         Name::Sagas if args.driver == Driver::DieselAsync => {
             refuse("the shop has no diesel-async workers")
