@@ -45,7 +45,8 @@ BEGIN
             SELECT FROM @schema@.lease
             WHERE steady_since > m.claimed_at OR expires_at BETWEEN m.claimed_at AND clock_timestamp());
         IF m.suspect AND database_was_steady THEN
-            PERFORM @schema@.fail(m.id, m.claim, 'its worker died or stopped answering, more than once, while it ran');
+            PERFORM @schema@.fail(m.id, m.claim, 'its worker died or stopped answering, more than once, while it ran',
+                retry_for => m.retry_for);
         END IF;
         UPDATE @schema@.inbox SET claim = NULL, suspect = true WHERE id = m.id AND NOT dead;
     END LOOP;
@@ -144,10 +145,10 @@ BEGIN
         PERFORM @schema@.heartbeat(names);
     END IF;
     IF NOT is_plain THEN
-        SELECT * INTO inbox_names, claim_names, rooms, suspect_names FROM @schema@.lock_rooms(names);
+        SELECT * INTO inbox_names, claim_names, rooms, suspect_names FROM @schema@.lock_rooms(names, alone);
     END IF;
     moment := clock_timestamp();
-    IF alone THEN
+    IF alone OR NOT is_plain AND max_rows > 0 THEN
         SELECT ARRAY[i.id] INTO ids FROM @schema@.inbox i
         WHERE i.suspect AND i.claim IS NULL AND run_at <= moment AND i.name = ANY (suspect_names)
         ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED;
@@ -159,7 +160,8 @@ BEGIN
         RETURN;
     ELSIF NOT is_plain THEN
         PERFORM @schema@.use_rates(ARRAY(
-            SELECT claim_names[place] FROM @schema@.inbox i, array_position(inbox_names, i.name COLLATE "default") place
+            SELECT unnest(ARRAY[claim_names[place], nullif(inbox_names[place], claim_names[place])])
+            FROM @schema@.inbox i, array_position(inbox_names, i.name COLLATE "default") place
             WHERE i.id = ANY (ids) AND rooms[place] IS NOT NULL));
     END IF;
     RETURN QUERY
@@ -278,11 +280,11 @@ BEGIN
     END IF;
     UPDATE @schema@.inbox i
     SET claim = NULL, suspect = false, attempts = attempts + 1, error = left(coalesce(fail.error, ''), 2000),
-        claimed_at = moment,
+        claimed_at = moment, retry_for = fail.retry_for,
         (run_at, retried_for) = (
             SELECT moment + wait, used + wait
             FROM (SELECT moment - claimed_at + CASE WHEN attempts > 0 THEN coalesce(retried_for, '0') ELSE '0' END) u (used),
-                LATERAL (SELECT least(@schema@.backoff(attempts + 1, retry_base), retry_for - used) OFFSET 0) w (wait))
+                LATERAL (SELECT least(@schema@.backoff(attempts + 1, retry_base), fail.retry_for - used) OFFSET 0) w (wait))
     WHERE i.id = fail.id AND (i.claim = fail.claim) IS TRUE RETURNING * INTO m;
     IF m.waits_for IS NOT NULL THEN
         PERFORM @schema@.leave_line(m);

@@ -29,7 +29,7 @@ RETURN CASE WHEN header IN ('ok', 'refused', 'failed') THEN body ELSE convert_to
     'the reply''s header outbox-outcome is ' || coalesce(quote_literal(left(header, 40)), 'missing')
     || ': set it to ok, refused or failed', 'UTF8') END;
 
--- The one way in for deliveries, in the order given. Each is a release, a reply or a notice to a saga, or a message.
+-- The one way in for deliveries, in the order given. Each is a release, a reply to a saga, a notice about a call, or a message.
 --
 -- `tails` has, for each delivery, an id that no line of its key ends before, or NULL. An old snapshot keeps a key's
 -- finished rows in the index, and this id lets the lookup stop before them. On return, `tails` has such an id for
@@ -41,7 +41,9 @@ CREATE OR REPLACE FUNCTION @schema@.receive_all(
 DECLARE
     moment timestamptz := coalesce(not_before, clock_timestamp());
     known_tails bigint[] := tails;
-    has_listeners boolean := EXISTS (SELECT FROM @schema@.subscription WHERE listener <> '' AND wanted);
+    has_listeners boolean := (SELECT has_had_listeners FROM @schema@.service);
+    has_handovers boolean := has_listeners AND @schema@.choose_lines(deliveries);
+    first_id bigint;
     notices bigint[];
     releases uuid[];
     duplicates bigint;
@@ -60,7 +62,7 @@ BEGIN
         SELECT d.*, saga.id AS saga_id, @schema@.plan_inbox(saga.name, saga.version) AS plan_inbox, saga.trace, CASE
             WHEN released_saga IS NOT NULL THEN 'release'
             WHEN saga_call IS NULL THEN 'message'
-            WHEN d.name = 'outbox.waiting' THEN 'notice'
+            WHEN d.name IN ('outbox.waiting', 'outbox.extended') THEN 'notice'
             WHEN d.name = 'outbox.reply' OR headers ? 'outbox-outcome' THEN 'reply'
             -- What is left is a command, or a reply that lacks its outcome.
             WHEN (SELECT true FROM @schema@.handler h WHERE h.name = d.name) THEN 'message'
@@ -93,7 +95,7 @@ BEGIN
         FROM (
             SELECT *, unnest(CASE WHEN has_listeners AND NOT is_addressed
                 THEN @schema@.copies_of((sender, NULL, name, exchange, routing_key, ordering_key, NULL, NULL, NULL, NULL)
-                    ::@schema@.delivery, tails[ordinality])
+                    ::@schema@.delivery, has_handovers)
                 ELSE ARRAY[(NULL, '')::@schema@.event_copy] END) AS copy
             FROM classified
             WHERE kind = 'message' AND (coalesce(message_id, '') = ''
@@ -142,8 +144,8 @@ BEGIN
                 UNION ALL SELECT ordinality, 0 FROM classified) every_delivery
             GROUP BY ordinality ORDER BY ordinality) END,
         EXISTS (SELECT FROM stored WHERE follows IS NOT NULL),
-        (SELECT max(id) FROM stored)
-    INTO releases, notices, duplicates, unwanted_replies, tails, has_unlinked, last_id FROM classified;
+        (SELECT min(id) FROM stored), (SELECT max(id) FROM stored)
+    INTO releases, notices, duplicates, unwanted_replies, tails, has_unlinked, first_id, last_id FROM classified;
 
     -- With listeners, a key has several lines, and these deliveries may have joined only some of them.
     IF has_listeners AND tails IS NOT NULL THEN
@@ -151,15 +153,15 @@ BEGIN
             SELECT CASE WHEN stored > 0 THEN (
                 SELECT i.id FROM @schema@.inbox i
                 WHERE i.ordering_key = @schema@.stored_key(d.ordering_key) AND i.sender = d.sender AND i.next IS NULL
-                  AND -i.id <= -coalesce(known, 0)
+                  -- A higher id is from before the schema was made anew.
+                  AND -i.id <= -least(coalesce(known, 0), first_id)
                 ORDER BY -i.id DESC LIMIT 1) ELSE 0 END
             FROM unnest(deliveries) WITH ORDINALITY d,
                 LATERAL (SELECT tails[ordinality], known_tails[ordinality]) tail (stored, known)
             ORDER BY ordinality);
     END IF;
     IF notices IS NOT NULL THEN
-        PERFORM @schema@.extend_call(
-            @schema@.parse_call(properties ->> 'correlation_id'), @schema@.milliseconds(headers ->> 'outbox-wait'))
+        PERFORM @schema@.hear_notice(sender, name, @schema@.parse_call(properties ->> 'correlation_id'), headers)
         FROM unnest(deliveries) WITH ORDINALITY WHERE ordinality IN (SELECT unnest(notices));
     END IF;
     IF releases IS NOT NULL THEN
@@ -193,7 +195,7 @@ CREATE OR REPLACE FUNCTION @schema@.accept(
 ) LANGUAGE plpgsql SET lock_timeout = '500ms' @indexes_only@ AS $$
 BEGIN
     -- The broker forgets these once this commits.
-    PERFORM @schema@.commit_durably();
+    PERFORM @schema@.commit_durably(), pg_advisory_xact_lock_shared(@schema@.intake_lock());
     SELECT received.tails, received.has_unlinked INTO tails, has_unlinked FROM @schema@.receive_all(ARRAY(
         SELECT (sender, id, name, exchange, routing_key, headers ->> 'outbox-ordering-key', type, headers, properties,
             payload)::@schema@.delivery

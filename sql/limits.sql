@@ -36,8 +36,9 @@ BEGIN
         extract(epoch FROM moment - @schema@.rate_used_until(c, moment)) / extract(epoch FROM @schema@.start_spacing(c)));
     IF coalesce(c.set_concurrency, c.code_concurrency) IS NOT NULL AND (room > 0) IS NOT FALSE THEN
         names := @schema@.names_under(the_name);
+        -- A claim that has just run out may yet be renewed. A heartbeat has freed any older one.
         SELECT least(room, coalesce(c.set_concurrency, c.code_concurrency) - count(*)) INTO room FROM @schema@.inbox
-        WHERE claim IS NOT NULL AND run_at > moment AND (name = ANY (names)) IS TRUE;
+        WHERE claim IS NOT NULL AND run_at > moment - interval '10 seconds' AND (name = ANY (names)) IS TRUE;
     END IF;
     RETURN greatest(room, 0);
 END $$;
@@ -60,53 +61,56 @@ BEGIN
 END $$;
 
 -- For a claim of these names: each name in the inbox that it may take rows of, which of its own names that
--- counts as, and how many rows it may take. A NULL `room` has no limit.
+-- counts as, and how many rows it may take. A NULL room has no limit.
 --
--- Suspects come first. Otherwise a backlog would use up the room, and they would never run.
+-- Room is kept for suspects, since a backlog would otherwise use it up. A worker that is never `alone` would then
+-- stop the name. So after a few seconds, any worker may take such a suspect.
 CREATE OR REPLACE FUNCTION @schema@.lock_rooms(
-    names text[], OUT inbox_names text[], OUT claim_names text[], OUT rooms bigint[], OUT suspect_names text[]
+    names text[], alone boolean,
+    OUT inbox_names text[], OUT claim_names text[], OUT rooms bigint[], OUT suspect_names text[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
-    special record;
-    inbox_name text;
-    room bigint;
-    suspects bigint;
-    has_ready_rows boolean;
-    is_locked boolean;
     special_names text[] := ARRAY(
         SELECT name FROM @schema@.control WHERE name = ANY (names)
         UNION SELECT listener FROM @schema@.subscription
         WHERE listener <> '' AND wanted AND replaces_handler AND listener = ANY (names));
+    claim_name text;
+    inbox_name text;
+    controlled text[];
+    room bigint;
+    suspects bigint;
+    suspect_since timestamptz;
+    is_room_given boolean;
 BEGIN
     inbox_names := ARRAY(SELECT n FROM unnest(names) n WHERE n <> ALL (special_names));
     claim_names := inbox_names;
-    suspect_names := inbox_names;
+    suspect_names := CASE WHEN alone THEN inbox_names ELSE '{}' END;
     rooms := array_fill(NULL::bigint, ARRAY[cardinality(inbox_names)]);
-    FOR special IN SELECT n AS name, @schema@.is_controlled(n) FROM unnest(special_names) n LOOP
-        is_locked := false;
-        room := NULL;
-        FOREACH inbox_name IN ARRAY @schema@.names_under(special.name) LOOP
-            -- A pause of a replaced handler's name still holds the rows that have that name.
-            CONTINUE WHEN inbox_name <> special.name
-                AND (inbox_name = ANY (names) OR @schema@.is_paused(inbox_name));
-            suspects := 0;
-            IF special.is_controlled THEN
-                has_ready_rows := (
+    FOREACH claim_name IN ARRAY special_names LOOP
+        is_room_given := false;
+        FOREACH inbox_name IN ARRAY @schema@.names_under(claim_name) LOOP
+            CONTINUE WHEN inbox_name <> claim_name AND inbox_name = ANY (names);
+            -- The rows of a replaced handler obey its limits and the listener's.
+            controlled := ARRAY(SELECT name FROM @schema@.control WHERE name IN (inbox_name, claim_name));
+            SELECT NULL, 0, NULL INTO room, suspects, suspect_since;
+            IF controlled <> '{}' THEN
+                SELECT count(*), min(run_at) INTO suspects, suspect_since FROM @schema@.inbox
+                WHERE suspect AND claim IS NULL AND run_at <= moment AND (name = inbox_name) IS TRUE;
+                CONTINUE WHEN is_room_given OR suspects = 0 AND (
                     SELECT true FROM @schema@.inbox
                     WHERE name = inbox_name AND run_at <= moment AND claim IS NULL AND NOT suspect
-                    ORDER BY run_at LIMIT 1);
-                SELECT count(*) INTO suspects FROM @schema@.inbox
-                WHERE suspect AND claim IS NULL AND run_at <= moment AND (name = inbox_name) IS TRUE;
-                -- All of the room goes to the first name that has work.
-                CONTINUE WHEN is_locked OR has_ready_rows IS NULL AND suspects = 0;
-                room := @schema@.lock_room(special.name);
-                is_locked := true;
+                    ORDER BY run_at LIMIT 1) IS NULL;
+                room := (SELECT min(@schema@.lock_room(n)) FROM unnest(controlled) n);
                 CONTINUE WHEN room = 0;
+                -- All of a listener's room goes to the first of its names that can use it.
+                is_room_given := claim_name = ANY (controlled);
             END IF;
-            suspect_names := suspect_names || inbox_name;
+            IF alone OR suspect_since < moment - interval '3 seconds' THEN
+                suspect_names := suspect_names || inbox_name;
+            END IF;
             inbox_names := inbox_names || inbox_name;
-            claim_names := claim_names || special.name;
+            claim_names := claim_names || claim_name;
             rooms := array_append(rooms, room - least(suspects, room));
         END LOOP;
     END LOOP;
@@ -136,7 +140,7 @@ RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF rate NOT BETWEEN 1 AND 1000000 THEN
         PERFORM @schema@.reject('rate', 'must be from 1 to 1,000,000: to stop a name, pause it');
-    ELSIF rate IS NOT NULL AND (per BETWEEN '1 second' AND '1 year') IS NOT TRUE THEN
+    ELSIF rate IS NOT NULL AND (per BETWEEN '1 second' AND '366 days') IS NOT TRUE THEN
         PERFORM @schema@.reject('per', 'must be from a second to a year');
     ELSIF concurrency < 1 THEN
         PERFORM @schema@.reject('concurrency', 'must be above zero: to stop a name, pause it');

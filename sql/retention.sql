@@ -40,6 +40,7 @@ BEGIN
         SELECT ctid FROM @schema@.audit WHERE at < now() - interval '1 year' LIMIT batch));
     DELETE FROM @schema@.handler WHERE seen_at < now() - interval '30 days';
     DELETE FROM @schema@.failure WHERE seen_at < now() - interval '1 hour';
+    PERFORM @schema@.prune_shared_lines(batch);
     RETURN greatest(ids, releases, cardinality(steps), sagas) = batch;
 END $$;
 

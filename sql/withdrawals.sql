@@ -20,28 +20,39 @@ BEGIN
     INSERT INTO @schema@.delayed (due, place, is_in_inbox, message_id) SELECT due, position, false, message_id FROM stored;
 END $$;
 
+-- Returns whether the message was still there.
+CREATE OR REPLACE FUNCTION @schema@.delete_delayed(d @schema@.delayed) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    command record;
+BEGIN
+    IF NOT d.is_in_inbox THEN
+        DELETE FROM @schema@.message WHERE due = d.due AND position = d.place AND message_id = d.message_id;
+        RETURN FOUND;
+    END IF;
+    -- A crash can lose a claim, so a command that is due may have run though it shows none.
+    DELETE FROM @schema@.inbox
+    WHERE id = d.place AND (message_id = d.message_id AND claimed_at IS NULL AND run_at > clock_timestamp()) IS TRUE
+    RETURNING sender, name INTO command;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    -- Its id may be used again.
+    DELETE FROM @schema@.seen WHERE sender = command.sender AND message_id = d.message_id AND name IN (command.name, '');
+    RETURN true;
+END $$;
+
 -- Returns whether it came in time: then the message is never delivered, provided that this transaction commits.
 CREATE OR REPLACE FUNCTION @schema@.withdraw(message_id text) RETURNS boolean LANGUAGE plpgsql @indexes_only@ AS $$
 DECLARE
     d @schema@.delayed;
-    command record;
     is_withdrawn boolean;
 BEGIN
     PERFORM @schema@.check_name('message_id', message_id);
-    FOR d IN DELETE FROM @schema@.delayed own WHERE own.message_id = withdraw.message_id RETURNING * LOOP
-        IF d.is_in_inbox THEN
-            -- A crash can lose a claim, so a command that is due may have run though it shows none.
-            DELETE FROM @schema@.inbox i
-            WHERE id = d.place AND (i.message_id = d.message_id AND claimed_at IS NULL AND run_at > clock_timestamp()) IS TRUE
-            RETURNING sender, name INTO command;
-            is_withdrawn := coalesce(is_withdrawn, true) AND FOUND;
-            -- Its id may be used again.
-            DELETE FROM @schema@.seen s
-            WHERE s.sender = command.sender AND s.message_id = d.message_id AND s.name IN (command.name, '');
-        ELSE
-            DELETE FROM @schema@.message m WHERE due = d.due AND position = d.place AND m.message_id = d.message_id;
-            is_withdrawn := coalesce(is_withdrawn, true) AND FOUND;
-        END IF;
+    -- The DELETE may wait for a transaction that reschedules the message, and then misses the new row.
+    WHILE (SELECT true FROM @schema@.delayed own WHERE own.message_id = withdraw.message_id LIMIT 1) LOOP
+        FOR d IN DELETE FROM @schema@.delayed own WHERE own.message_id = withdraw.message_id RETURNING * LOOP
+            is_withdrawn := @schema@.delete_delayed(d) AND is_withdrawn IS NOT FALSE;
+        END LOOP;
     END LOOP;
     RETURN is_withdrawn IS TRUE;
 END $$;
@@ -67,20 +78,32 @@ BEGIN
 END $$;
 
 -- The relay reads past a message that is being withdrawn. If that rolls back, this takes the message, and makes
--- it look newly committed, so that the relay finds it behind its cursor. It also clears the rows of due commands.
+-- it look newly committed, so that the relay finds it behind its cursor.
+--
+-- It first clears the rows of due commands to the service itself, and returns whether more of those are left.
 CREATE OR REPLACE FUNCTION @schema@.take_overdue(not_after timestamptz)
-RETURNS void LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
+RETURNS boolean LANGUAGE plpgsql @indexes_only@ @brief_waits@ AS $$
+DECLARE
+    max_rows CONSTANT integer := 5000;
+    -- The relay's reader usually gets there first.
+    moment timestamptz := least(now(), not_after) - interval '100 milliseconds';
+    cleared integer;
 BEGIN
+    DELETE FROM @schema@.delayed WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM @schema@.delayed WHERE is_in_inbox AND due < moment
+        ORDER BY due LIMIT max_rows FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS cleared = ROW_COUNT;
     PERFORM @schema@.wait_for_turn_to_take();
     WITH taken AS (
         DELETE FROM @schema@.delayed WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM @schema@.delayed WHERE due < least(now(), not_after) - interval '100 milliseconds'
+            SELECT ctid FROM @schema@.delayed WHERE NOT is_in_inbox AND due < moment
             ORDER BY due LIMIT 1000 FOR UPDATE SKIP LOCKED))
         RETURNING *)
     UPDATE @schema@.message SET xact = DEFAULT WHERE ctid = ANY (ARRAY(
         SELECT (SELECT ctid FROM @schema@.message m WHERE m.due = taken.due AND position = place)
-        FROM taken WHERE NOT is_in_inbox));
+        FROM taken));
     IF FOUND THEN
         PERFORM @schema@.commit_durably();
     END IF;
+    RETURN cleared = max_rows;
 END $$;

@@ -32,7 +32,8 @@ ALTER TABLE @schema@.inbox
     ADD COLUMN message_name text,
     -- The listener whose key lines it stands in, or '' for those of the plain handlers.
     ADD COLUMN line text COLLATE "C" NOT NULL DEFAULT '',
-    -- How much of its handler's `retry_for` it has used.
+    -- For how long its handler wants it retried, and how much of that it has used.
+    ADD COLUMN retry_for interval,
     ADD COLUMN retried_for interval;
 ALTER TABLE @schema@.dead_letter ADD COLUMN message_name text;
 DROP INDEX @schema@.inbox_last_of_key, @schema@.saga_call_deadline;
@@ -61,6 +62,13 @@ ALTER TABLE @schema@.subscription
     DROP CONSTRAINT subscription_pkey,
     ADD PRIMARY KEY (exchange, pattern, listener);
 CREATE INDEX subscription_listener ON @schema@.subscription (replaces_handler, listener) WHERE listener <> '' AND wanted;
+-- Keys for which a listener still stands in the plain handlers' line. See sql/handovers.sql.
+CREATE TABLE @schema@.shared_line (
+    ordering_key text COLLATE "C",
+    sender       text,
+    listener     text COLLATE "C",
+    PRIMARY KEY (ordering_key, sender, listener)
+);
 CREATE TYPE @schema@.event_copy AS (listener text, line text);
 
 -- Delayed messages that can still be withdrawn. See sql/withdrawals.sql.
@@ -70,7 +78,7 @@ CREATE TABLE @schema@.delayed (
     place       bigint,
     is_in_inbox boolean,
     message_id  text COLLATE "C" NOT NULL,
-    PRIMARY KEY (due, place, is_in_inbox)
+    PRIMARY KEY (is_in_inbox, due, place)
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
 CREATE INDEX delayed_id ON @schema@.delayed (message_id);
 
@@ -182,8 +190,11 @@ DO $$ BEGIN
     EXECUTE format('COMMENT ON COLUMN @schema@.service.name IS %L', (SELECT name FROM @schema@.service));
 END $$;
 
--- Whether the last active relay had one.
-ALTER TABLE @schema@.service ADD COLUMN has_broker boolean NOT NULL DEFAULT true;
+ALTER TABLE @schema@.service
+    -- Whether the last active relay had one.
+    ADD COLUMN has_broker boolean,
+    -- A listener's rows may outlast its subscription.
+    ADD COLUMN has_had_listeners boolean NOT NULL DEFAULT false;
 
 -- More about the cause. It never holds a payload, or a handler's error.
 ALTER TABLE @schema@.alert ADD COLUMN detail text;

@@ -51,7 +51,8 @@ impl Error {
 
     pub fn no_schema() -> Self {
         Self::Schema(format!(
-            "this database has no {} schema: start the relay, or run `outbox-relay migrate`",
+            "this database has no {} schema: start the relay, or run `outbox-relay migrate`. \
+             If the service's schema has another name, set OUTBOX_SCHEMA",
             schema_name::get()
         ))
     }

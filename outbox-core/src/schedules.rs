@@ -4,7 +4,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use chrono_tz::Tz;
 use croner::{
     Cron,
-    parser::{CronParser, Year},
+    parser::{CronParser, FixedTimeRule, Year},
 };
 
 use crate::{
@@ -24,12 +24,18 @@ struct Times {
 
 impl Times {
     fn parse(cron: &str, time_zone: &str) -> Result<Self, String> {
-        let parser = CronParser::builder().year(Year::Disallowed).build();
+        let parser = CronParser::builder()
+            .year(Year::Disallowed)
+            // By default, a list of times would fire twice on the day that the clocks go back.
+            .fixed_time_rule(FixedTimeRule::NoWildcard)
+            .build();
         let cron = parser.parse(cron.trim()).map_err(|error| {
-            format!("its cron expression is not valid ({error}): write it as in `30 2 * * *`")
+            format!("its cron expression is not valid ({error}): give five fields, minute first")
         })?;
         let zone = time_zone.trim().parse().map_err(|_| {
-            format!("{time_zone:?} is no time zone: write it as in `Europe/Warsaw` or `UTC`")
+            format!(
+                "{time_zone:?} is no time zone: give an IANA name, such as Europe/Warsaw or UTC"
+            )
         })?;
         Ok(Self { cron, zone })
     }
@@ -166,6 +172,10 @@ mod tests {
         assert_eq!(spring, ["27 01:30", "28 01:00", "29 00:30"]);
         let autumn = ticks("30 2 * * *", "2027-10-30T00:00:00Z", 3);
         assert_eq!(autumn, ["30 00:30", "31 00:30", "01 01:30"]);
+        let twice_a_day = ticks("30 2,14 * * *", "2027-10-31T00:00:00Z", 2);
+        assert_eq!(twice_a_day, ["31 00:30", "31 13:30"]);
+        let twice_a_day = ticks("30 2,14 * * *", "2027-03-28T00:00:00Z", 2);
+        assert_eq!(twice_a_day, ["28 01:00", "28 12:30"]);
         // The schedule may be looked at again between the two, as when a process saves it.
         for from in ["00:45", "01:10"] {
             let from = format!("2027-10-31T{from}:00Z");

@@ -43,6 +43,10 @@ pub fn about(reason: &str) -> (&'static str, &'static str) {
             "Sagas' deadlines have long passed, and have not fired",
             "outbox-relay doctor",
         ),
+        "neighbour_unreachable" => (
+            "This service cannot exchange messages with another in its database",
+            "grant the services rights on each other's schemas, and run all relays with --no-broker",
+        ),
         "failing_schedule" => (
             "A schedule cannot send its message",
             "save it again without that fault, or remove it with outbox.unschedule",

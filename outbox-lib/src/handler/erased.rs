@@ -135,8 +135,11 @@ impl Handler {
 
     /// A listener's subscriptions outlive its code, so it may get an event that it has no code for.
     pub fn body_for(&self, job: &Claimed) -> Result<&Body, Failure> {
-        if !self.is_listener {
+        if !self.is_listener && job.message_name == job.name {
             return Ok(&self.body);
+        } else if !self.is_listener {
+            let name = &self.name;
+            return Err(format!("another program has a listener named {name}: rename that").into());
         }
         let routes = || self.routes.iter();
         let route = routes()

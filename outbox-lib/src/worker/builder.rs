@@ -102,7 +102,13 @@ impl<D, State> Worker<D, State> {
 
     /// How many messages the handler added last may begin in any `period`, across all processes.
     /// They are evenly spaced. The others wait, and use no attempts.
-    pub fn rate_limit(self, messages: u32, period: Duration) -> Self {
+    pub fn rate_limit(mut self, messages: u32, period: Duration) -> Self {
+        if !(Duration::from_secs(1)..=Duration::from_hours(365 * 24)).contains(&period) {
+            self.setup.registry.note_mistake(format!(
+                "the `rate_limit` of {:?} has a period of {period:?}: give one from a second to a year",
+                self.last_added.join(", ")
+            ));
+        }
         self.tune("rate_limit", messages == 0, |last| {
             last.limits.rate = Some((messages, period))
         })

@@ -66,8 +66,8 @@ fn counts(conn: &mut PgConnection) -> Result<Status, Error> {
         };
     }
     let status = concat!(
-        "SELECT (SELECT name FROM outbox.service), (SELECT has_broker FROM outbox.service),
-            is_active,
+        "SELECT (SELECT name FROM outbox.service),
+            (SELECT has_broker IS NOT FALSE FROM outbox.service), is_active,
             CASE WHEN is_active THEN broker_error END, is_active AND rival_since IS NOT NULL,",
         count!(
             "outbox.message WHERE due <= now()",
@@ -91,7 +91,7 @@ fn counts(conn: &mut PgConnection) -> Result<Status, Error> {
         ),
         ",",
         count!(
-            "outbox.delayed WHERE due > now()",
+            "outbox.delayed WHERE is_in_inbox IN (false, true) AND due > now()",
             size_of!("outbox.delayed")
         ),
         ",",

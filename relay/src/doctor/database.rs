@@ -16,6 +16,8 @@ use crate::{
 pub struct Known {
     pub service: String,
     pub subscriptions: Vec<(String, String)>,
+    /// The service's last relay ran with no broker.
+    pub has_no_broker: bool,
 }
 
 struct Check {
@@ -301,5 +303,6 @@ fn learn(
     Ok(Known {
         service,
         subscriptions,
+        has_no_broker: sql::one(conn, "SELECT has_broker IS FALSE FROM outbox.service", &[])?,
     })
 }

@@ -86,7 +86,8 @@ impl Findings {
 pub async fn run(connections: &Connections, args: &Args) -> Result<ExitCode> {
     let mut findings = Findings::default();
     let known = database::check(connections, &mut findings);
-    if args.layout.no_broker {
+    let ran_with_none = known.as_ref().is_some_and(|known| known.has_no_broker);
+    if args.layout.no_broker || ran_with_none && !connections.has_broker() {
         findings.ok("broker", "none is used");
     } else {
         broker::check(connections, args, known, &mut findings).await;

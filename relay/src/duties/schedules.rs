@@ -22,11 +22,13 @@ pub async fn run(term: &Term) -> Result<()> {
         .await
     {
         let not_after = term.relay.clock.not_after();
-        let next_look = term.database.call(move |conn| {
-            sql::run(conn, "SELECT outbox.take_overdue($1)", &[&not_after])?;
-            sql::on(conn, async |conn| schedules::next_look(conn).await)
+        let look = term.database.call(move |conn| {
+            let has_more = sql::one(conn, "SELECT outbox.take_overdue($1)", &[&not_after])?;
+            let next_look = sql::on(conn, async |conn| schedules::next_look(conn).await)?;
+            Ok((has_more, next_look))
         });
-        let rest = match next_look.await? {
+        let (has_more, next_look): (bool, _) = look.await?;
+        let rest = match next_look {
             Some(seconds) if seconds <= 0.0 => {
                 let fire = term.database.call_as_it_is(move |conn, _| {
                     sql::on(conn, async |conn| {
@@ -39,6 +41,7 @@ pub async fn run(term: &Term) -> Result<()> {
                     SHORTEST_REST
                 }
             }
+            _ if has_more => SHORTEST_REST,
             Some(seconds) => Duration::from_secs_f64(seconds.min(POLL.as_secs_f64())),
             None => POLL,
         };

@@ -84,7 +84,8 @@ fn programs_one_schema_version_apart_work_together_or_say_which_to_upgrade() {
     );
 }
 
-#[test]
+outbox_dev::on_each_transport!(dead_letters_are_shown_as_text_and_discarded_only_when_asked);
+
 fn dead_letters_are_shown_as_text_and_discarded_only_when_asked() {
     let sandbox = Sandbox::new("orders");
     let relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1")]);

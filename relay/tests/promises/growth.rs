@@ -214,7 +214,8 @@ fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
     }
 }
 
-#[test]
+outbox_dev::on_each_transport!(retention_empties_what_is_old_and_ends_the_deduplication_window);
+
 fn retention_empties_what_is_old_and_ends_the_deduplication_window() {
     let sandbox = ticking();
     let _worker = start(Worker::new(sandbox.pool()).event(record));

@@ -12,7 +12,8 @@ use serde_json::json;
 
 use crate::{formats::formats, record, send, start, texts, ticking, wait_until_sent};
 
-#[test]
+outbox_dev::on_each_transport!(retention_works_under_a_publication_of_all_tables);
+
 fn retention_works_under_a_publication_of_all_tables() {
     let sandbox = ticking();
     let unidentified = "SELECT relname FROM pg_class

@@ -130,7 +130,10 @@ fn one_senders_dead_letter_does_not_block_anothers_key() {
     );
 }
 
-#[test]
+outbox_dev::on_each_transport!(
+    one_id_under_two_names_is_two_messages_and_real_duplicates_are_counted
+);
+
 fn one_id_under_two_names_is_two_messages_and_real_duplicates_are_counted() {
     #[derive(Serialize, Deserialize)]
     struct Named<const N: usize>;

@@ -65,7 +65,8 @@ fn tls_is_verified_both_ways_on_both_links() {
     sandbox.wait_for_count("outbox.inbox", 1);
 }
 
-#[test]
+outbox_dev::on_each_transport!(everything_works_through_pgbouncer_in_transaction_mode);
+
 fn everything_works_through_pgbouncer_in_transaction_mode() {
     let sandbox = ticking();
     let Some((_pooler, url)) = pgbouncer(&sandbox.database_url) else {
@@ -102,7 +103,8 @@ fn everything_works_through_pgbouncer_in_transaction_mode() {
     );
 }
 
-#[test]
+outbox_dev::on_each_transport!(the_databases_own_defaults_do_not_matter);
+
 fn the_databases_own_defaults_do_not_matter() {
     let sandbox = ticking();
     for setting in [

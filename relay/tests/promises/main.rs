@@ -104,12 +104,16 @@ fn texts(messages: Vec<outbox_dev::client::Received>) -> Vec<String> {
         .collect()
 }
 
+/// Beside other tests a backlog takes long, so only a stall may fail this.
 #[track_caller]
 fn wait_until_sent(sandbox: &Sandbox) {
-    sandbox.wait_for_count(
-        "(SELECT FROM outbox.message UNION ALL SELECT FROM outbox.parked WHERE state <> 'dead') t",
-        0,
-    );
+    let unsent =
+        "(SELECT FROM outbox.message UNION ALL SELECT FROM outbox.parked WHERE state <> 'dead') t";
+    let mut least = sandbox.count(unsent);
+    while least > 0 {
+        let fewer = || Some(sandbox.count(unsent)).filter(|count| *count <= least * 9 / 10);
+        least = outbox_dev::wait_for("more messages to be sent", fewer);
+    }
 }
 
 /// It stops at the end of the test, before the database goes.

@@ -58,7 +58,7 @@ impl Night {
              SELECT count(outbox.enqueue('tick', n::text)) FROM generate_series(1, 500) n",
         );
         // Beside other tests this takes long, so only a stall may fail it.
-        for count in (400..5200).step_by(400) {
+        for count in (50..5200).step_by(50) {
             wait_until("more dead letters", || {
                 orders.count("outbox.dead_letter") >= count
             });

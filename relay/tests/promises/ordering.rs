@@ -60,7 +60,10 @@ fn an_outgoing_dead_letter_holds_its_key_until_it_is_replayed_or_discarded() {
     assert_eq!(sandbox.count("outbox.blocked_key"), 0);
 }
 
-#[test]
+outbox_dev::on_each_transport!(
+    an_incoming_dead_letter_holds_its_key_until_it_is_replayed_or_discarded
+);
+
 fn an_incoming_dead_letter_holds_its_key_until_it_is_replayed_or_discarded() {
     let sandbox = ticking();
     let _relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "2")]);

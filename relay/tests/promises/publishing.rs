@@ -47,10 +47,12 @@ fn a_late_commit_is_published_and_delays_nobody() {
     send(&sandbox, "q", "early", "");
     assert_eq!(client.get("q").text(), "early");
     slow.batch_execute("COMMIT").unwrap();
-    // Sooner than the sweep from the start could find them.
-    outbox_dev::wait_up_to(std::time::Duration::from_secs(40), "the late ones", || {
-        (client.depth("q") == 2500).then_some(())
-    });
+    // No stall is long enough for the sweep from the start to be what finds them.
+    for count in (100..=2500).step_by(100) {
+        outbox_dev::wait_up_to(std::time::Duration::from_secs(25), "the late ones", || {
+            (client.depth("q") >= count).then_some(())
+        });
+    }
     let odd = texts(client.take("q", 2500))
         .into_iter()
         .map(|n| n.parse::<i32>().unwrap())

@@ -150,9 +150,11 @@ impl RabbitMq {
     pub fn boot(&mut self) {
         let mut process = Process::spawn(&mut self.command("rabbitmq-server"));
         let (mut since, mut tries) = (Instant::now(), 1);
-        wait_up_to(Duration::from_secs(300), "RabbitMQ to start", || {
+        wait_up_to(Duration::from_secs(450), "RabbitMQ to start", || {
             // Nodes of a crashed cluster that boot at the same moment can hang, or give up.
-            if since.elapsed() > Duration::from_secs(75) || process.exit_status().is_some() {
+            // On a busy machine a boot may only be slow, so each try gets longer.
+            if since.elapsed() > Duration::from_secs(75) * tries || process.exit_status().is_some()
+            {
                 assert!(tries < 4, "RabbitMQ did not start");
                 tries += 1;
                 process.signal(Signal::SIGKILL);

@@ -19,6 +19,8 @@ row! {
     struct Bindings {
         service: String,
         queue: String,
+        /// Whether its last relay used one.
+        has_broker: bool,
         exchanges: Vec<String>,
         patterns: Vec<String>,
     }
@@ -40,7 +42,7 @@ row! {
     struct Neighbour {
         schema: String,
         is_trusted: bool,
-        /// Why its bindings could not be read. They are then those that were read last, if any.
+        /// Why its bindings could not be read.
         error: Option<String>,
         bindings: Option<Bindings>,
     }
@@ -66,18 +68,8 @@ impl Directory {
             return Ok(());
         }
         let read = |conn: &mut _| sql::all(conn, "SELECT * FROM outbox.neighbours()", &[]);
-        let mut neighbours: Vec<Neighbour> = database.call(read).await?;
-        for new in neighbours
-            .iter_mut()
-            .filter(|new| new.is_trusted && new.error.is_some())
-        {
-            let old = self
-                .neighbours
-                .iter_mut()
-                .find(|old| old.schema == new.schema);
-            new.bindings = old.and_then(|old| old.bindings.take());
-        }
-        (self.neighbours, self.read_at) = (neighbours, Some(Instant::now()));
+        self.neighbours = database.call(read).await?;
+        self.read_at = Some(Instant::now());
         Ok(())
     }
 
@@ -88,7 +80,7 @@ impl Directory {
         let keys = Vec::from_iter(keys.chain([message.routing_key.as_str()]));
         let mut route = Route::default();
         let mut has_unknown = false;
-        for neighbour in self.neighbours.iter().filter(|one| one.is_trusted) {
+        for neighbour in &self.neighbours {
             let Some(bindings) = &neighbour.bindings else {
                 has_unknown = true;
                 continue;
@@ -124,11 +116,17 @@ impl Directory {
             let schema = &neighbour.schema;
             if !neighbour.is_trusted {
                 return Some(format!(
-                    "the schema {schema} gets no messages, since its owner may not write this \
-                     service's inbox: grant the services rights on each other's schemas"
+                    "events wait, since the owner of the schema {schema} has no right to write \
+                     this service's inbox"
                 ));
             } else if let Some(error) = &neighbour.error {
-                return Some(format!("cannot read the schema {schema}: {error}"));
+                return Some(format!(
+                    "events wait, since the schema {schema} cannot be read: {error}"
+                ));
+            } else if neighbour.bindings.as_ref()?.has_broker {
+                return Some(format!(
+                    "the relay of the schema {schema} uses a broker, and this one does not"
+                ));
             }
             let other = self.namesake_of(neighbour)?;
             Some(format!(

@@ -73,9 +73,12 @@ impl Router {
         // With no new try for this long, no message waits for that schema any more.
         let is_recent = |since: &Instant| since.elapsed() < Duration::from_secs(400);
         state.errors.retain(|_, (_, since)| is_recent(since));
-        let errors = state.errors.values().map(|(error, _)| error.clone());
-        let error = state.directory.problems().chain(errors).min();
+        let error = state.errors.values().map(|(error, _)| error.clone()).min();
         self.failures.set(DUTY_FAILING, NAME, error);
+        // Only a person can mend these, so they are reported at once.
+        let problem = state.directory.problems().min();
+        self.failures
+            .set("neighbour_unreachable", "neighbours", problem);
         Ok(())
     }
 

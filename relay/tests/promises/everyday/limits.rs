@@ -206,6 +206,49 @@ fn an_orchestrator_that_has_not_asked_for_notices_gets_none() {
     );
 }
 
+#[test]
+fn only_the_orchestrator_moves_an_expiry_and_never_one_that_has_passed() {
+    let sandbox = Sandbox::new("orders");
+    let saga = named().pivot("do", says(""));
+    saga.start(&mut sandbox.connect(), 1, &vec![]).unwrap();
+    let grants_after_notice = || {
+        sandbox.run(
+            r#"SELECT outbox.hear_notice('plain', 'outbox.waiting', outbox.parse_call(call),
+                 '{"outbox-wait": 86400000, "outbox-place": 1}') FROM outbox.saga_call"#,
+        );
+        sandbox.count("outbox.message WHERE name = 'outbox.extended'")
+    };
+    assert_eq!(grants_after_notice(), 1);
+    sandbox.run("UPDATE outbox.saga_call SET expires_at = now()");
+    assert_eq!(grants_after_notice(), 1);
+}
+
+#[test]
+fn a_dead_workers_message_neither_breaks_a_limit_nor_stops_its_name_nor_ends_its_retries() {
+    let sandbox = noting();
+    sandbox.run("SELECT outbox.set_limit('e', concurrency => 1)");
+    deliver(&sandbox, "e", 1..=2, 0);
+    let claim =
+        |more: &str| sandbox.count(&format!("outbox.claim('{{e}}', 9, protocol => 2{more})"));
+    assert_eq!(claim(", hold => '0'"), 1);
+    assert_eq!(
+        sandbox.value("SELECT outbox.room_for('e')"),
+        0,
+        "it may yet be renewed"
+    );
+    sandbox.run(
+        "SELECT outbox.fail(id, claim, '', retry_for => '6 hours') FROM outbox.inbox WHERE claim IS NOT NULL;
+         UPDATE outbox.inbox SET attempts = 50, suspect = true, run_at = now() - interval '5 s'
+         WHERE attempts = 1",
+    );
+    assert_eq!(claim(", hold => '0', alone => false"), 1);
+    sandbox.run("SELECT outbox.heartbeat('{e}')");
+    assert_eq!(
+        sandbox.count("outbox.inbox WHERE attempts = 51 AND NOT dead"),
+        1
+    );
+}
+
 fn test_connection(sandbox: &Sandbox) -> PgConnection {
     let mut conn = sandbox.connect();
     conn.begin_test_transaction().unwrap();

@@ -139,6 +139,48 @@ fn turning_a_handler_into_a_listener_loses_repeats_and_reorders_nothing() {
     assert!(both.contains("make this handler a listener too"), "{both}");
 }
 
+fn claim_all(sandbox: &Sandbox, names: &str) -> serde_json::Value {
+    sandbox.column(&format!(
+        "SELECT name || ' ' || message_name FROM outbox.claim('{{{names}}}', 10, protocol => 2)
+         ORDER BY 1"
+    ))
+}
+
+#[test]
+fn a_listener_shares_the_plain_line_only_for_keys_with_an_earlier_event_there() {
+    let sandbox = noting();
+    sandbox.run("SELECT outbox.subscribe(pattern => 'placed')");
+    deliver(&sandbox, "placed", 1..=1, 2);
+    sandbox.run(
+        "SELECT outbox.set_limit('placed', concurrency => 9),
+             outbox.subscribe(pattern => 'placed', listener => 'email', replaces_handler => true),
+             outbox.subscribe(pattern => 'paid', listener => 'email')",
+    );
+    assert_eq!(sandbox.count("outbox.control WHERE set_concurrency = 9"), 2);
+    sandbox.run("SELECT outbox.set_limit('email')");
+    // The key 1 has the handler's event waiting. The key 0 has only another handler's.
+    deliver(&sandbox, "created", 2..=2, 2);
+    deliver(&sandbox, "placed", 4..=4, 2);
+    deliver(&sandbox, "paid", 5..=6, 2);
+    let first = json!(["created created", "email placed", "email placed"]);
+    assert_eq!(claim_all(&sandbox, "email,created"), first);
+}
+
+#[test]
+fn a_listener_that_is_subscribed_again_follows_its_old_backlog() {
+    let sandbox = noting();
+    sandbox.run("SELECT outbox.subscribe(pattern => 'e')");
+    let _relay = sandbox.relay();
+    for (action, rows) in [("subscribe", 2), ("unsubscribe", 3), ("subscribe", 5)] {
+        sandbox.run(&format!(
+            "SELECT outbox.{action}(pattern => 'e', listener => 'a'),
+                 outbox.enqueue('e', '', ordering_key => 'k')"
+        ));
+        sandbox.wait_for_count("outbox.inbox", rows);
+    }
+    assert_eq!(claim_all(&sandbox, "a"), json!(["a e"]));
+}
+
 #[test]
 fn a_second_handler_for_an_event_is_refused_and_pointed_to_listeners() {
     let sandbox = noting();
@@ -147,6 +189,10 @@ fn a_second_handler_for_an_event_is_refused_and_pointed_to_listeners() {
     assert!(start_error(worker().event(note).event(other)).contains("`listener`"));
     assert!(start_error(worker().listener("a", note).listener("a", other)).contains("one event"));
     assert!(start_error(worker().listener("a b", note)).contains("letters, digits"));
+
+    sandbox.run("SELECT outbox.subscribe(pattern => 'e', listener => 'tick')");
+    assert!(start_error(worker().event(crate::record)).contains("name of the listener"));
+    assert!(start_error(worker().listener("e", note)).contains("name of the event"));
 
     let replicas = [(); 2].map(|()| start(worker().event(note)));
     let error = start_error(worker().event(other));

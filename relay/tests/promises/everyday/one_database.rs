@@ -89,6 +89,11 @@ fn with_no_broker_messages_are_routed_as_the_broker_would() {
     );
     assert!(orders.cli(&["status"]).contains("through PostgreSQL"));
 
+    let mut doctor = orders.command(&["doctor"]);
+    assert!(output(doctor.env_remove("OUTBOX_NO_BROKER")).contains("none is used"));
+    stock.run("UPDATE outbox.service SET has_broker = true");
+    orders.wait_for_trouble("neighbour_unreachable", "uses a broker");
+
     let mut missing = orders.command(&["run"]);
     let error = missing
         .env_remove("OUTBOX_NO_BROKER")
@@ -145,11 +150,11 @@ fn services_with_their_own_roles_need_the_documented_grants_and_are_told_so() {
     orders.run("SELECT outbox.subscribe(pattern => 'e')");
     stock.run("SELECT outbox.subscribe(pattern => 'e')");
     let url = with_login(&orders.database_url, &sender, "pw");
-    let relay = orders.relay_with(&[("DATABASE_URL", &url), ("OUTBOX_ALERT_AGE", "2s")]);
-    orders.wait_for_trouble("duty_failing", "the schema stock gets no messages");
-    grant("outbox", &receiver);
-    orders.wait_for_trouble("duty_failing", "cannot read the schema stock");
+    let relay = orders.relay_with(&[("DATABASE_URL", &url)]);
     orders.run("SELECT outbox.enqueue('e', '')");
+    orders.wait_for_trouble("neighbour_unreachable", "the owner of the schema stock");
+    grant("outbox", &receiver);
+    orders.wait_for_trouble("neighbour_unreachable", "the schema stock cannot be read");
     orders.wait_for_count("outbox.parked WHERE attempts = 0", 1);
     grant("stock", &sender);
     stock.wait_for_count("outbox.inbox", 1);

@@ -96,6 +96,23 @@ fn an_open_withdrawal_holds_up_nothing_else_and_its_rollback_delivers_the_messag
 }
 
 #[test]
+fn a_withdrawal_that_waits_for_a_rescheduling_takes_the_new_message() {
+    let sandbox = ticking();
+    let enqueue = delay(AS_EVENT, "'r'", "1 day");
+    sandbox.run(&enqueue);
+    let mut moving = sandbox.hold(&format!("BEGIN; SELECT outbox.withdraw('r'); {enqueue}"));
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| withdraw(&sandbox, "r"));
+        let blocked =
+            "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        sandbox.wait_for_count(blocked, 1);
+        moving.batch_execute("COMMIT").unwrap();
+        assert!(waiting.join().unwrap());
+    });
+    assert_eq!(sandbox.count("outbox.message"), 0);
+}
+
+#[test]
 fn withdrawing_and_enqueueing_again_reschedules_and_status_counts_it_apart() {
     let sandbox = ticking();
     let counts = || {

@@ -193,18 +193,16 @@ fn a_worker_whose_handlers_turn_slow_hands_back_what_it_has_not_begun() {
         "SELECT outbox.receive('', NULL, 'tick', '', '', NULL, NULL, NULL, NULL, n::text::bytea)
          FROM generate_series(1, 600) n",
     );
-    let calls = AtomicU32::new(1);
-    let _slow = start(
-        sandbox
-            .worker()
-            .slots(1)
-            .event(move |conn, tick: crate::Tick, context| {
-                drop((calls.fetch_add(1, SeqCst) == 400).then(|| passing.read()));
-                super::record(conn, tick, context)
-            }),
-    );
+    let calls = Arc::new(AtomicU32::new(1));
+    let handler = move |conn: &mut outbox_dev::drivers::Conn,
+                        tick: crate::Tick,
+                        context: &outbox_lib::Context| {
+        drop((calls.fetch_add(1, SeqCst) == 400).then(|| passing.read()));
+        super::record(conn, tick, context)
+    };
+    let _slow = start(sandbox.worker().slots(1).event(handler.clone()));
     sandbox.wait_for_count("ticks", 399);
-    let _other = start(sandbox.worker().event(super::record));
+    let _other = start(sandbox.worker().event(handler));
     sandbox.wait_for_count("ticks", 599);
     drop(closed);
     sandbox.wait_for_count("ticks", 600);

@@ -144,7 +144,8 @@ fn a_child_in_another_service_ends_as_its_parent_does() {
     bank.wait_for_count("outbox.held_release", 0);
 }
 
-#[test]
+outbox_dev::on_each_transport!(a_slow_child_is_asked_again_for_ever_and_starts_once);
+
 fn a_slow_child_is_asked_again_for_ever_and_starts_once() {
     let bank = Sandbox::new("bank");
     let child = Saga::<i64>::named("payment")

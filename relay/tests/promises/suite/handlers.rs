@@ -89,6 +89,7 @@ fn writes_and_messages_commit_once_for_each_sender_and_id() {
 }
 
 fn each_kind_of_failure_has_its_consequence() {
+    super::vary_the_transport();
     let sandbox = ticking();
     let relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "3")]);
     let (postponed, conflicts) = (AtomicI64::new(0), AtomicI64::new(0));
@@ -169,7 +170,8 @@ fn a_handler_has_its_own_policy_and_concurrency() {
     assert_eq!((seen.load(SeqCst), sandbox.count("ticks")), (1, 20));
 }
 
-#[test]
+outbox_dev::on_each_transport!(a_name_that_no_worker_has_waits_an_hour_and_is_then_unhandled);
+
 fn a_name_that_no_worker_has_waits_an_hour_and_is_then_unhandled() {
     let sandbox = ticking();
     let _worker = start(sandbox.worker().event(record));

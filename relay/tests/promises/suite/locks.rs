@@ -248,7 +248,10 @@ fn a_lock_taken_at_the_start_lasts_to_the_end_and_the_hook_passes_through_it() {
     assert_eq!(two.orders.count("outbox.lock"), 0);
 }
 
-#[test]
+outbox_dev::on_each_transport!(
+    a_release_stops_late_steps_and_frees_what_a_running_one_locked_meanwhile
+);
+
 fn a_release_stops_late_steps_and_frees_what_a_running_one_locked_meanwhile() {
     let (bank, saga) = (Sandbox::new("bank"), "00000000-0000-0000-0000-000000000001");
     let arrive = |step: &str| {

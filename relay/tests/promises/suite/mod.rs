@@ -24,10 +24,18 @@ pub mod steps;
 mod transactions;
 mod wrapped_errors;
 
-use outbox_dev::drivers::Conn;
+use outbox_dev::{
+    drivers::{Conn, Driver},
+    sandbox::HAS_BROKER,
+};
 use outbox_lib::{Context, Failure};
 
 use crate::Tick;
+
+/// For a test that does not concern the broker. Its run on one of the drivers then has none.
+fn vary_the_transport() {
+    HAS_BROKER.set(Driver::current() != Driver::DieselAsync);
+}
 
 fn record(conn: &mut Conn, tick: Tick, _: &Context) -> Result<(), Failure> {
     Ok(conn.run(&format!("INSERT INTO ticks (n) VALUES ({})", tick.0))?)

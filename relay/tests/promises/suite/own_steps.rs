@@ -112,6 +112,7 @@ fn a_local_step_that_is_cancelled_while_it_runs_commits_nothing_and_is_not_undon
 }
 
 fn local_steps_that_fail_or_end_their_transaction_are_never_undone_on_a_guess() {
+    super::vary_the_transport();
     let sandbox = with_effects();
     let saga = named().local_any("a", |conn, data| {
         note("a")(conn, data)?;

@@ -43,6 +43,7 @@ fn objection(
 }
 
 fn of_two_signals_and_a_timer_one_wins_and_each_losing_sender_is_told() {
+    super::vary_the_transport();
     const SAGAS: i64 = 45;
     let sandbox = Sandbox::new("orders");
     let saga = &named()

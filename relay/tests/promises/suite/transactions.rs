@@ -43,6 +43,7 @@ fn a_handler_that_ends_its_own_transaction_does_not_run_again() {
 }
 
 fn a_step_that_commits_by_hand_is_left_to_a_person() {
+    super::vary_the_transport();
     let sandbox = ticking();
     let pay = |conn: &mut Conn, _: &i64| -> Result<(), Failure> {
         Ok(conn.run("INSERT INTO ticks (n) VALUES (1); COMMIT")?)

@@ -40,7 +40,8 @@ fn a_childs_locks_are_freed_when_a_plain_step_has_started_it() {
     bank.wait_for_count("outbox.held_release", 0);
 }
 
-#[test]
+outbox_dev::on_each_transport!(a_parent_that_completes_over_a_compensated_child_is_contradicted);
+
 fn a_parent_that_completes_over_a_compensated_child_is_contradicted() {
     let bank = Sandbox::new("bank");
     let child = Saga::<i64>::named("payment")
