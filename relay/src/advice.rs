@@ -45,7 +45,8 @@ pub fn about(reason: &str) -> (&'static str, &'static str) {
         ),
         "neighbour_unreachable" => (
             "This service cannot exchange messages with another in its database",
-            "grant the services rights on each other's schemas, and run all relays with --no-broker",
+            "grant the services rights on each other's schemas, \
+             and run all relays with --no-broker",
         ),
         "failing_schedule" => (
             "A schedule cannot send its message",

@@ -80,9 +80,9 @@ pub const MIGRATIONS: &[Migration] = &[
 
 /// A function written in plain SQL must come after those that it calls.
 const FUNCTIONS: &[&str] = &files!["sql":
-    "common", "context", "calls", "lease", "subscriptions", "handovers", "intake", "enqueue", "withdrawals",
-    "schedules", "read_outbox", "publish", "limits", "claims", "locks", "guard", "barrier",
-    "answers", "dead_letters", "saga_events", "signals", "saga_calls", "waiting_calls",
+    "common", "context", "calls", "lease", "subscriptions", "handovers", "intake", "enqueue",
+    "withdrawals", "schedules", "read_outbox", "publish", "limits", "claims", "locks", "guard",
+    "barrier", "answers", "dead_letters", "saga_events", "signals", "saga_calls", "waiting_calls",
     "saga_moves", "sagas", "local_steps", "children", "retention", "repairs", "troubles",
     "neighbours",
 ];

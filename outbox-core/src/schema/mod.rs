@@ -140,7 +140,8 @@ async fn check_name(conn: &mut dyn Driver, service: Option<&str>) -> Result<Stri
     match service {
         Some(other) if other != recorded => Err(Error::Schema(format!(
             "this database belongs to the service {recorded:?}, not {other:?}: \
-             check DATABASE_URL and OUTBOX_SERVICE. A second service needs an OUTBOX_SCHEMA of its own"
+             check DATABASE_URL and OUTBOX_SERVICE. \
+             A second service needs an OUTBOX_SCHEMA of its own"
         ))),
         _ => Ok(recorded),
     }

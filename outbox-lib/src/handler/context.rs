@@ -50,6 +50,7 @@ impl Context {
     }
 
     /// The message's name. In a listener too, that is the event's.
+    #[expect(clippy::misnamed_getters, reason = "the row's `name` is its handler's")]
     pub fn name(&self) -> &str {
         &self.0.message_name
     }

@@ -105,7 +105,8 @@ impl<D, State> Worker<D, State> {
     pub fn rate_limit(mut self, messages: u32, period: Duration) -> Self {
         if !(Duration::from_secs(1)..=Duration::from_hours(365 * 24)).contains(&period) {
             self.setup.registry.note_mistake(format!(
-                "the `rate_limit` of {:?} has a period of {period:?}: give one from a second to a year",
+                "the `rate_limit` of {:?} has a period of {period:?}: \
+                 give one from a second to a year",
                 self.last_added.join(", ")
             ));
         }

@@ -75,6 +75,13 @@ pub fn set_paused(
     })
 }
 
+row! {
+    struct Overrides {
+        rate: Option<(i32, f64)>,
+        concurrency: Option<i32>,
+    }
+}
+
 /// A limit that is not given stays as it is. With neither, the code's limits count again.
 pub fn change(
     conn: &mut PgConnection,
@@ -83,12 +90,11 @@ pub fn change(
     person: &Person,
 ) -> Result<(), Error> {
     sql::atomically(conn, |conn| {
+        let is_reset = wanted.rate.is_none() && wanted.concurrency.is_none();
         let read = "SELECT set_rate, extract(epoch FROM set_period)::float8, set_concurrency
             FROM outbox.control WHERE name = $1 FOR UPDATE";
-        let before: Option<(Option<(i32, f64)>, Option<i32>)> =
-            sql::all(conn, read, &[&name])?.pop();
-        let is_reset = wanted.rate.is_none() && wanted.concurrency.is_none();
-        if let Some((rate, concurrency)) = before.filter(|_| !is_reset) {
+        let before = sql::all::<Overrides>(conn, read, &[&name])?.pop();
+        if let Some(Overrides { rate, concurrency }) = before.filter(|_| !is_reset) {
             let period = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default();
             let rate = rate.map(|(count, seconds)| (count.unsigned_abs(), period(seconds)));
             wanted.rate = wanted.rate.or(rate);

@@ -71,8 +71,8 @@ const CHECKS: [Check; 12] = [
         level: Level::Problem,
         query: "SELECT format('the sequence %s caches %s values, which breaks ordering',
              sequencename, cache_size)
-            FROM pg_sequences WHERE to_regnamespace(quote_ident(schemaname)) = 'outbox'::regnamespace
-                AND cache_size > 1",
+            FROM pg_sequences WHERE cache_size > 1
+                AND to_regnamespace(quote_ident(schemaname)) = 'outbox'::regnamespace",
         remedy: "ALTER SEQUENCE it to CACHE 1",
         all_well: "the sequences issue positions in order",
     },

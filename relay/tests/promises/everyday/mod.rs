@@ -1,6 +1,7 @@
 //! Listeners, withdrawals, schedules, limits and context, and several services in one database.
 //!
-//! They are made of SQL, so most tests run on one driver. `suite/everyday.rs` makes each call on all.
+//! They are made of SQL, so these tests run on one driver. `suite/everyday.rs` makes each call on
+//! every driver.
 
 mod context;
 mod limits;
