@@ -189,7 +189,9 @@ BEGIN
         CASE WHEN (i.call).direction <> 'do'
             THEN @schema@.format_call(((i.call).origin, (i.call).id, (i.call).step, 'do', 0)::@schema@.call_id) END,
         i.call, i.event_kind, i.event_call, i.event_outcome, i.event_has_locks,
-        coalesce(i.message_name, i.name COLLATE "default"), i.routing_key;
+        coalesce(i.message_name, i.name COLLATE "default"), i.routing_key,
+        CASE WHEN NOT is_plain THEN extract(epoch FROM
+            @schema@.next_start(claim_names[array_position(inbox_names, i.name COLLATE "default")]) - moment)::float8 END;
 END $$;
 
 -- Keeps claims alive under handlers that take long.

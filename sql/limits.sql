@@ -43,10 +43,9 @@ BEGIN
     RETURN greatest(room, 0);
 END $$;
 
--- The earliest time at which a name's pause or rate lets a message start, or NULL.
+-- The earliest time at which a name's rate lets a message start, or NULL if it has no rate.
 CREATE OR REPLACE FUNCTION @schema@.next_start(the_name text) RETURNS timestamptz LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN paused_at IS NOT NULL THEN 'infinity' ELSE used_until + @schema@.start_spacing(c) END
-    FROM @schema@.control c WHERE name = the_name
+    SELECT used_until + @schema@.start_spacing(c) FROM @schema@.control c WHERE name = the_name
 $$;
 
 -- Like room_for, and keeps other claims of this name out until the commit.

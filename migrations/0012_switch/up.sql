@@ -51,7 +51,9 @@ ALTER TYPE @schema@.claimed
     ADD ATTRIBUTE event_outcome text,
     ADD ATTRIBUTE event_has_locks boolean,
     ADD ATTRIBUTE message_name text,
-    ADD ATTRIBUTE routing_key text;
+    ADD ATTRIBUTE routing_key text,
+    -- Under a rate limit: in how many seconds the next message of its name may start.
+    ADD ATTRIBUTE next_start_in float8;
 
 -- See sql/subscriptions.sql.
 ALTER TABLE @schema@.subscription

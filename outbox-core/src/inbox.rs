@@ -75,6 +75,8 @@ row! {
         pub suspect: bool,
         /// When the oldest row of its batch became ready.
         pub ready_at: Option<DateTime<Utc>>,
+        /// Under a rate limit: in how many seconds the next message of its name may start.
+        pub next_start_in: Option<f64>,
     }
 }
 
@@ -131,7 +133,7 @@ pub async fn claim(
              (event_kind = 'step') IS TRUE,
              saga_id::text, event_kind, (event_call).id::text, (event_call).step,
              (event_call).direction, (event_call).generation, event_outcome, event_has_locks,
-             suspect, ready_at
+             suspect, ready_at, next_start_in
          FROM set_config('synchronous_commit', 'off', true) commits,
              set_config('lock_timeout', '10s', true) locks, outbox.check_served($7),
              outbox.claim($1, $2, make_interval(secs => $3), $4, $5, $6, protocol => 2)

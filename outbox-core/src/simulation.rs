@@ -206,7 +206,8 @@ pub async fn next_timer(conn: &mut dyn Driver, handled: &[String]) -> Result<Opt
         "SELECT greatest(extract(epoch FROM at - clock_timestamp())::float8, 0)
          FROM (SELECT deadline FROM outbox.saga_call c WHERE NOT outbox.is_held(c)
                UNION ALL SELECT greatest(run_at, outbox.next_start(name)) FROM outbox.inbox
-                   WHERE run_at IS NOT NULL AND (name = ANY ($1) OR run_at > clock_timestamp())
+                   WHERE run_at IS NOT NULL AND NOT outbox.is_paused(name)
+                     AND (name = ANY ($1) OR run_at > clock_timestamp())
                UNION ALL SELECT next_notice_at FROM outbox.waiting_call
                UNION ALL SELECT due FROM outbox.message) timers (at)
          WHERE isfinite(at) ORDER BY at LIMIT 1",

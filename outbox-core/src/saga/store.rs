@@ -275,6 +275,7 @@ fn as_claimed(saga: &Record, step: &LocalStep, id: i64, claim: &str, sender: Str
         event: None,
         suspect: false,
         ready_at: None,
+        next_start_in: None,
     }
 }
 

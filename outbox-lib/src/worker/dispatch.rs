@@ -29,6 +29,7 @@ use super::{
     activity::{Activity, Wait, Watched},
     attempt::{ENDED, count_attempt},
     queue::{Job, Queue, Verdict},
+    rated::RatedNames,
     registry::Registry,
     session::IDLE_LIMIT,
 };
@@ -215,6 +216,7 @@ struct Dispatcher<'a> {
     slots: usize,
     names: Vec<String>,
     groups: Vec<Group>,
+    rated: RatedNames,
     plans_stored_at: Instant,
     /// Set while suspects wait.
     pausing_since: Option<Instant>,
@@ -239,6 +241,7 @@ impl<'a> Dispatcher<'a> {
             slots,
             names: registry.handlers.keys().cloned().collect(),
             groups: limited.chain(free).collect(),
+            rated: RatedNames::default(),
             plans_stored_at: now,
             pausing_since: None,
             last_claim: now,
@@ -437,7 +440,7 @@ impl<'a> Dispatcher<'a> {
             stuck_names,
         } = match self.take_snapshot() {
             Ok(snapshot) => snapshot,
-            Err(has_work) => return Ok(has_work),
+            Err(has_work) => return self.claim_rated(database).await.map(|()| has_work),
         };
         if self.pausing_since.is_some()
             && !has_suspect
@@ -466,9 +469,32 @@ impl<'a> Dispatcher<'a> {
                 self.queue.lock().has_backlog = true;
             }
             has_work |= !jobs.is_empty();
+            self.rated.note(index, &jobs);
             self.queue.push(index, jobs);
         }
         Ok(has_work)
+    }
+
+    /// Claims a few messages of each rate-limited name that is due, although other work waits.
+    async fn claim_rated(&mut self, database: &mut OwnConnection) -> Result<(), Error> {
+        let due = self.rated.take_due(|name| {
+            let state = self.queue.lock();
+            state.is_stopping
+                || state
+                    .held
+                    .values()
+                    .any(|held| held.job.handler_name() == name)
+        });
+        for (name, index) in due.into_iter().filter(|_| self.pausing_since.is_none()) {
+            let names = erased::names(self.registry.handlers.get(&name));
+            let most = self.groups[index].room(0).min(self.slots);
+            let jobs = database
+                .claim(&names, Wanted::Batch { most, since: None })
+                .await?;
+            self.rated.note(index, &jobs);
+            self.queue.push(index, jobs);
+        }
+        Ok(())
     }
 
     /// Returns whether there was one. If not, the pause for suspects is over.

@@ -20,6 +20,7 @@ mod health;
 mod lifecycle;
 mod neighbours;
 mod queue;
+mod rated;
 pub(crate) mod registry;
 mod sagas;
 pub(crate) mod session;

@@ -227,7 +227,12 @@ impl Queue {
                     since: Instant::now(),
                 },
             );
-            state.waiting.push_back(job);
+            if job.0.next_start_in.is_some() {
+                // A rate counts claims. Behind a backlog, such messages would bunch up.
+                state.waiting.push_front(job);
+            } else {
+                state.waiting.push_back(job);
+            }
         }
         let wakes_spare = !state.stuck_names.is_empty();
         drop(state);
