@@ -29,7 +29,15 @@ pub const HISTORY: &str = "(SELECT h.* FROM outbox.saga, outbox.history(id) h) h
 
 thread_local! {
     /// Whether the relays of this thread's new sandboxes use the broker.
-    pub static HAS_BROKER: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
+    pub static HAS_BROKER: std::cell::Cell<bool> = std::env::var_os(NO_BROKER).is_none().into();
+}
+
+/// With this variable set, sandboxes have no broker unless their test calls [`needs_a_broker`].
+pub const NO_BROKER: &str = "OUTBOX_DEV_NO_BROKER";
+
+/// Call it first in a test that speaks AMQP itself, or whose services have a database each.
+pub fn needs_a_broker() {
+    HAS_BROKER.set(true);
 }
 
 /// Makes two tests of each function: one through the broker, and one through PostgreSQL alone.
@@ -39,6 +47,7 @@ macro_rules! on_each_transport {
         $(mod $test {
             #[test]
             fn rabbitmq() {
+                $crate::sandbox::needs_a_broker();
                 super::$test();
             }
 
@@ -329,6 +338,7 @@ impl Sandbox {
     }
 
     pub fn client(&self) -> Client {
+        assert!(self.has_broker, "call `needs_a_broker` first");
         Client::connect(&self.amqp_url)
     }
 

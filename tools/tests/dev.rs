@@ -28,11 +28,13 @@ fn soak(which: &[&str]) {
 }
 
 #[test]
+#[ignore = "part of --long"]
 fn a_short_soak_of_delivery_passes() {
     soak(&["delivery"]);
 }
 
 #[test]
+#[ignore = "part of --long"]
 fn a_short_soak_of_the_marketplace_with_no_broker_passes() {
     soak(&["marketplace", "--count", "0", "--no-broker"]);
 }

@@ -90,6 +90,7 @@ fn psql(url: &str, script: &Path) {
 
 #[test]
 fn a_dump_in_every_format_restores_whole() {
+    outbox_dev::needs_a_broker();
     let (original, folder) = (Sandbox::new("orders"), Folder::create());
     fill(&original);
     // In another cluster, the stored transaction ids would lie in the future.
@@ -138,6 +139,7 @@ fn moved_to(server: &Postgres, original: &Sandbox) -> Sandbox {
 
 #[test]
 fn a_whole_cluster_restores_from_pg_dumpall() {
+    outbox_dev::needs_a_broker();
     let (old, new, folder) = (Postgres::start(), Postgres::start(), Folder::create());
     let original = Sandbox::on(Addresses::shared().on(&old), "orders");
     fill(&original);
@@ -153,6 +155,7 @@ fn a_whole_cluster_restores_from_pg_dumpall() {
 
 #[test]
 fn a_cluster_goes_through_pg_upgrade() {
+    outbox_dev::needs_a_broker();
     let mut old = Postgres::start();
     let original = Sandbox::on(Addresses::shared().on(&old), "orders");
     fill(&original);

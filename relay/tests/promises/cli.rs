@@ -142,6 +142,7 @@ fn dead_letters_are_shown_as_text_and_discarded_only_when_asked() {
 
 #[test]
 fn no_password_appears_in_any_output() {
+    outbox_dev::needs_a_broker();
     let (sandbox, folder, closed) = (Sandbox::new("orders"), Folder::create(), free_port());
     let mut outputs = Vec::new();
     let mut watch = |mut relay: Process| {

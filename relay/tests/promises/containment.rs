@@ -28,6 +28,7 @@ fn send_many(sandbox: &Sandbox, count: u32, queue: &str, payload: &str, more: &s
 /// Each of these needs a broker of its own, and starting one is slow.
 #[test]
 fn on_a_broker_with_faults() {
+    outbox_dev::needs_a_broker();
     let rabbitmq = RabbitMq::start_with("max_message_size = 20000");
     let sandbox = || Sandbox::on(Addresses::shared().through(&rabbitmq), "clock");
     thread::scope(|scope| {
@@ -125,6 +126,7 @@ fn oversized_messages_cause_no_duplicates(sandbox: &Sandbox) {
 
 #[test]
 fn the_brokers_channel_limit_makes_no_dead_letters() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let (host, client) = (&sandbox.host, sandbox.client());
     let user = &host.name;
@@ -145,6 +147,7 @@ fn the_brokers_channel_limit_makes_no_dead_letters() {
 
 #[test]
 fn a_worker_that_pauses_before_its_commit_holds_up_only_its_own_key() {
+    outbox_dev::needs_a_broker();
     for end in ["COMMIT", "ROLLBACK"] {
         let sandbox = ticking();
         let (_relay, client) = (sandbox.relay(), sandbox.client());
@@ -173,6 +176,7 @@ fn a_worker_that_pauses_before_its_commit_holds_up_only_its_own_key() {
 
 #[test]
 fn a_backlog_for_one_slow_handler_does_not_pause_intake() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     deliver_ticks(&sandbox, 40_000, "NULL");
     let (_relay, client) = (sandbox.relay(), sandbox.client());
@@ -193,6 +197,7 @@ fn a_backlog_for_one_slow_handler_does_not_pause_intake() {
 
 #[test]
 fn deadlines_that_cannot_fire_do_not_delay_one_that_can() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let link = Proxy::to(&sandbox.amqp_url);
     let _relay = sandbox.relay_with(&[("AMQP_URL", &link.url)]);
@@ -226,6 +231,7 @@ fn deadlines_that_cannot_fire_do_not_delay_one_that_can() {
 
 #[test]
 fn publishing_waits_while_it_cannot_record() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();
     client.queue("q");
@@ -326,6 +332,7 @@ fn entries_read(sandbox: &Sandbox, indexes: &str) -> i64 {
 
 #[test]
 fn storing_a_keyed_message_does_not_wade_through_what_an_old_snapshot_keeps() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let _report = sandbox.hold("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
     deliver_ticks(&sandbox, 3000, "'k'");
@@ -346,6 +353,7 @@ fn storing_a_keyed_message_does_not_wade_through_what_an_old_snapshot_keeps() {
 
 #[test]
 fn an_open_transactions_messages_are_passed_over_a_few_times_and_not_on_every_poll() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();
     client.queue("q").queue("late");
@@ -371,6 +379,7 @@ fn an_open_transactions_messages_are_passed_over_a_few_times_and_not_on_every_po
 
 #[test]
 fn no_read_passes_over_all_of_a_busy_keys_backlog() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();
     client.queue("busy").queue("q");

@@ -120,6 +120,7 @@ fn what_the_running_code_reads_does_not_depend_on_who_started_last() {
 
 #[test]
 fn old_code_keeps_the_fields_that_new_code_has_added_or_renamed() {
+    outbox_dev::needs_a_broker();
     #[derive(Serialize, Deserialize)]
     struct Old {
         receipt: Option<i64>,

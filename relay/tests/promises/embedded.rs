@@ -60,6 +60,7 @@ fn aborting_its_task_stops_it() {
 
 #[test]
 fn a_wrong_setting_is_named_and_no_password_is_shown() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let with_password = || {
         Relay::new(

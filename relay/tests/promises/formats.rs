@@ -84,6 +84,7 @@ pub fn definitions(sandbox: &Sandbox) -> Value {
 
 #[test]
 fn every_recorded_format_opens_and_its_work_goes_on() {
+    outbox_dev::needs_a_broker();
     let fresh = Sandbox::new("orders");
     let current = fresh.schema_version();
     let is_released = env!("CARGO_PKG_VERSION_PRE").is_empty();
@@ -195,6 +196,7 @@ pub fn carry_on(sandbox: &Sandbox, queued: Vec<Value>) {
 #[test]
 #[ignore = "writes into the checkout"]
 fn record_the_current_format() {
+    outbox_dev::needs_a_broker();
     let (sandbox, saga) = (Sandbox::new("orders"), purchase());
     let (other, client) = (sandbox.neighbour("other"), sandbox.client());
     sandbox.run("CREATE TABLE ticks (seq bigserial, n bigint CONSTRAINT lucky CHECK (n <> 13))");

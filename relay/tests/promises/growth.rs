@@ -176,6 +176,7 @@ fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
 
 #[test]
 fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
+    outbox_dev::needs_a_broker();
     for due in ["'-infinity'", "now()"] {
         let sandbox = Sandbox::new("orders");
         let client = sandbox.client();

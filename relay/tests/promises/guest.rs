@@ -49,6 +49,7 @@ fn delivers(sandbox: &Sandbox, text: &str) {
 
 #[test]
 fn a_schema_only_dump_works_after_migrate_or_run_or_the_script() {
+    outbox_dev::needs_a_broker();
     let original = ticking();
     let dump = output(postgres_program("pg_dump").args(["--schema-only", &original.database_url]));
     // These lines are for psql.
@@ -71,6 +72,7 @@ fn a_schema_only_dump_works_after_migrate_or_run_or_the_script() {
 
 #[test]
 fn a_test_cleaner_may_truncate_every_table_even_of_the_first_release() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::empty(Addresses::shared(), "orders");
     let first_release = std::fs::read_to_string(formats().join("9/database.sql")).unwrap();
     sandbox.connect().batch_execute(&first_release).unwrap();
@@ -98,6 +100,7 @@ fn a_truncated_schema_says_what_to_do_and_remembers_its_services_name() {
 
 #[test]
 fn sequences_that_a_move_has_left_behind_are_raised_and_order_holds() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let client = sandbox.client();
     let mut relay = sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1")]);
@@ -130,6 +133,7 @@ fn sequences_that_a_move_has_left_behind_are_raised_and_order_holds() {
 
 #[test]
 fn the_relay_follows_a_failover_behind_pgbouncer() {
+    outbox_dev::needs_a_broker();
     let mut primary = Postgres::start();
     let mut sandbox = Sandbox::on(Addresses::shared().on(&primary), "orders");
     let standby = primary.standby(free_port());
@@ -161,6 +165,7 @@ fn the_relay_follows_a_failover_behind_pgbouncer() {
 
 #[test]
 fn commands_read_from_a_standby_that_the_url_asks_for_and_the_relay_never_uses_it() {
+    outbox_dev::needs_a_broker();
     let primary = Postgres::start();
     let sandbox = Sandbox::on(Addresses::shared().on(&primary), "orders");
     send(&sandbox, "q", "waiting", "");
@@ -187,6 +192,7 @@ fn commands_read_from_a_standby_that_the_url_asks_for_and_the_relay_never_uses_i
 
 #[test]
 fn a_deleted_command_exchange_is_bound_again() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let (relay, client) = (sandbox.relay(), sandbox.client());
     relay.wait_for_log("consuming");

@@ -38,6 +38,7 @@ pub fn counting_relay(sandbox: &Sandbox) -> (Process, impl Fn(&str, u64) + use<>
 
 #[test]
 fn a_priority_does_not_change_the_order_of_a_key() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     sandbox.relay().stop();
     let sender = sandbox.neighbour("sender");
@@ -102,6 +103,7 @@ fn the_timers_marker_has_the_lowest_priority() {
 
 #[test]
 fn one_senders_dead_letter_does_not_block_anothers_key() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     sandbox.run("ALTER TABLE ticks ADD CHECK (n <> 13)");
     let (_relay, _worker) = (
@@ -185,6 +187,7 @@ fn one_id_under_two_names_is_two_messages_and_real_duplicates_are_counted() {
 
 #[test]
 fn a_reply_for_a_forgotten_saga_is_dropped_and_counted_but_a_command_is_kept() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let (_relay, has_dropped) = counting_relay(&sandbox);
     let _worker = start(Worker::new(sandbox.pool()).event(record));

@@ -23,6 +23,7 @@ fn round_trip(sandbox: &Sandbox, count: i64) {
 
 #[test]
 fn tls_is_verified_both_ways_on_both_links() {
+    outbox_dev::needs_a_broker();
     let (certificates, strangers, port) = (
         Certificates::generate(),
         Certificates::generate(),
@@ -203,6 +204,7 @@ fn restricted(sandbox: &Sandbox, arguments: &[&str]) -> String {
 
 #[test]
 fn a_broker_user_that_may_not_configure_uses_what_is_there() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let url = restricted(&sandbox, &[]);
     let mut confused = sandbox.spawn_relay(&[("AMQP_URL", &url)]);
@@ -227,6 +229,7 @@ fn a_broker_user_that_may_not_configure_uses_what_is_there() {
 
 #[test]
 fn publishing_alone_needs_no_object_of_ours() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let url = restricted(&sandbox, &["--publish-only", "--publishes-to", "amq.topic"]);
     let client = sandbox.client();
@@ -249,6 +252,7 @@ fn publishing_alone_needs_no_object_of_ours() {
 
 #[test]
 fn a_queue_that_exists_is_consumed_as_it_is() {
+    outbox_dev::needs_a_broker();
     for (queue, settings) in [
         ("legacy", &[("OUTBOX_QUEUE", "legacy")][..]),
         ("outbox.orders", &[]),
@@ -267,6 +271,7 @@ fn a_queue_that_exists_is_consumed_as_it_is() {
 
 #[test]
 fn settings_come_from_a_dotenv_file_and_secret_files_and_name_several_brokers() {
+    outbox_dev::needs_a_broker();
     let (sandbox, folder) = (
         Sandbox::empty(Addresses::shared(), "orders"),
         Folder::create(),

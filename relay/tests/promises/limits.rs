@@ -92,6 +92,7 @@ fn each_bad_argument_is_refused_by_name() {
 
 #[test]
 fn whatever_is_just_within_the_limits_is_delivered() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let (client, queue) = (sandbox.client(), "q".repeat(255));
     client.queue(&queue);
@@ -109,6 +110,7 @@ fn whatever_is_just_within_the_limits_is_delivered() {
 
 #[test]
 fn a_large_payload_arrives_whole_also_after_a_retry() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let (_relay, client) = (
         sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1000")]),

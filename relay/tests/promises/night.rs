@@ -26,6 +26,7 @@ struct Night {
 
 impl Night {
     fn falls() -> Self {
+        outbox_dev::needs_a_broker();
         let (orders, webhook, shop) = (
             Sandbox::new("orders"),
             Webhook::start(),

@@ -20,6 +20,7 @@ fn close_first(sandbox: &Sandbox, action: &str) {
 
 #[test]
 fn an_outgoing_dead_letter_holds_its_key_until_it_is_replayed_or_discarded() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();
     client
@@ -90,6 +91,7 @@ fn an_incoming_dead_letter_holds_its_key_until_it_is_replayed_or_discarded() {
 
 #[test]
 fn a_delayed_message_takes_its_place_when_it_falls_due_even_with_no_relay() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();
     client.queue("q");
@@ -110,6 +112,7 @@ fn a_delayed_message_takes_its_place_when_it_falls_due_even_with_no_relay() {
 
 #[test]
 fn a_busy_key_and_a_blocked_one_are_read_past() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();
     client.queue("busy").queue("other");
@@ -126,6 +129,7 @@ fn a_busy_key_and_a_blocked_one_are_read_past() {
 
 #[test]
 fn order_survives_racing_writers_failing_handlers_and_killed_relays() {
+    outbox_dev::needs_a_broker();
     const KEYS: i64 = 7;
     let sandbox = ticking();
     sandbox.run(&format!(

@@ -262,6 +262,7 @@ fn saga_data_that_no_longer_decodes_is_reported_while_it_is_retried() {
 
 #[test]
 fn a_deleted_queue_and_a_missing_exchange_are_named_under_either_topology() {
+    outbox_dev::needs_a_broker();
     for topology in ["declare", "existing"] {
         let sandbox = ticking();
         sandbox.relay().stop();
@@ -281,6 +282,7 @@ fn a_deleted_queue_and_a_missing_exchange_are_named_under_either_topology() {
 
 #[test]
 fn a_locked_table_is_named_and_leaves_no_sessions_behind_and_intake_goes_on() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let watched = Watched::start(&sandbox, &[]);
     watched.relay.wait_for_log("consuming");
@@ -346,6 +348,7 @@ fn a_statement_that_the_relay_gives_up_on_is_ended() {
 
 #[test]
 fn a_database_that_is_not_utf8_is_refused_and_an_old_one_keeps_taking_messages() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::empty(Addresses::shared(), "orders").with_encoding("LATIN1");
     let script = sandbox.cli(&["migrate", "--print-sql"]);
     let refusal = sandbox.connect().batch_execute(&script).unwrap_err();
@@ -373,6 +376,7 @@ fn a_database_that_is_not_utf8_is_refused_and_an_old_one_keeps_taking_messages()
 
 #[test]
 fn a_full_inbox_pauses_intake_and_says_so() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     // These are not due, so they do not count.
     sandbox.run(

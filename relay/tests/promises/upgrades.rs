@@ -98,6 +98,7 @@ fn the_released_migrations_make_the_recorded_format_and_sql_has_every_function()
 
 #[test]
 fn the_printed_script_and_several_processes_behind_a_pooler_reach_the_same_schema() {
+    outbox_dev::needs_a_broker();
     let (fresh, folder) = (definitions(&Sandbox::new("orders")), Folder::create());
     let run_printed = |sandbox: &Sandbox| {
         let script = folder.write("script.sql", sandbox.cli(&["migrate", "--print-sql"]));

@@ -25,6 +25,7 @@ fn get(address: &str, path: &str) -> Option<(u16, String)> {
 
 #[test]
 fn lasting_troubles_are_announced_when_they_begin_and_end_and_probes_stay_up() {
+    outbox_dev::needs_a_broker();
     let (sandbox, webhook) = (Sandbox::new("orders"), Webhook::start());
     let (link, [address, standby_address]) = (
         Proxy::to(&sandbox.amqp_url),
@@ -163,6 +164,7 @@ fn diagnose(sandbox: &Sandbox) -> Vec<String> {
 
 #[test]
 fn the_doctor_finds_what_defeats_a_promise_and_nothing_else() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let has = |findings: &[String], words: &str| {
         assert!(
@@ -222,6 +224,7 @@ fn the_doctor_finds_what_defeats_a_promise_and_nothing_else() {
 
 #[test]
 fn one_saga_is_one_trace_through_handlers_resends_and_the_events_they_send() {
+    outbox_dev::needs_a_broker();
     let tracer = opentelemetry_sdk::trace::SdkTracerProvider::builder()
         .build()
         .tracer("test");

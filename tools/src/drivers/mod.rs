@@ -46,17 +46,34 @@ impl Driver {
 }
 
 /// Makes three tests of each function, one on each driver.
+///
+/// With `in_turn:`, each function runs on one driver by default, and the drivers take turns. Its
+/// other two tests are left to `./dev test --long`. That suits tests of the logic that the drivers
+/// share.
 #[macro_export]
 macro_rules! on_each_driver {
+    (in_turn: $($test:ident),* $(,)?) => {
+        $crate::on_each_driver!(@turn (sqlx Sqlx) (diesel Diesel) (diesel_async DieselAsync) $($test)*);
+    };
     ($($test:ident),* $(,)?) => {
         $(mod $test {
-            $crate::on_each_driver!(@test $test, diesel, Diesel);
-            $crate::on_each_driver!(@test $test, diesel_async, DieselAsync);
-            $crate::on_each_driver!(@test $test, sqlx, Sqlx);
+            $crate::on_each_driver!(@test $test (diesel Diesel));
+            $crate::on_each_driver!(@test $test (diesel_async DieselAsync));
+            $crate::on_each_driver!(@test $test (sqlx Sqlx));
         })*
     };
-    (@test $test:ident, $name:ident, $driver:ident) => {
+    (@turn $first:tt $second:tt $third:tt) => {};
+    (@turn $first:tt $second:tt $third:tt $test:ident $($rest:ident)*) => {
+        mod $test {
+            $crate::on_each_driver!(@test $test $first);
+            $crate::on_each_driver!(@test $test $second #[ignore = "part of --long"]);
+            $crate::on_each_driver!(@test $test $third #[ignore = "part of --long"]);
+        }
+        $crate::on_each_driver!(@turn $second $third $first $($rest)*);
+    };
+    (@test $test:ident ($name:ident $driver:ident) $(#[$attribute:meta])?) => {
         #[test]
+        $(#[$attribute])?
         fn $name() {
             $crate::drivers::Driver::$driver.make_current();
             super::$test();

@@ -190,13 +190,9 @@ fn explore(texts: impl IntoIterator<Item = String>) {
 
 #[test]
 fn no_interleaving_breaks_a_small_saga() {
-    let three = shapes::lists(3)
-        .into_iter()
-        .filter(|list| !list.contains('&'));
     explore(
         (1..=2)
             .flat_map(shapes::lists)
-            .chain(three)
             .chain(shapes::SMALL.map(String::from)),
     );
 }

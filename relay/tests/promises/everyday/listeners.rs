@@ -222,6 +222,7 @@ fn an_event_that_a_listeners_code_does_not_know_is_not_decoded_as_another() {
 
 #[test]
 fn a_binding_stays_until_its_last_listener_has_gone() {
+    outbox_dev::needs_a_broker();
     let sandbox = noting();
     let change = |action: &str, listener: &str| {
         sandbox.run(&format!(
@@ -242,6 +243,7 @@ fn a_binding_stays_until_its_last_listener_has_gone() {
 
 #[test]
 fn sql_and_rust_match_topics_as_the_broker_does() {
+    outbox_dev::needs_a_broker();
     let sandbox = Sandbox::new("orders");
     let (client, mut random) = (sandbox.client(), fastrand::Rng::with_seed(16));
     let mut text = |words: &[&str]| {

@@ -10,6 +10,7 @@ use super::sagas::Do;
 use crate::start;
 
 on_each_driver!(
+    in_turn:
     a_step_runs_once_and_never_after_its_undo,
     an_external_success_counts_although_its_claim_is_lost,
     a_deferred_step_takes_its_first_answer,

@@ -16,6 +16,7 @@ use serde_json::json;
 use crate::{start, suite::sagas::Do};
 
 on_each_driver!(
+    in_turn:
     one_sagas_trouble_harms_none_that_move_with_it,
     a_bulk_enqueue_keeps_order_and_options_and_is_all_or_nothing,
     a_commit_that_fails_between_busy_handlers_fails_only_its_own_message,

@@ -20,6 +20,7 @@ use super::{
 use crate::{Tick, start};
 
 on_each_driver!(
+    in_turn:
     items_run_a_few_at_once_and_a_refusal_undoes_all_that_may_have_run,
     nested_loops_keep_each_reply_with_its_item_and_undo_in_reverse,
     a_repeat_ends_on_its_condition_or_at_its_bound,

@@ -15,7 +15,7 @@ use serde_json::json;
 use super::steps::{PATIENCE, named};
 use crate::{Tick, start};
 
-on_each_driver!(a_child_in_another_service_ends_as_its_parent_does);
+on_each_driver!(in_turn: a_child_in_another_service_ends_as_its_parent_does);
 
 /// The service `bank` runs a child saga for it.
 #[derive(Serialize, Deserialize)]
@@ -80,6 +80,7 @@ fn purchase() -> Saga<Vec<i64>> {
 }
 
 fn a_child_in_another_service_ends_as_its_parent_does() {
+    outbox_dev::needs_a_broker();
     let orders = Sandbox::new("orders");
     let [bank, vault] = ["bank", "vault"].map(|name| orders.neighbour(name));
     bank.run(EFFECTS);

@@ -55,6 +55,7 @@ fn letters(sandbox: &Sandbox) -> serde_json::Value {
 }
 
 fn writes_and_messages_commit_once_for_each_sender_and_id() {
+    outbox_dev::needs_a_broker();
     let sandbox = ticking();
     let _relay = sandbox.relay();
     let client = sandbox.client();

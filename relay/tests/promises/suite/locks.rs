@@ -19,6 +19,7 @@ use super::accounts::{self, ACCOUNTS};
 use crate::{Working, start, suite::sagas::Do};
 
 on_each_driver!(
+    in_turn:
     others_are_told_which_saga_and_steps_wait_their_turn_in_order,
     a_wait_ends_as_refused_before_the_pivot_and_as_failed_after_it,
     a_lock_taken_at_the_start_lasts_to_the_end_and_the_hook_passes_through_it,
@@ -65,6 +66,7 @@ fn late_holding() -> Saga<i64> {
 
 impl Two {
     fn new(saga: &Saga<i64>) -> Self {
+        outbox_dev::needs_a_broker();
         let (orders, webhook) = (Sandbox::new("orders"), Webhook::start());
         let bank = orders.neighbour("bank");
         [&orders, &bank]

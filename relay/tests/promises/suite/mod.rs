@@ -1,4 +1,4 @@
-//! The tests of workers, the barrier, sagas and locks. Each runs on all three drivers.
+//! The tests of workers, the barrier, sagas and locks. Each can run on all three drivers.
 //!
 //! `outbox_dev::drivers` explains how. A test that is named in `on_each_driver!` has no `#[test]`.
 

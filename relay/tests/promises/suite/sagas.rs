@@ -25,6 +25,7 @@ use serde_json::json;
 use crate::{Working, start};
 
 on_each_driver!(
+    in_turn:
     a_saga_completes_and_its_commands_have_the_documented_form,
     refused_before_the_pivot_undoes_the_earlier_steps,
     a_refused_pivot_undoes_the_earlier_steps_in_reverse,
@@ -82,6 +83,7 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(saga: Saga<Vec<i64>>) -> Self {
+        outbox_dev::needs_a_broker();
         let (sandbox, webhook) = (Sandbox::new("orders"), Webhook::start());
         sandbox.run("CREATE TABLE endings (how text)");
         let link = Proxy::to(&sandbox.amqp_url);

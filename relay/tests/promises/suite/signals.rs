@@ -20,6 +20,7 @@ use serde_json::json;
 use crate::{Tick, start};
 
 on_each_driver!(
+    in_turn:
     the_first_signal_wins_and_the_second_caller_is_told,
     a_repeated_signal_is_fine_after_its_saga_has_turned_back,
     updating_an_order_and_then_moving_its_saga_does_not_deadlock_with_the_hook,

@@ -24,6 +24,7 @@ use crate::{
 };
 
 on_each_driver!(
+    in_turn:
     a_refused_branch_undoes_the_one_still_in_flight,
     local_conditional_sleeping_and_waiting_steps_run_in_turn,
     a_signal_that_never_comes_undoes_the_saga_and_is_then_too_late,

@@ -16,6 +16,7 @@ use crate::{
 
 #[test]
 fn a_childs_locks_are_freed_when_a_plain_step_has_started_it() {
+    outbox_dev::needs_a_broker();
     let orders = Sandbox::new("orders");
     let [bank, vault] = ["bank", "vault"].map(|name| orders.neighbour(name));
     let _relays = [&orders, &bank, &vault].map(Sandbox::relay);

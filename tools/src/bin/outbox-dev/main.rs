@@ -4,16 +4,12 @@ mod bench;
 mod demo;
 mod packages;
 mod soak;
+mod test;
 
-use std::{panic, process::Command, thread};
+use std::{panic, thread};
 
 use clap::{Parser, Subcommand};
-use outbox_dev::{
-    Sandbox,
-    drivers::Driver,
-    process::{Process, clean_up_and_exit},
-    servers::Servers,
-};
+use outbox_dev::{Sandbox, drivers::Driver, process::clean_up_and_exit, servers::Servers};
 
 /// Runs the project on private PostgreSQL and RabbitMQ servers, and stops them afterwards.
 #[derive(Parser)]
@@ -35,6 +31,9 @@ enum Task {
     },
     /// Run the tests. Further arguments go to `cargo test`
     Test {
+        /// Add the slow tests, and run the promises again with no broker
+        #[arg(long, conflicts_with = "arguments")]
+        long: bool,
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
@@ -61,7 +60,8 @@ fn main() {
     let task = Cli::parse().task;
     let passed = panic::catch_unwind(|| match task {
         Task::Demo { example, stay } => demo::run(example, stay),
-        Task::Test { arguments } => test(&arguments),
+        Task::Test { long: true, .. } => test::long(),
+        Task::Test { arguments, .. } => test::run(&arguments),
         Task::Bench(args) => bench::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::SoakWorker { driver } => soak::delivery::worker(driver),
@@ -73,38 +73,6 @@ fn main() {
         Task::Servers => servers(),
     });
     clean_up_and_exit(i32::from(!passed.unwrap_or(false)))
-}
-
-fn test(arguments: &[String]) -> bool {
-    let servers = Servers::start_for_tests();
-    let cargo_test = |arguments: &[&str]| {
-        let mut cargo = Command::new("cargo");
-        cargo
-            .args(["test", "--workspace"])
-            .args(arguments)
-            .envs(servers.addresses.variables());
-        // `sqlx::test` makes its databases through this.
-        cargo.env("DATABASE_URL", &servers.addresses.database);
-        // The tests mostly wait, so more of them than there are cores can run at once.
-        if std::env::var_os("RUST_TEST_THREADS").is_none() {
-            cargo.env("RUST_TEST_THREADS", "6");
-        }
-        Process::spawn_aloud(&mut cargo)
-    };
-    // cargo runs one test program at a time. The soaks mostly wait, so they run beside the others.
-    let runs = match arguments {
-        [] => vec![
-            cargo_test(&["--test", "dev", "short_soak"]),
-            cargo_test(&["--", "--skip", "short_soak"]),
-        ],
-        _ => vec![cargo_test(&Vec::from_iter(
-            arguments.iter().map(String::as_str),
-        ))],
-    };
-    let results = Vec::from_iter(runs.into_iter().map(|mut run| run.wait().success()));
-    let passed = !results.contains(&false);
-    outbox_dev::sandbox::drop_templates(&servers.addresses);
-    passed
 }
 
 fn servers() -> bool {
