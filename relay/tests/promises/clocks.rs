@@ -30,6 +30,7 @@ fn nap(name: &str, length: Duration) -> Saga<i64, impl Sized + use<>> {
 
 #[test]
 fn a_short_jump_ahead_fires_nothing_deletes_nothing_and_leaves_nothing_waiting() {
+    outbox_dev::needs_a_broker();
     let Some((postgres, sandbox)) = on_a_shiftable_clock() else {
         return;
     };
@@ -92,6 +93,7 @@ fn a_barrier_horizon_from_a_wrong_clock_is_put_right() {
 
 #[test]
 fn after_a_step_back_a_delayed_message_waits_and_a_standby_takes_over() {
+    outbox_dev::needs_a_broker();
     let Some((postgres, sandbox)) = on_a_shiftable_clock() else {
         return;
     };

@@ -57,6 +57,7 @@ fn trip() -> Saga<Vec<i64>> {
 
 #[test]
 fn sagas_that_the_first_release_began_finish_from_every_state() {
+    outbox_dev::needs_a_broker();
     let sandbox = with_no_work();
     sandbox.run(
         "TRUNCATE outbox.saga, outbox.saga_history, outbox.saga_call, outbox.barrier, outbox.lock",
