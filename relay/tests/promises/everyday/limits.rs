@@ -146,6 +146,47 @@ fn a_pause_holds_one_name_and_shows_in_status_and_the_audit_log() {
     );
 }
 
+#[test]
+fn a_listener_and_the_handler_that_it_replaced_are_paused_and_limited_as_one() {
+    let sandbox = noting();
+    let claim = |name: &str| {
+        sandbox.count(&format!(
+            "outbox.claim('{{{name}}}', 10, alone => false, protocol => 2)"
+        ))
+    };
+    sandbox.run(
+        "SELECT outbox.subscribe(pattern => 'placed'), outbox.heartbeat('{placed}'),
+             outbox.pause('placed'), outbox.set_limit('placed', concurrency => 1)",
+    );
+    deliver(&sandbox, "placed", 1..=6, 6);
+    sandbox.run(
+        "SELECT outbox.subscribe(pattern => 'placed', listener => 'email', replaces_handler => true)",
+    );
+    assert_eq!(
+        sandbox.column("SELECT action FROM outbox.audit WHERE targets[1] LIKE 'email%' ORDER BY 1"),
+        json!(["limit", "pause"])
+    );
+    assert_eq!(claim("email"), 0);
+    sandbox.cli(&["resume", "email"]);
+    assert_eq!(claim("email"), 1);
+    sandbox.cli(&["limit", "email", "--concurrency", "3"]);
+    assert_eq!(claim("email"), 2);
+
+    sandbox.cli(&["limit", "placed", "--reset"]);
+    for name in ["email", "placed"] {
+        let said = sandbox.cli(&["pause", name]);
+        assert!(!said.contains("go on"), "{said}");
+        assert_eq!((claim("placed"), claim("email")), (0, 0));
+        assert_eq!(
+            sandbox.count("outbox.control WHERE paused_at IS NOT NULL"),
+            2
+        );
+        sandbox.cli(&["resume", name]);
+    }
+    assert_eq!(sandbox.count("outbox.control"), 0);
+    assert_eq!(claim("email"), 3);
+}
+
 fn a_saga_uses_no_retries_while_another_service_has_paused_its_command() {
     let orders = Sandbox::new("orders");
     let plain = orders.in_same_database("plain");
