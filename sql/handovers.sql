@@ -22,6 +22,11 @@ BEGIN
         WHERE listener <> '' AND wanted AND replaces_handler AND pattern = the_name);
 END $$;
 
+-- A listener and the handlers that it has replaced do the same work. So a person pauses and limits them as one.
+CREATE OR REPLACE FUNCTION @schema@.names_controlled_with(the_name text) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT unnest(@schema@.names_under(coalesce(@schema@.successor_of(the_name), the_name))) ORDER BY 1
+$$;
+
 CREATE OR REPLACE FUNCTION @schema@.has_old_worker(event_name text) RETURNS boolean LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM @schema@.handler WHERE name = event_name AND seen_at > now() - interval '10 seconds');
 
@@ -39,6 +44,8 @@ RETURN hashtextextended('@schema@.inbox', 0);
 
 -- It reads the whole inbox, once.
 CREATE OR REPLACE FUNCTION @schema@.begin_handover(event_name text, successor text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    why text := format('the listener %s has replaced the handler of %s', successor, event_name);
 BEGIN
     PERFORM pg_advisory_xact_lock(@schema@.intake_lock());
     INSERT INTO @schema@.shared_line (ordering_key, sender, listener)
@@ -46,13 +53,15 @@ BEGIN
     WHERE name = event_name AND ordering_key IS NOT NULL
     ON CONFLICT DO NOTHING;
     -- A deploy must not end a pause or a limit that a person has set.
-    INSERT INTO @schema@.control AS c (name, paused_at, set_rate, set_period, set_concurrency)
-    SELECT successor, paused_at, set_rate, set_period, set_concurrency FROM @schema@.control
-    WHERE name = event_name AND num_nonnulls(paused_at, set_rate, set_concurrency) > 0
-    ON CONFLICT (name) DO UPDATE
-    SET paused_at = coalesce(c.paused_at, excluded.paused_at), set_rate = coalesce(c.set_rate, excluded.set_rate),
-        set_period = coalesce(c.set_period, excluded.set_period),
-        set_concurrency = coalesce(c.set_concurrency, excluded.set_concurrency);
+    IF @schema@.is_paused(event_name) OR @schema@.is_paused(successor) THEN
+        PERFORM @schema@.pause(successor, why);
+    END IF;
+    PERFORM @schema@.set_limit(successor, coalesce(l.set_rate, h.set_rate), coalesce(l.set_period, h.set_period),
+        coalesce(l.set_concurrency, h.set_concurrency), why)
+    FROM (SELECT) one
+    LEFT JOIN @schema@.control l ON l.name = successor
+    LEFT JOIN @schema@.control h ON h.name = event_name
+    WHERE num_nonnulls(l.set_rate, h.set_rate, l.set_concurrency, h.set_concurrency) > 0;
 END $$;
 
 -- Decides, for these deliveries' keys, which listeners share the plain line. Returns whether any has replaced a handler.

@@ -186,27 +186,35 @@ $$;
 -- Returns false if it was paused already.
 CREATE OR REPLACE FUNCTION @schema@.pause(name text, why text DEFAULT NULL, who text DEFAULT NULL)
 RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    each_name text;
+    has_changed boolean := false;
 BEGIN
     PERFORM @schema@.check_name('name', name);
-    INSERT INTO @schema@.control AS c (name, paused_at) VALUES (name, clock_timestamp())
-    ON CONFLICT ON CONSTRAINT control_pkey DO UPDATE SET paused_at = excluded.paused_at WHERE c.paused_at IS NULL;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
-    PERFORM @schema@.audit_control('pause', name, who, why);
-    RETURN true;
+    FOR each_name IN SELECT @schema@.names_controlled_with(name) LOOP
+        INSERT INTO @schema@.control AS c (name, paused_at) VALUES (each_name, clock_timestamp())
+        ON CONFLICT ON CONSTRAINT control_pkey DO UPDATE SET paused_at = excluded.paused_at WHERE c.paused_at IS NULL;
+        CONTINUE WHEN NOT FOUND;
+        has_changed := true;
+        PERFORM @schema@.audit_control('pause', each_name, who, why);
+    END LOOP;
+    RETURN has_changed;
 END $$;
 
 -- Returns false if it was not paused.
 CREATE OR REPLACE FUNCTION @schema@.resume(name text, why text DEFAULT NULL, who text DEFAULT NULL)
 RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    each_name text;
+    has_changed boolean := false;
 BEGIN
-    UPDATE @schema@.control c SET paused_at = NULL WHERE c.name = resume.name AND paused_at IS NOT NULL;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
-    PERFORM @schema@.audit_control('resume', name, who, why), @schema@.drop_empty_controls(ARRAY[name]);
-    RETURN true;
+    FOR each_name IN SELECT @schema@.names_controlled_with(name) LOOP
+        UPDATE @schema@.control c SET paused_at = NULL WHERE c.name = each_name AND paused_at IS NOT NULL;
+        CONTINUE WHEN NOT FOUND;
+        has_changed := true;
+        PERFORM @schema@.audit_control('resume', each_name, who, why), @schema@.drop_empty_controls(ARRAY[each_name]);
+    END LOOP;
+    RETURN has_changed;
 END $$;
 
 -- Sets both limits, in place of the code's. For one that is NULL, the code's counts again.
@@ -214,17 +222,22 @@ CREATE OR REPLACE FUNCTION @schema@.set_limit(
     name text, rate integer DEFAULT NULL, per interval DEFAULT '1 second', concurrency integer DEFAULT NULL,
     why text DEFAULT NULL, who text DEFAULT NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    each_name text;
+    limits text := coalesce(
+        nullif(concat_ws(', ', rate || ' in ' || extract(epoch FROM per)::float8 || ' s', concurrency || ' at once'), ''),
+        'as in the code');
 BEGIN
     PERFORM @schema@.check_name('name', name), @schema@.check_limit(rate, per, concurrency);
-    INSERT INTO @schema@.control AS c (name, set_rate, set_period, set_concurrency)
-    VALUES (name, rate, CASE WHEN rate IS NOT NULL THEN per END, concurrency)
-    ON CONFLICT ON CONSTRAINT control_pkey DO UPDATE
-    SET set_rate = excluded.set_rate, set_period = excluded.set_period, set_concurrency = excluded.set_concurrency
-    WHERE (c.set_rate, c.set_period, c.set_concurrency)
-        IS DISTINCT FROM (excluded.set_rate, excluded.set_period, excluded.set_concurrency);
-    IF FOUND THEN
-        PERFORM @schema@.drop_empty_controls(ARRAY[name]), @schema@.audit_control('limit', name || ': ' || coalesce(
-            nullif(concat_ws(', ', rate || ' in ' || extract(epoch FROM per)::float8 || ' s', concurrency || ' at once'), ''),
-            'as in the code'), who, why);
-    END IF;
+    FOR each_name IN SELECT @schema@.names_controlled_with(name) LOOP
+        INSERT INTO @schema@.control AS c (name, set_rate, set_period, set_concurrency)
+        VALUES (each_name, rate, CASE WHEN rate IS NOT NULL THEN per END, concurrency)
+        ON CONFLICT ON CONSTRAINT control_pkey DO UPDATE
+        SET set_rate = excluded.set_rate, set_period = excluded.set_period, set_concurrency = excluded.set_concurrency
+        WHERE (c.set_rate, c.set_period, c.set_concurrency)
+            IS DISTINCT FROM (excluded.set_rate, excluded.set_period, excluded.set_concurrency);
+        CONTINUE WHEN NOT FOUND;
+        PERFORM @schema@.drop_empty_controls(ARRAY[each_name]),
+            @schema@.audit_control('limit', each_name || ': ' || limits, who, why);
+    END LOOP;
 END $$;

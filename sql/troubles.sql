@@ -37,7 +37,7 @@ BEGIN
     RETURN QUERY
     SELECT DISTINCT ON (name) name, due_since, 'the oldest ' || coalesce(state, CASE
         WHEN @schema@.is_paused(name) OR @schema@.is_paused(@schema@.successor_of(name))
-        THEN 'is paused, until someone resumes its name'
+        THEN 'is paused, until someone runs `outbox-relay resume` with its name'
         WHEN NOT EXISTS (
             SELECT FROM @schema@.handler h
             WHERE h.name IN (candidate.name, @schema@.successor_of(candidate.name)) AND seen_at > now() - interval '5 seconds')

@@ -77,7 +77,10 @@ pub fn set_paused(conn: &mut PgConnection, target: &Target, is_paused: bool) -> 
         (false, false) => "was not paused",
     };
     let mut text = format!("{} {outcome}.", target.name);
-    let listeners = limits::listeners_of(conn, &target.name)?;
+    let mut listeners = limits::listeners_of(conn, &target.name)?;
+    let mut paused = limits::list(conn)?;
+    paused.retain(|control| control.paused_at.is_some());
+    listeners.retain(|name| !paused.iter().any(|control| control.name == *name));
     if is_paused && !listeners.is_empty() {
         text += &format!(" Its listeners go on: {}.", listeners.join(", "));
     }

@@ -139,7 +139,7 @@ const CHECKS: [Check; 12] = [
               AND NOT EXISTS (SELECT FROM outbox.handler h
                   WHERE h.name IN (ready.name, outbox.successor_of(ready.name))
                   AND seen_at > now() - interval '15 seconds') LIMIT 20",
-        remedy: "start a worker with that handler, or call outbox.unsubscribe",
+        remedy: "start a worker that has it. For an event that is no longer wanted, call outbox.unsubscribe",
         all_well: "every waiting message has a live worker",
     },
     Check {

@@ -9,7 +9,8 @@ use super::row::{Place, Row};
 use crate::database::sql::{self, Timestamp};
 
 const ROWS_PER_STATEMENT: usize = 2000;
-const UNCONFIRMED: &str = "its delivery is not confirmed: one of its queues or inboxes may be down";
+const UNCONFIRMED: &str =
+    "its delivery is not confirmed: one of its queues or inboxes may be out of reach";
 
 pub struct Failed {
     pub place: Place,

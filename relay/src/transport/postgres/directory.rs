@@ -116,12 +116,12 @@ impl Directory {
             let schema = &neighbour.schema;
             if !neighbour.is_trusted {
                 return Some(format!(
-                    "events wait, since the owner of the schema {schema} has no right to write \
+                    "messages for the schema {schema} wait, since its owner has no right to write \
                      this service's inbox"
                 ));
             } else if let Some(error) = &neighbour.error {
                 return Some(format!(
-                    "events wait, since the schema {schema} cannot be read: {error}"
+                    "messages for the schema {schema} wait, since it cannot be read: {error}"
                 ));
             } else if neighbour.bindings.as_ref()?.has_broker {
                 return Some(format!(

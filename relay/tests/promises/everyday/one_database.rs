@@ -152,9 +152,15 @@ fn services_with_their_own_roles_need_the_documented_grants_and_are_told_so() {
     let url = with_login(&orders.database_url, &sender, "pw");
     let relay = orders.relay_with(&[("DATABASE_URL", &url)]);
     orders.run("SELECT outbox.enqueue('e', '')");
-    orders.wait_for_trouble("neighbour_unreachable", "the owner of the schema stock");
+    orders.wait_for_trouble(
+        "neighbour_unreachable",
+        "stock wait, since its owner has no right",
+    );
     grant("outbox", &receiver);
-    orders.wait_for_trouble("neighbour_unreachable", "the schema stock cannot be read");
+    orders.wait_for_trouble(
+        "neighbour_unreachable",
+        "stock wait, since it cannot be read",
+    );
     orders.wait_for_count("outbox.parked WHERE attempts = 0", 1);
     grant("stock", &sender);
     stock.wait_for_count("outbox.inbox", 1);
