@@ -35,7 +35,8 @@ thread_local! {
 /// With this variable set, sandboxes have no broker unless their test calls [`needs_a_broker`].
 pub const NO_BROKER: &str = "OUTBOX_DEV_NO_BROKER";
 
-/// Call it first in a test that speaks AMQP itself, or whose services have a database each.
+/// For a test that speaks AMQP itself, or whose services have a database each. Call it before
+/// making a sandbox, on the same thread.
 pub fn needs_a_broker() {
     HAS_BROKER.set(true);
 }

@@ -28,9 +28,11 @@ fn send_many(sandbox: &Sandbox, count: u32, queue: &str, payload: &str, more: &s
 /// Each of these needs a broker of its own, and starting one is slow.
 #[test]
 fn on_a_broker_with_faults() {
-    outbox_dev::needs_a_broker();
     let rabbitmq = RabbitMq::start_with("max_message_size = 20000");
-    let sandbox = || Sandbox::on(Addresses::shared().through(&rabbitmq), "clock");
+    let sandbox = || {
+        outbox_dev::needs_a_broker();
+        Sandbox::on(Addresses::shared().through(&rabbitmq), "clock")
+    };
     thread::scope(|scope| {
         scope.spawn(|| a_queue_that_confirms_nothing_holds_up_only_its_own(&rabbitmq, &sandbox()));
         scope.spawn(|| a_slow_queue_is_not_taken_for_a_deleted_one(&rabbitmq, &sandbox()));
