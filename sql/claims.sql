@@ -160,7 +160,7 @@ BEGIN
         RETURN;
     ELSIF NOT is_plain THEN
         PERFORM @schema@.use_rates(ARRAY(
-            SELECT unnest(ARRAY[claim_names[place], nullif(inbox_names[place], claim_names[place])])
+            SELECT unnest(@schema@.names_over(inbox_names[place]))
             FROM @schema@.inbox i, array_position(inbox_names, i.name COLLATE "default") place
             WHERE i.id = ANY (ids) AND rooms[place] IS NOT NULL));
     END IF;

@@ -22,10 +22,23 @@ BEGIN
         WHERE listener <> '' AND wanted AND replaces_handler AND pattern = the_name);
 END $$;
 
--- A listener and the handlers that it has replaced do the same work. So a person pauses and limits them as one.
-CREATE OR REPLACE FUNCTION @schema@.names_controlled_with(the_name text) RETURNS SETOF text LANGUAGE sql STABLE AS $$
-    SELECT unnest(@schema@.names_under(coalesce(@schema@.successor_of(the_name), the_name))) ORDER BY 1
-$$;
+-- The names whose limits a row of this name obeys. Old workers obey the listener's too, or else old and new
+-- workers together would get twice the limit.
+CREATE OR REPLACE FUNCTION @schema@.names_over(the_name text) RETURNS text[] LANGUAGE sql STABLE
+RETURN array_remove(ARRAY[the_name, @schema@.successor_of(the_name)], NULL);
+
+-- A person's changes share this advisory lock, and the start of a handover takes it alone. So a change is either
+-- copied to the listener by the handover, or made to both names after it.
+CREATE OR REPLACE FUNCTION @schema@.control_lock() RETURNS bigint LANGUAGE sql IMMUTABLE
+RETURN hashtextextended('@schema@.control', 0);
+
+-- The names that a person's pause or limit of this name changes. A listener and the handlers that it has replaced
+-- do the same work, so they change as one.
+CREATE OR REPLACE FUNCTION @schema@.lock_controls(the_name text) RETURNS SETOF text LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(@schema@.control_lock());
+    RETURN QUERY SELECT unnest(@schema@.names_under(coalesce(@schema@.successor_of(the_name), the_name))) ORDER BY 1;
+END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.has_old_worker(event_name text) RETURNS boolean LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM @schema@.handler WHERE name = event_name AND seen_at > now() - interval '10 seconds');
@@ -47,6 +60,8 @@ CREATE OR REPLACE FUNCTION @schema@.begin_handover(event_name text, successor te
 DECLARE
     why text := format('the listener %s has replaced the handler of %s', successor, event_name);
 BEGIN
+    -- In this order, so that intake goes on while this waits for a person's transaction.
+    PERFORM pg_advisory_xact_lock(@schema@.control_lock());
     PERFORM pg_advisory_xact_lock(@schema@.intake_lock());
     INSERT INTO @schema@.shared_line (ordering_key, sender, listener)
     SELECT DISTINCT ordering_key, sender, successor FROM @schema@.inbox

@@ -80,30 +80,28 @@ DECLARE
     room bigint;
     suspects bigint;
     suspect_since timestamptz;
-    is_room_given boolean;
+    already_given text[] := '{}';
 BEGIN
     inbox_names := ARRAY(SELECT n FROM unnest(names) n WHERE n <> ALL (special_names));
     claim_names := inbox_names;
     suspect_names := CASE WHEN alone THEN inbox_names ELSE '{}' END;
     rooms := array_fill(NULL::bigint, ARRAY[cardinality(inbox_names)]);
     FOREACH claim_name IN ARRAY special_names LOOP
-        is_room_given := false;
         FOREACH inbox_name IN ARRAY @schema@.names_under(claim_name) LOOP
             CONTINUE WHEN inbox_name <> claim_name AND inbox_name = ANY (names);
-            -- The rows of a replaced handler obey its limits and the listener's.
-            controlled := ARRAY(SELECT name FROM @schema@.control WHERE name IN (inbox_name, claim_name));
+            controlled := ARRAY(SELECT name FROM @schema@.control WHERE name = ANY (@schema@.names_over(inbox_name)));
             SELECT NULL, 0, NULL INTO room, suspects, suspect_since;
             IF controlled <> '{}' THEN
                 SELECT count(*), min(run_at) INTO suspects, suspect_since FROM @schema@.inbox
                 WHERE suspect AND claim IS NULL AND run_at <= moment AND (name = inbox_name) IS TRUE;
-                CONTINUE WHEN is_room_given OR suspects = 0 AND (
+                CONTINUE WHEN controlled && already_given OR suspects = 0 AND (
                     SELECT true FROM @schema@.inbox
                     WHERE name = inbox_name AND run_at <= moment AND claim IS NULL AND NOT suspect
                     ORDER BY run_at LIMIT 1) IS NULL;
                 room := (SELECT min(@schema@.lock_room(n)) FROM unnest(controlled) n);
                 CONTINUE WHEN room = 0;
                 -- All of a listener's room goes to the first of its names that can use it.
-                is_room_given := claim_name = ANY (controlled);
+                already_given := already_given || controlled;
             END IF;
             IF alone OR suspect_since < moment - interval '3 seconds' THEN
                 suspect_names := suspect_names || inbox_name;
@@ -191,7 +189,7 @@ DECLARE
     has_changed boolean := false;
 BEGIN
     PERFORM @schema@.check_name('name', name);
-    FOR each_name IN SELECT @schema@.names_controlled_with(name) LOOP
+    FOR each_name IN SELECT @schema@.lock_controls(name) LOOP
         INSERT INTO @schema@.control AS c (name, paused_at) VALUES (each_name, clock_timestamp())
         ON CONFLICT ON CONSTRAINT control_pkey DO UPDATE SET paused_at = excluded.paused_at WHERE c.paused_at IS NULL;
         CONTINUE WHEN NOT FOUND;
@@ -208,7 +206,7 @@ DECLARE
     each_name text;
     has_changed boolean := false;
 BEGIN
-    FOR each_name IN SELECT @schema@.names_controlled_with(name) LOOP
+    FOR each_name IN SELECT @schema@.lock_controls(name) LOOP
         UPDATE @schema@.control c SET paused_at = NULL WHERE c.name = each_name AND paused_at IS NOT NULL;
         CONTINUE WHEN NOT FOUND;
         has_changed := true;
@@ -229,7 +227,7 @@ DECLARE
         'as in the code');
 BEGIN
     PERFORM @schema@.check_name('name', name), @schema@.check_limit(rate, per, concurrency);
-    FOR each_name IN SELECT @schema@.names_controlled_with(name) LOOP
+    FOR each_name IN SELECT @schema@.lock_controls(name) LOOP
         INSERT INTO @schema@.control AS c (name, set_rate, set_period, set_concurrency)
         VALUES (each_name, rate, CASE WHEN rate IS NOT NULL THEN per END, concurrency)
         ON CONFLICT ON CONSTRAINT control_pkey DO UPDATE

@@ -77,14 +77,21 @@ pub fn set_paused(conn: &mut PgConnection, target: &Target, is_paused: bool) -> 
         (false, false) => "was not paused",
     };
     let mut text = format!("{} {outcome}.", target.name);
-    let mut listeners = limits::listeners_of(conn, &target.name)?;
-    let mut paused = limits::list(conn)?;
-    paused.retain(|control| control.paused_at.is_some());
-    listeners.retain(|name| !paused.iter().any(|control| control.name == *name));
-    if is_paused && !listeners.is_empty() {
-        text += &format!(" Its listeners go on: {}.", listeners.join(", "));
+    if is_paused {
+        let listeners = running_listeners(conn, &target.name)?;
+        if !listeners.is_empty() {
+            text += &format!(" Its listeners go on: {}.", listeners.join(", "));
+        }
     }
     say(&printable(&text))
+}
+
+fn running_listeners(conn: &mut PgConnection, event: &str) -> Result<Vec<String>> {
+    let mut paused = limits::list(conn)?;
+    paused.retain(|control| control.paused_at.is_some());
+    let mut listeners = limits::listeners_of(conn, event)?;
+    listeners.retain(|name| !paused.iter().any(|control| control.name == *name));
+    Ok(listeners)
 }
 
 pub fn limit(conn: &mut PgConnection, args: &Args) -> Result<()> {

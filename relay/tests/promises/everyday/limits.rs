@@ -5,10 +5,11 @@ use std::{
         Arc,
         atomic::{AtomicI64, Ordering::SeqCst},
     },
+    thread,
     time::Duration,
 };
 
-use diesel::{Connection, PgConnection};
+use diesel::{Connection, PgConnection, connection::SimpleConnection};
 use outbox_dev::{Sandbox, on_each_transport, wait_until};
 use outbox_lib::{
     Context, Failure, Message, Worker,
@@ -76,7 +77,7 @@ fn concurrency_counts_across_workers() {
         let (running, most) = (running.clone(), most.clone());
         let call = move |_: Placed, _: &Context| {
             most.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
-            std::thread::sleep(Duration::from_millis(40));
+            thread::sleep(Duration::from_millis(40));
             running.fetch_sub(1, SeqCst);
             Ok(())
         };
@@ -159,9 +160,7 @@ fn a_listener_and_the_handler_that_it_replaced_are_paused_and_limited_as_one() {
              outbox.pause('placed'), outbox.set_limit('placed', concurrency => 1)",
     );
     deliver(&sandbox, "placed", 1..=6, 6);
-    sandbox.run(
-        "SELECT outbox.subscribe(pattern => 'placed', listener => 'email', replaces_handler => true)",
-    );
+    sandbox.run(REPLACE_HANDLER);
     assert_eq!(
         sandbox.column("SELECT action FROM outbox.audit WHERE targets[1] LIKE 'email%' ORDER BY 1"),
         json!(["limit", "pause"])
@@ -185,6 +184,59 @@ fn a_listener_and_the_handler_that_it_replaced_are_paused_and_limited_as_one() {
     }
     assert_eq!(sandbox.count("outbox.control"), 0);
     assert_eq!(claim("email"), 3);
+}
+
+const REPLACE_HANDLER: &str =
+    "SELECT outbox.subscribe(pattern => 'placed', listener => 'email', replaces_handler => true)";
+
+#[test]
+fn old_and_new_workers_share_one_limit() {
+    for limit in ["concurrency => 1", "rate => 1, per => '1 hour'"] {
+        for workers in [
+            ["email", "placed"],
+            ["placed", "email"],
+            ["email,placed"; 2],
+        ] {
+            let sandbox = noting();
+            sandbox.run(REPLACE_HANDLER);
+            sandbox.run(&format!("SELECT outbox.set_limit('email', {limit})"));
+            // An event has the handler's name only while an old worker is alive.
+            deliver(&sandbox, "placed", 1..=2, 0);
+            sandbox.run("SELECT outbox.heartbeat('{placed}')");
+            deliver(&sandbox, "placed", 3..=4, 0);
+            assert_eq!(sandbox.count("outbox.inbox WHERE name = 'email'"), 2);
+            if workers[0] == "email" {
+                sandbox.run("UPDATE outbox.inbox SET run_at = 'infinity' WHERE name = 'placed'");
+            }
+            let claimed = workers.map(|names| {
+                let claim = format!("outbox.claim('{{{names}}}', 9, protocol => 2)");
+                let claimed = sandbox.count(&claim);
+                sandbox.run("UPDATE outbox.inbox SET run_at = now() WHERE claim IS NULL");
+                claimed
+            });
+            assert_eq!(claimed, [1, 0], "{limit}, {workers:?}");
+        }
+    }
+}
+
+#[test]
+fn a_pause_that_races_a_handover_holds_the_listener_too() {
+    let pause = "SELECT outbox.pause('placed')";
+    for [first, second] in [[pause, REPLACE_HANDLER], [REPLACE_HANDLER, pause]] {
+        let sandbox = noting();
+        let mut conn = sandbox.connect();
+        conn.batch_execute(&format!("BEGIN; {first}")).unwrap();
+        thread::scope(|scope| {
+            let racer = scope.spawn(|| sandbox.connect().batch_execute(second).unwrap());
+            let waiting = "pg_stat_activity
+                WHERE datname = current_database() AND wait_event_type = 'Lock'";
+            wait_until("the second to end or wait", || {
+                racer.is_finished() || sandbox.count(waiting) > 0
+            });
+            conn.batch_execute("COMMIT").unwrap();
+        });
+        assert_eq!(sandbox.value("SELECT outbox.is_paused('email')"), true);
+    }
 }
 
 fn a_saga_uses_no_retries_while_another_service_has_paused_its_command() {
