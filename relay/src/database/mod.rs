@@ -43,7 +43,7 @@ pub fn is_refusal(error: &anyhow::Error) -> bool {
 pub struct Database {
     address: Address,
     deadline: Duration,
-    session: Mutex<Option<Session>>,
+    session: Arc<Mutex<Option<Session>>>,
 }
 
 struct Session {
@@ -79,7 +79,7 @@ impl Database {
         Self {
             address: address.clone(),
             deadline,
-            session: Mutex::default(),
+            session: Arc::default(),
         }
     }
 
@@ -100,7 +100,7 @@ impl Database {
         &self,
         body: impl FnOnce(&mut PgConnection, ReadCommitted) -> Result<T, Error> + Send + 'static,
     ) -> Result<T> {
-        let mut slot = self.session.lock().await;
+        let mut slot = self.session.clone().lock_owned().await;
         crate::health::beat();
         let mut session = match slot.take() {
             Some(session) => session,
@@ -121,17 +121,19 @@ impl Database {
             });
             (result, is_sound.then_some(session))
         });
-        // In a task of its own, so that the deadline also holds if the caller stops waiting.
+        // In a task of its own, since the caller may stop waiting. The deadline then still holds,
+        // and the next call cannot overtake this one on a new connection.
         let (address, deadline) = (self.address.clone(), self.deadline);
         let watch = tokio::spawn(async move {
-            time::timeout(deadline, work).await.map_err(|_| {
+            let Ok(ended) = time::timeout(deadline, work).await else {
                 task::spawn_blocking(move || end_session(&address, &label));
-                Abandoned
-            })
+                return Err(Abandoned.into());
+            };
+            let (result, session) = ended?;
+            *slot = session;
+            result
         });
-        let (result, session) = watch.await???;
-        *slot = session;
-        result
+        watch.await?
     }
 }
 
@@ -144,5 +146,23 @@ fn end_session(address: &Address, label: &str) {
         .and_then(|mut conn| Ok(sql::run(&mut conn, terminate, &[&label])?));
     if let Err(error) = ended {
         tracing::debug!(%error, "cannot end an abandoned statement");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outbox_dev::Sandbox;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_call_that_nobody_waits_for_keeps_its_connection_and_its_turn() {
+        let sandbox = Sandbox::empty(outbox_dev::servers::Addresses::shared(), "orders");
+        let database = Database::new(&Address::parse(&sandbox.database_url).unwrap());
+        let backend = |conn: &mut _| sql::one::<i32>(conn, "SELECT pg_backend_pid()", &[]);
+        let first = database.call(backend).await.unwrap();
+        let slow = database.call(|conn| sql::run(conn, "SELECT pg_sleep(0.2)", &[]));
+        assert!(futures_lite::future::poll_once(slow).await.is_none());
+        assert_eq!(database.call(backend).await.unwrap(), first);
     }
 }
