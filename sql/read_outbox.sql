@@ -111,18 +111,22 @@ BEGIN
     END LOOP;
 END $$;
 
--- A cheap look for a quiet relay: whether anything may have become ready since the snapshot `seen`.
-CREATE OR REPLACE FUNCTION @schema@.may_have_more(
-    seen pg_snapshot, after_due timestamptz, after_position bigint, server_started timestamptz
-) RETURNS boolean LANGUAGE plpgsql STABLE @indexes_only@ @brief_waits@ AS $$
+-- A cheap look for a quiet relay: when a read will be worth making, unless another transaction ends before then.
+-- It looks only a second ahead, since the rows that it passes over may be many and uncommitted.
+CREATE OR REPLACE FUNCTION @schema@.next_read_at(seen pg_snapshot, after_due timestamptz, after_position bigint)
+RETURNS timestamptz LANGUAGE plpgsql STABLE @indexes_only@ @brief_waits@ AS $$
+DECLARE
+    horizon timestamptz := statement_timestamp() + interval '1 second';
 BEGIN
-    RETURN server_started <> pg_postmaster_start_time()
-        OR EXISTS (SELECT FROM @schema@.message
-            WHERE xact >= pg_snapshot_xmax(seen) AND xact < pg_snapshot_xmax(pg_current_snapshot()))
-        OR EXISTS (SELECT FROM @schema@.message
-            WHERE (due, position) > (after_due, after_position) AND due <= statement_timestamp())
-        OR EXISTS (SELECT FROM @schema@.parked WHERE retry_at <= statement_timestamp())
-        OR EXISTS (SELECT FROM pg_snapshot_xip(seen) x WHERE pg_visible_in_snapshot(x, pg_current_snapshot()));
+    RETURN CASE
+        WHEN EXISTS (SELECT FROM @schema@.message
+                WHERE xact >= pg_snapshot_xmax(seen) AND xact < pg_snapshot_xmax(pg_current_snapshot()))
+            OR EXISTS (SELECT FROM pg_snapshot_xip(seen) x WHERE pg_visible_in_snapshot(x, pg_current_snapshot()))
+        THEN '-infinity'
+        ELSE least(horizon,
+            (SELECT due FROM @schema@.message WHERE (due, position) > (after_due, after_position) AND due <= horizon
+             ORDER BY due, position LIMIT 1),
+            (SELECT retry_at FROM @schema@.parked WHERE retry_at <= horizon ORDER BY retry_at LIMIT 1)) END;
 END $$;
 
 -- Parked rows that are due and not `in_hand`. A row that has yet to fail brings some followers.

@@ -17,7 +17,7 @@ DROP FUNCTION
     @schema@.tell_saga, @schema@.unpark_saga,
     @schema@.due_calls, @schema@.read_page, @schema@.runnable, @schema@.store, @schema@.troubles,
     @schema@.waiting_since, @schema@.signal, @schema@.wait_call,
-    @schema@.fail, @schema@.subscribe, @schema@.unsubscribe;
+    @schema@.fail, @schema@.subscribe, @schema@.unsubscribe, @schema@.may_have_more;
 
 ALTER TABLE @schema@.barrier DROP COLUMN command;
 

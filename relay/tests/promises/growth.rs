@@ -62,8 +62,7 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
         ),
         "SELECT outbox.complete_saga_events(array_agg(id), array_agg(claim))
          FROM outbox.claim('{n}', 5, protocol => 2)",
-        "SELECT outbox.may_have_more(pg_current_snapshot(), '-infinity', 9223372036854775807,
-         pg_postmaster_start_time())",
+        "SELECT outbox.next_read_at(pg_current_snapshot(), '-infinity', 9223372036854775807)",
         "SELECT outbox.start_saga(gen_random_uuid(), 'p', 1, '', '{}', '9000', NULL, '{}', '',
          '{}', '{}', '{}'), outbox.signal('p', '9000', 's', '')",
         &format!(

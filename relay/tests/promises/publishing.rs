@@ -339,6 +339,23 @@ fn a_message_that_closes_the_channel_costs_its_neighbours_nothing() {
 }
 
 #[test]
+fn an_idle_relay_is_told_when_its_next_read_is_worth_making() {
+    let sandbox = Sandbox::new("orders");
+    let read_at = |seen: &str, wanted: &str| {
+        sandbox.value(&format!(
+            "SELECT outbox.next_read_at({seen}, '-infinity', 9223372036854775807) = {wanted}"
+        ))
+    };
+    // No transaction of another test can end within this snapshot.
+    let all_seen = "'9000000000:9000000000:'";
+    sandbox.run("SELECT outbox.enqueue('q', '', deliver_at => now() + '1 day')");
+    assert_eq!(read_at("'3:3:'", "'-infinity'"), true);
+    assert_eq!(read_at(all_seen, "statement_timestamp() + '1 s'"), true);
+    sandbox.run("UPDATE outbox.message SET due = '2001-02-03'");
+    assert_eq!(read_at(all_seen, "'2001-02-03'"), true);
+}
+
+#[test]
 fn a_delayed_message_waits_for_its_time() {
     let sandbox = Sandbox::new("orders");
     let client = sandbox.client();

@@ -200,10 +200,11 @@ impl Reads {
         mut pace: Option<Pace>,
     ) -> Result<Vec<Fetched>, Error> {
         let (mut fetched, began) = (Vec::new(), Instant::now());
+        let mut last_look = None;
         while let Some(stream) = &self.caught_up {
             pace.iter_mut()
                 .for_each(|pace| std::thread::sleep(pace.after(0)));
-            if stream.may_have_more(conn)? {
+            if stream.may_have_more(conn, &mut last_look)? {
                 break;
             } else if pace.is_none() || began.elapsed() > MOST_IDLE_POLLING {
                 return Ok(fetched);

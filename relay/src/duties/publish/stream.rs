@@ -59,6 +59,9 @@ pub struct Authority {
 /// The snapshot, the time, when the server started, and the last position that it has issued.
 type Header = (Option<String>, Timestamp, Timestamp, i64);
 
+/// A snapshot, and when a read will be worth making if it stays the same.
+pub type Look = (String, Timestamp);
+
 impl Stream {
     pub fn from_start() -> Self {
         let cursor = |position| Cursor {
@@ -81,12 +84,27 @@ impl Stream {
     }
 
     /// Whether a read is worth making, if the last one left nothing behind.
-    pub fn may_have_more(&self, conn: &mut PgConnection) -> Result<bool, Error> {
-        let (Some(snapshot), (due, position)) = (&self.snapshot, &self.delayed.after) else {
+    ///
+    /// Until some transaction ends, no table changes. So while the snapshot is that of the `last`
+    /// look, this one reads no table.
+    pub fn may_have_more(
+        &self,
+        conn: &mut PgConnection,
+        last: &mut Option<Look>,
+    ) -> Result<bool, Error> {
+        let (Some(seen), (due, position)) = (&self.snapshot, &self.delayed.after) else {
             return Ok(true);
         };
-        let look = "SELECT outbox.may_have_more($1::pg_snapshot, $2, $3, $4)";
-        sql::one(conn, look, &[snapshot, due, position, &self.server_started])
+        let (last_snapshot, last_read_at) = last.take().unzip();
+        let (now, server_started, look): (Timestamp, Timestamp, Look) = sql::one(
+            conn,
+            "SELECT statement_timestamp(), pg_postmaster_start_time(), pg_current_snapshot()::text,
+                 CASE WHEN pg_current_snapshot()::text = $1 THEN $2
+                     ELSE outbox.next_read_at($3::pg_snapshot, $4, $5) END",
+            &[&last_snapshot, &last_read_at, seen, due, position],
+        )?;
+        let (_, read_at) = last.insert(look);
+        Ok(*read_at <= now || Some(server_started) != self.server_started)
     }
 
     pub fn read(
