@@ -173,6 +173,21 @@ pub fn output(command: &mut Command) -> String {
     out.into()
 }
 
+const SETSID: &str = "/usr/bin/setsid";
+
+/// A command for [`Process`] whose program gets a session of its own, where that is possible.
+///
+/// Linux shares the CPU equally between sessions, and each PostgreSQL backend has one. A server in
+/// the session of all the tests would need minutes to start.
+pub fn in_own_session(program: PathBuf) -> Command {
+    if !Path::new(SETSID).exists() {
+        return Command::new(program);
+    }
+    let mut command = Command::new(SETSID);
+    command.arg(program);
+    command
+}
+
 /// A running child, in a process group of its own. Dropping it ends it.
 pub struct Process {
     child: Child,
@@ -202,7 +217,11 @@ impl Process {
 
     fn start(command: &mut Command, end_with: Signal, folder: Folder) -> Self {
         let mut leftovers = leftovers();
-        let child = command.stdin(Stdio::null()).process_group(0).spawn();
+        // `setsid` makes its own group. As the leader of one, it would fork.
+        if command.get_program() != SETSID {
+            command.process_group(0);
+        }
+        let child = command.stdin(Stdio::null()).spawn();
         let child = child
             .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
         leftovers

@@ -174,6 +174,7 @@ fn reading_on_does_not_wade_through_rows_that_an_old_snapshot_keeps() {
 }
 
 #[test]
+#[ignore = "part of --long"]
 fn a_busy_keys_backlog_is_passed_over_once_and_not_on_every_read() {
     outbox_dev::needs_a_broker();
     for due in ["'-infinity'", "now()"] {

@@ -1,12 +1,13 @@
 //! 3 a.m.: 5,000 dead letters of three kinds and 200 stuck sagas, mended with no SQL of ours.
 
-use std::process::Command;
+use std::{process::Command, thread, time::Duration};
 
 use outbox_dev::{
     Sandbox,
     browser::Browser,
     http::{self, Webhook},
     process::{Folder, Process, free_port, is_installed, output},
+    sandbox::HISTORY,
     shop::Orders,
     wait_for, wait_until,
 };
@@ -58,13 +59,14 @@ impl Night {
                  FROM generate_series(1, 1500);
              SELECT count(outbox.enqueue('tick', n::text)) FROM generate_series(1, 500) n",
         );
-        // Beside other tests this takes long, so only a stall may fail it.
-        for count in (50..5200).step_by(50) {
-            wait_until("more dead letters", || {
-                orders.count("outbox.dead_letter") >= count
-            });
+        // Beside other tests this takes long, so only a stall may fail it. The sagas move side by
+        // side, and have no dead letters until their last step.
+        let progress = || (orders.count("outbox.dead_letter"), orders.count(HISTORY));
+        while let before @ (..5200, _) = progress() {
+            wait_until("the night to go on", || progress() != before);
+            thread::sleep(Duration::from_millis(200));
         }
-        orders.wait_for_count("outbox.dead_letter", 5200);
+        assert_eq!(orders.count("outbox.dead_letter"), 5200);
         Self {
             _worker: worker,
             _processes: processes,
@@ -104,6 +106,7 @@ impl Night {
 }
 
 #[test]
+#[ignore = "part of --long"]
 fn through_the_cli() {
     let night = Night::falls();
     let orders = &night.orders;
@@ -258,6 +261,7 @@ pub fn console(sandbox: &Sandbox, settings: &[(&str, &str)]) -> (Process, String
 }
 
 #[test]
+#[ignore = "part of --long"]
 fn through_the_console() {
     let Some(browser) = Browser::start() else {
         return;

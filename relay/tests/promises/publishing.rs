@@ -210,6 +210,7 @@ fn a_dead_letter_is_kept_announced_alerted_and_replayed() {
 }
 
 #[test]
+#[ignore = "part of --long"]
 fn among_60_000_exactly_the_undeliverable_become_dead_letters() {
     let (sandbox, webhook) = (Sandbox::new("orders"), Webhook::start());
     let client = sandbox.client();

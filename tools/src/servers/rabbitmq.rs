@@ -11,7 +11,7 @@ use std::{
 use super::{certificates::Certificates, folder_named_by, password};
 use crate::{
     http,
-    process::{Folder, Process, Signal, free_port, output},
+    process::{Folder, Process, Signal, free_port, in_own_session, output},
     wait_until, wait_up_to,
 };
 
@@ -228,7 +228,7 @@ impl RabbitMq {
 
     /// Every path is set, so that nothing of a system-wide installation is read or written.
     fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(folder_named_by("OUTBOX_DEV_RABBITMQ_BIN").join(program));
+        let mut command = in_own_session(folder_named_by("OUTBOX_DEV_RABBITMQ_BIN").join(program));
         let files = [
             ("CONF_ENV_FILE", "env.conf"),
             ("CONFIG_FILE", "rabbitmq.conf"),

@@ -9,6 +9,14 @@ use outbox_dev::{
 };
 
 const PACKAGES: [&str; 3] = ["outbox-core", "outbox-lib", "outbox-relay"];
+/// The workspace turns every feature on, which hides code that builds only with another feature.
+const FEATURE_SETS: [(&str, &str); 5] = [
+    ("outbox-lib", ""),
+    ("outbox-lib", "diesel"),
+    ("outbox-lib", "diesel-async"),
+    ("outbox-lib", "sqlx"),
+    ("outbox-relay", ""),
+];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn check() -> bool {
@@ -27,6 +35,11 @@ pub fn check() -> bool {
                 .env("CARGO_TARGET_DIR", &target),
         )
     };
+    for (package, features) in FEATURE_SETS {
+        let lint = format!("clippy -p {package} --no-default-features --features={features}");
+        let lint = Vec::from_iter(lint.split(' ').chain(["--", "-D", "warnings"]));
+        cargo(&root, &lint);
+    }
     let mut package = vec!["package", "--no-verify", "--allow-dirty"];
     package.extend(PACKAGES.iter().flat_map(|name| ["--package", name]));
     cargo(&root, &package);

@@ -58,7 +58,7 @@ fn cargo_test(servers: &Servers, arguments: &[impl AsRef<OsStr>]) -> Command {
     cargo.env("DATABASE_URL", &servers.addresses.database);
     // The tests mostly wait, so more of them than there are cores can run at once.
     if std::env::var_os("RUST_TEST_THREADS").is_none() {
-        cargo.env("RUST_TEST_THREADS", "6");
+        cargo.env("RUST_TEST_THREADS", "8");
     }
     cargo
 }
