@@ -41,7 +41,7 @@ impl Lease {
     pub fn new(address: &Address, clock: Rc<Clock>) -> Self {
         Self {
             clock,
-            database: Database::with_deadline(address, Duration::from_secs(3)),
+            database: Database::with_deadline(address, Duration::from_secs(3)).preparing(),
             fence: -1,
         }
     }

@@ -182,8 +182,7 @@ fn allows_standby(text: &str) -> bool {
 
 fn establish(conninfo: &str, read_only_error: Option<&'static str>) -> Result<PgConnection> {
     let mut conn = PgConnection::establish(conninfo).map_err(|error| anyhow!("{error}"))?;
-    // Named statements break behind older poolers. The plans that matter are cached in the
-    // schema's functions.
+    // Named statements break behind older poolers.
     conn.set_prepared_statement_cache_size(CacheSize::Disabled);
     if let Some(error) = read_only_error {
         let is_writable = "SELECT NOT current_setting('transaction_read_only')::boolean";

@@ -8,11 +8,13 @@ use std::{fmt, sync::Arc, time::Duration};
 
 pub use address::Address;
 use anyhow::Result;
-use diesel::PgConnection;
+use diesel::{Connection, PgConnection, connection::CacheSize};
 use outbox_core::{Error, ErrorClass, database::ReadCommitted};
 use tokio::{sync::Mutex, task, time};
 
 const DEADLINE: Duration = Duration::from_secs(15);
+/// What a prepared statement fails with, for good, once a migration has added to its columns.
+const RESULT_TYPE_CHANGED: &str = "0A000";
 
 /// A call got no answer. It may yet run, so whoever made it must not count on its fence any more.
 #[derive(Debug)]
@@ -43,6 +45,7 @@ pub fn is_refusal(error: &anyhow::Error) -> bool {
 pub struct Database {
     address: Address,
     deadline: Duration,
+    prepares: bool,
     session: Arc<Mutex<Option<Session>>>,
 }
 
@@ -55,8 +58,14 @@ struct Session {
 }
 
 impl Session {
-    fn open(address: &Address) -> Result<Self> {
+    fn open(address: &Address, prepares: bool) -> Result<Self> {
         let mut conn = address.connect()?;
+        // A pooler gives its server our name only later. A direct session has begun with it.
+        let is_direct = "SELECT reset_val = 'outbox-relay' FROM pg_settings
+            WHERE name = 'application_name'";
+        if prepares && sql::one(&mut conn, is_direct, &[])? {
+            conn.set_prepared_statement_cache_size(CacheSize::Unbounded);
+        }
         let isolation = sql::on(&mut conn, async |conn| ReadCommitted::new(conn).await)?;
         let set_label = "SELECT set_config('application_name',
             left(current_setting('application_name'), 40) || ' ' || $1, false)";
@@ -79,7 +88,19 @@ impl Database {
         Self {
             address: address.clone(),
             deadline,
+            prepares: false,
             session: Arc::default(),
+        }
+    }
+
+    /// Prepares each statement once, unless there is a pooler in between.
+    ///
+    /// This suits statements that only call the schema's functions. One that reads a queue table
+    /// itself would keep the plan that it got while the table was empty.
+    pub fn preparing(self) -> Self {
+        Self {
+            prepares: true,
+            ..self
         }
     }
 
@@ -105,8 +126,8 @@ impl Database {
         let mut session = match slot.take() {
             Some(session) => session,
             None => {
-                let address = self.address.clone();
-                let open = task::spawn_blocking(move || Session::open(&address));
+                let (address, prepares) = (self.address.clone(), self.prepares);
+                let open = task::spawn_blocking(move || Session::open(&address, prepares));
                 time::timeout(DEADLINE, open)
                     .await
                     .map_err(|_| anyhow::anyhow!(Abandoned.to_string()))???
@@ -115,10 +136,7 @@ impl Database {
         let label = session.label.clone();
         let work = task::spawn_blocking(move || {
             let result = body(&mut session.conn, session.isolation).map_err(anyhow::Error::from);
-            // After an outage, another host may be the primary.
-            let is_sound = result.as_ref().err().is_none_or(|error| {
-                is_refusal(error) && class_of(error) != Some(ErrorClass::Outage)
-            });
+            let is_sound = result.as_ref().err().is_none_or(leaves_session_sound);
             (result, is_sound.then_some(session))
         });
         // In a task of its own, since the caller may stop waiting. The deadline then still holds,
@@ -137,6 +155,14 @@ impl Database {
     }
 }
 
+fn leaves_session_sound(error: &anyhow::Error) -> bool {
+    let sqlstate = error.downcast_ref().and_then(Error::sqlstate);
+    // After an outage, another host may be the primary.
+    is_refusal(error)
+        && class_of(error) != Some(ErrorClass::Outage)
+        && sqlstate != Some(RESULT_TYPE_CHANGED)
+}
+
 /// An abandoned statement would run on, and keep its locks and its place among the connections.
 fn end_session(address: &Address, label: &str) {
     let terminate = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -151,13 +177,33 @@ fn end_session(address: &Address, label: &str) {
 
 #[cfg(test)]
 mod tests {
-    use outbox_dev::Sandbox;
+    use outbox_dev::{
+        Sandbox,
+        servers::{Addresses, pgbouncer},
+    };
 
     use super::*;
 
     #[tokio::test]
+    async fn statements_are_prepared_only_on_a_direct_link_and_outlive_a_new_column() {
+        let sandbox = Sandbox::empty(Addresses::shared(), "orders");
+        sandbox.run("CREATE TABLE t AS SELECT 1 AS old");
+        let open = |url| Database::new(&Address::parse(url).unwrap()).preparing();
+        let is_prepared = "SELECT EXISTS (SELECT FROM pg_prepared_statements), * FROM t";
+        let look = |conn: &mut _| sql::one::<bool>(conn, is_prepared, &[]);
+        let direct = open(&sandbox.database_url);
+        assert!(direct.call(look).await.unwrap());
+        sandbox.run("ALTER TABLE t ADD COLUMN new integer");
+        assert!(direct.call(look).await.is_err());
+        assert!(direct.call(look).await.unwrap());
+        if let Some((_pooler, url)) = &pgbouncer(&sandbox.database_url) {
+            assert!(!open(url).call(look).await.unwrap());
+        }
+    }
+
+    #[tokio::test]
     async fn a_call_that_nobody_waits_for_keeps_its_connection_and_its_turn() {
-        let sandbox = Sandbox::empty(outbox_dev::servers::Addresses::shared(), "orders");
+        let sandbox = Sandbox::empty(Addresses::shared(), "orders");
         let database = Database::new(&Address::parse(&sandbox.database_url).unwrap());
         let backend = |conn: &mut _| sql::one::<i32>(conn, "SELECT pg_backend_pid()", &[]);
         let first = database.call(backend).await.unwrap();

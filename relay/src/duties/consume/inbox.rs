@@ -19,7 +19,7 @@ pub struct OwnInbox<'a> {
 
 impl<'a> OwnInbox<'a> {
     pub async fn connect(term: &'a Term) -> Result<Self> {
-        let database = Database::new(&term.relay.address);
+        let database = Database::new(&term.relay.address).preparing();
         // The new connection may lead to a moved database, whose inbox ids would be out of order.
         // A refusal is about the outbox's lock, which must not stop intake. The repair duty
         // reports it.

@@ -95,7 +95,7 @@ pub async fn run(term: &Term) -> Result<()> {
         .await,
     );
 
-    let database = Database::new(&term.relay.address);
+    let database = Database::new(&term.relay.address).preparing();
     // The new connection may lead to a moved database, whose positions would be out of order.
     repairs::sequences(&database).await?;
     tracing::info!("publishing");

@@ -59,7 +59,7 @@ impl Router {
         Self {
             service: service.into(),
             fence,
-            database: Database::new(address),
+            database: Database::new(address).preparing(),
             failures,
             metrics,
             state: Mutex::default(),
