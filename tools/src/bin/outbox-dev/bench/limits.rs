@@ -13,7 +13,7 @@ use super::{
     report::{Report, Series},
 };
 
-const OTHERS: u32 = 40_000;
+const OTHERS: u32 = 20_000;
 const WATCH: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +44,7 @@ fn fill(sandbox: &Sandbox, name: &str, count: u32) {
 
 /// Returns the rate of the name with no limit.
 fn drain_others(sandbox: &Sandbox) -> f64 {
+    sandbox.run("VACUUM outbox.inbox");
     fill(sandbox, "free", OTHERS);
     let began = Instant::now();
     wait_up_to(PATIENCE, "the other name", || {
@@ -72,12 +73,16 @@ fn round(bench: &Bench) -> [f64; 4] {
         outbox_dev::process::Process::spawn(&mut command)
     });
     sandbox.wait_for_count("outbox.handler", 2);
-    let alone = drain_others(&sandbox);
+    let alone_before = drain_others(&sandbox);
     fill(&sandbox, "limited", 2000);
     thread::sleep(WATCH);
     let when_idle = limited_rate(&sandbox);
     let beside = drain_others(&sandbox);
-    [when_idle, limited_rate(&sandbox), alone, beside]
+    let when_busy = limited_rate(&sandbox);
+    // Once on each side, so that a machine that speeds up or slows down favours neither.
+    sandbox.run("DELETE FROM outbox.inbox");
+    let alone = alone_before.midpoint(drain_others(&sandbox));
+    [when_idle, when_busy, alone, beside]
 }
 
 pub fn run(bench: &Bench, report: &mut Report) {
@@ -93,9 +98,8 @@ pub fn run(bench: &Bench, report: &mut Report) {
         report.at_least(label, rate, 9.0);
         report.at_most(label, rate, 10.0);
     }
-    let (alone, beside) = (
-        show(2, "another name, alone"),
-        show(3, "the same, beside the limited one"),
-    );
-    report.at_least("another name, beside a limited one", beside / alone, 0.9);
+    show(2, "another name, alone");
+    show(3, "the same, beside the limited one");
+    let ratios = Series::from_iter(rounds.iter().map(|[.., alone, beside]| beside / alone));
+    report.at_least("another name, beside a limited one", ratios.median(), 0.9);
 }
