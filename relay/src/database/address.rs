@@ -21,9 +21,11 @@ const READ_ONLY: &str = "the server is read-only";
 const READ_ONLY_WITH_HINT: &str =
     "the server is read-only; to read from a standby, add target_session_attrs=any";
 
+const NAME: &str = "fallback_application_name=outbox-relay";
+
 /// libpq lets later settings win, so the user's own override these.
 const DEFAULTS: [&str; 7] = [
-    "fallback_application_name=outbox-relay",
+    NAME,
     "connect_timeout=3",
     "keepalives=1",
     "keepalives_idle=10",
@@ -133,6 +135,15 @@ impl Address {
                 read_only_error: Some(READ_ONLY_WITH_HINT),
                 ..self
             },
+        }
+    }
+
+    /// Adds to the `application_name`, unless the user has set their own.
+    pub fn with_name_suffix(&self, suffix: &str) -> Self {
+        let rename = |conninfo: &String| conninfo.replacen(NAME, &format!("{NAME}{suffix}"), 1);
+        Self {
+            conninfos: self.conninfos.iter().map(rename).collect(),
+            ..self.clone()
         }
     }
 

@@ -59,18 +59,18 @@ struct Session {
 
 impl Session {
     fn open(address: &Address, prepares: bool) -> Result<Self> {
-        let mut conn = address.connect()?;
-        // A pooler gives its server our name only later. A direct session has begun with it.
-        let is_direct = "SELECT reset_val = 'outbox-relay' FROM pg_settings
-            WHERE name = 'application_name'";
-        if prepares && sql::one(&mut conn, is_direct, &[])? {
+        let suffix = format!("-{:016x}", fastrand::u64(..));
+        let mut conn = address.with_name_suffix(&suffix).connect()?;
+        let isolation = sql::on(&mut conn, async |conn| ReadCommitted::new(conn).await)?;
+        // A user's own name wins over ours, and gets the suffix here. `reset_val` is the name that
+        // the server process began with. A pooler gives its processes a client's name only later.
+        let set_label = "SELECT set_config(name, left(replace(setting, $1, ''), 40) || $1, false),
+                strpos(reset_val, $1) > 0
+            FROM pg_settings WHERE name = 'application_name'";
+        let (label, is_direct): (String, bool) = sql::one(&mut conn, set_label, &[&suffix])?;
+        if prepares && is_direct {
             conn.set_prepared_statement_cache_size(CacheSize::Unbounded);
         }
-        let isolation = sql::on(&mut conn, async |conn| ReadCommitted::new(conn).await)?;
-        let set_label = "SELECT set_config('application_name',
-            left(current_setting('application_name'), 40) || ' ' || $1, false)";
-        let suffix = format!("{:016x}", fastrand::u64(..));
-        let label: String = sql::one(&mut conn, set_label, &[&suffix])?;
         Ok(Self {
             conn,
             isolation,
@@ -196,6 +196,10 @@ mod tests {
         sandbox.run("ALTER TABLE t ADD COLUMN new integer");
         assert!(direct.call(look).await.is_err());
         assert!(direct.call(look).await.unwrap());
+        let name = &sandbox.database;
+        sandbox.run(&format!(
+            "ALTER DATABASE {name} SET application_name = 'outbox-relay'"
+        ));
         if let Some((_pooler, url)) = &pgbouncer(&sandbox.database_url) {
             assert!(!open(url).call(look).await.unwrap());
         }
