@@ -138,7 +138,7 @@ BEGIN
     SELECT count(*) < cardinality(names),
         NOT EXISTS (SELECT FROM @schema@.control c WHERE c.name = ANY (names)) AND NOT EXISTS (
             SELECT FROM @schema@.subscription
-            WHERE listener <> '' AND wanted AND replaces_handler AND listener = ANY (names))
+            WHERE listener <> '' AND wanted AND replaces_handler AND (listener = ANY (names) OR pattern = ANY (names)))
     INTO needs_heartbeat, is_plain FROM @schema@.handler h
     WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds' AND NOT is_outdated;
     IF needs_heartbeat THEN

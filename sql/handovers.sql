@@ -22,26 +22,24 @@ BEGIN
         WHERE listener <> '' AND wanted AND replaces_handler AND pattern = the_name);
 END $$;
 
--- The names whose limits a row of this name obeys. Old workers obey the listener's too, or else old and new
+-- The names whose limits cover a row of this name. Old workers obey the listener's too, or else old and new
 -- workers together would get twice the limit.
 CREATE OR REPLACE FUNCTION @schema@.names_over(the_name text) RETURNS text[] LANGUAGE sql STABLE
 RETURN array_remove(ARRAY[the_name, @schema@.successor_of(the_name)], NULL);
 
--- A person's changes share this advisory lock, and the start of a handover takes it alone. So a change is either
--- copied to the listener by the handover, or made to both names after it.
-CREATE OR REPLACE FUNCTION @schema@.control_lock() RETURNS bigint LANGUAGE sql IMMUTABLE
-RETURN hashtextextended('@schema@.control', 0);
-
 -- The names that a person's pause or limit of this name changes. A listener and the handlers that it has replaced
--- do the same work, so they change as one.
+-- do the same work, so they change as one. Call it before locking any of their rows in `control`.
+--
+-- It locks the handler's subscription, which a handover updates. So a change is either copied to the listener by the
+-- handover, or made to both names after it. Under a snapshot from before the handover, it fails.
 CREATE OR REPLACE FUNCTION @schema@.lock_controls(the_name text) RETURNS SETOF text LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock_shared(@schema@.control_lock());
+    PERFORM FROM @schema@.subscription WHERE pattern = the_name AND listener = '' AND wanted FOR SHARE;
     RETURN QUERY SELECT unnest(@schema@.names_under(coalesce(@schema@.successor_of(the_name), the_name))) ORDER BY 1;
 END $$;
 
-CREATE OR REPLACE FUNCTION @schema@.has_old_worker(event_name text) RETURNS boolean LANGUAGE sql STABLE
-RETURN EXISTS (SELECT FROM @schema@.handler WHERE name = event_name AND seen_at > now() - interval '10 seconds');
+CREATE OR REPLACE FUNCTION @schema@.has_worker(the_name text) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM @schema@.handler WHERE name = the_name AND seen_at > now() - interval '10 seconds');
 
 CREATE OR REPLACE FUNCTION @schema@.is_line_busy(its_sender text, its_key text, its_line text)
 RETURNS boolean LANGUAGE plpgsql STABLE @indexes_only@ AS $$
@@ -60,8 +58,8 @@ CREATE OR REPLACE FUNCTION @schema@.begin_handover(event_name text, successor te
 DECLARE
     why text := format('the listener %s has replaced the handler of %s', successor, event_name);
 BEGIN
-    -- In this order, so that intake goes on while this waits for a person's transaction.
-    PERFORM pg_advisory_xact_lock(@schema@.control_lock());
+    -- For lock_controls. It comes first, so that intake goes on while this waits for a person's transaction.
+    UPDATE @schema@.subscription SET wanted = true WHERE pattern = event_name AND listener = '' AND wanted;
     PERFORM pg_advisory_xact_lock(@schema@.intake_lock());
     INSERT INTO @schema@.shared_line (ordering_key, sender, listener)
     SELECT DISTINCT ordering_key, sender, successor FROM @schema@.inbox
@@ -85,7 +83,7 @@ DECLARE
     handover record;
 BEGIN
     FOR handover IN
-        SELECT listener, bool_or(@schema@.has_old_worker(pattern)) AS has_old_worker FROM @schema@.subscription
+        SELECT listener, bool_or(@schema@.has_worker(pattern)) AS has_old_worker FROM @schema@.subscription
         WHERE listener <> '' AND wanted AND replaces_handler GROUP BY listener
     LOOP
         IF handover.has_old_worker THEN
@@ -114,7 +112,7 @@ DECLARE
         SELECT true FROM @schema@.shared_line WHERE ordering_key = key AND sender = event.sender AND listener = its_listener);
 BEGIN
     RETURN (
-        CASE WHEN replaces AND @schema@.has_old_worker(event.name) THEN NULL ELSE its_listener END,
+        CASE WHEN replaces AND @schema@.has_worker(event.name) THEN NULL ELSE its_listener END,
         -- A listener that had other events before the handover may have some of those waiting.
         CASE WHEN shares_line AND (replaces OR NOT @schema@.is_line_busy(event.sender, key, its_listener))
             THEN '' ELSE its_listener END)::@schema@.event_copy;

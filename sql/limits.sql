@@ -72,8 +72,8 @@ DECLARE
     moment timestamptz := clock_timestamp();
     special_names text[] := ARRAY(
         SELECT name FROM @schema@.control WHERE name = ANY (names)
-        UNION SELECT listener FROM @schema@.subscription
-        WHERE listener <> '' AND wanted AND replaces_handler AND listener = ANY (names));
+        UNION SELECT n FROM @schema@.subscription, unnest(names) n
+        WHERE listener <> '' AND wanted AND replaces_handler AND n IN (listener, pattern));
     claim_name text;
     inbox_name text;
     controlled text[];
@@ -89,7 +89,10 @@ BEGIN
     FOREACH claim_name IN ARRAY special_names LOOP
         FOREACH inbox_name IN ARRAY @schema@.names_under(claim_name) LOOP
             CONTINUE WHEN inbox_name <> claim_name AND inbox_name = ANY (names);
-            controlled := ARRAY(SELECT name FROM @schema@.control WHERE name = ANY (@schema@.names_over(inbox_name)));
+            -- After a rollback, the listener has no worker, and the limits in its code no longer count.
+            controlled := ARRAY(
+                SELECT name FROM @schema@.control WHERE name = ANY (@schema@.names_over(inbox_name))
+                AND (name IN (inbox_name, claim_name) OR @schema@.has_worker(name)));
             SELECT NULL, 0, NULL INTO room, suspects, suspect_since;
             IF controlled <> '{}' THEN
                 SELECT count(*), min(run_at) INTO suspects, suspect_since FROM @schema@.inbox
@@ -113,7 +116,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- Records one start for each of these names. The claim has their rows locked.
+-- Records one start for each of these names. The claim has locked the rows of those whose limits it obeyed.
 CREATE OR REPLACE FUNCTION @schema@.use_rates(started text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -121,7 +124,8 @@ BEGIN
     UPDATE @schema@.control c
     SET used_until = @schema@.rate_used_until(c, moment)
         + @schema@.start_spacing(c) * cardinality(array_positions(started, name COLLATE "default"))
-    WHERE name = ANY (started) AND @schema@.start_spacing(c) IS NOT NULL;
+    WHERE name = ANY (ARRAY(SELECT name FROM @schema@.control WHERE name = ANY (started) FOR UPDATE SKIP LOCKED))
+      AND @schema@.start_spacing(c) IS NOT NULL;
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.is_controlled(the_name text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$

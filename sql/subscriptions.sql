@@ -52,6 +52,12 @@ BEGIN
           AND s.pattern = subscribe.pattern AND s.listener <> subscribe.listener)
     THEN
         PERFORM @schema@.reject('replaces_handler', 'is set on another listener of this event: only one can have it');
+    ELSIF listener IS NULL AND EXISTS (
+        SELECT FROM @schema@.subscription s
+        WHERE (s.exchange, s.pattern, s.listener) = (subscribe.exchange, subscribe.pattern, '') AND s.wanted)
+    THEN
+        -- The insert below would wait for any open transaction that has paused this name.
+        RETURN;
     END IF;
     INSERT INTO @schema@.subscription AS s (exchange, pattern, listener, replaces_handler, matcher)
     VALUES (exchange, pattern, coalesce(listener, ''), replaces_handler IS TRUE, @schema@.topic_matcher(pattern))

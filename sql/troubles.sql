@@ -42,7 +42,8 @@ BEGIN
             SELECT FROM @schema@.handler h
             WHERE h.name IN (candidate.name, @schema@.successor_of(candidate.name)) AND seen_at > now() - interval '5 seconds')
         THEN 'has no live worker'
-        WHEN @schema@.is_controlled(name) THEN 'waits for its turn under the limit of its name'
+        WHEN @schema@.is_controlled(name) OR @schema@.is_controlled(@schema@.successor_of(name))
+            THEN 'waits for its turn under the limit of its name'
         ELSE 'waits for its turn' END)
         || CASE WHEN has_followers THEN ', and more of its key wait behind it' ELSE '' END
     FROM (

@@ -9,8 +9,7 @@
 
 -- Whether a name's messages wait on purpose. Those of a limited name with no worker do not.
 CREATE OR REPLACE FUNCTION @schema@.waits_on_purpose(the_name text) RETURNS boolean LANGUAGE sql STABLE
-RETURN @schema@.is_paused(the_name)
-    OR EXISTS (SELECT FROM @schema@.handler WHERE name = the_name AND seen_at > now() - interval '10 seconds');
+RETURN @schema@.is_paused(the_name) OR @schema@.has_worker(the_name);
 
 -- Notes the sagas' commands among a name's next ready rows. Returns the last row that it looked at, if more may follow.
 CREATE OR REPLACE FUNCTION @schema@.find_waiting_calls(

@@ -91,6 +91,7 @@ pub fn change(
 ) -> Result<(), Error> {
     sql::atomically(conn, |conn| {
         let is_reset = wanted.rate.is_none() && wanted.concurrency.is_none();
+        sql::run(conn, "SELECT outbox.lock_controls($1)", &[&name])?;
         let read = "SELECT set_rate, extract(epoch FROM set_period)::float8, set_concurrency
             FROM outbox.control WHERE name = $1 FOR UPDATE";
         let before = sql::all::<Overrides>(conn, read, &[&name])?.pop();

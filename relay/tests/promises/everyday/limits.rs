@@ -186,6 +186,7 @@ fn a_listener_and_the_handler_that_it_replaced_are_paused_and_limited_as_one() {
     assert_eq!(claim("email"), 3);
 }
 
+const HANDLE: &str = "SELECT outbox.subscribe(pattern => 'placed')";
 const REPLACE_HANDLER: &str =
     "SELECT outbox.subscribe(pattern => 'placed', listener => 'email', replaces_handler => true)";
 
@@ -202,7 +203,8 @@ fn old_and_new_workers_share_one_limit() {
             sandbox.run(&format!("SELECT outbox.set_limit('email', {limit})"));
             // An event has the handler's name only while an old worker is alive.
             deliver(&sandbox, "placed", 1..=2, 0);
-            sandbox.run("SELECT outbox.heartbeat('{placed}')");
+            sandbox.run("SELECT outbox.heartbeat('{placed,email}')");
+            sandbox.run("UPDATE outbox.handler SET seen_at = now() + '1 hour'");
             deliver(&sandbox, "placed", 3..=4, 0);
             assert_eq!(sandbox.count("outbox.inbox WHERE name = 'email'"), 2);
             if workers[0] == "email" {
@@ -220,23 +222,78 @@ fn old_and_new_workers_share_one_limit() {
 }
 
 #[test]
-fn a_pause_that_races_a_handover_holds_the_listener_too() {
-    let pause = "SELECT outbox.pause('placed')";
-    for [first, second] in [[pause, REPLACE_HANDLER], [REPLACE_HANDLER, pause]] {
-        let sandbox = noting();
-        let mut conn = sandbox.connect();
-        conn.batch_execute(&format!("BEGIN; {first}")).unwrap();
-        thread::scope(|scope| {
-            let racer = scope.spawn(|| sandbox.connect().batch_execute(second).unwrap());
-            let waiting = "pg_stat_activity
-                WHERE datname = current_database() AND wait_event_type = 'Lock'";
-            wait_until("the second to end or wait", || {
-                racer.is_finished() || sandbox.count(waiting) > 0
-            });
-            conn.batch_execute("COMMIT").unwrap();
+fn a_limit_in_the_listeners_code_binds_old_workers_until_a_rollback() {
+    let sandbox = noting();
+    sandbox.run(&format!(
+        "{REPLACE_HANDLER}, outbox.heartbeat('{{placed,email}}'),
+             outbox.record_code_limits('{{email}}', '{{NULL}}', '{{NULL}}', '{{1}}')"
+    ));
+    deliver(&sandbox, "placed", 1..=4, 0);
+    let claim = || sandbox.count("outbox.claim('{placed}', 9, protocol => 2)");
+    sandbox.run("UPDATE outbox.handler SET seen_at = now() + '1 hour'");
+    assert_eq!(claim(), 1);
+    sandbox
+        .run("UPDATE outbox.handler SET seen_at = now() - '1 hour'::interval WHERE name = 'email'");
+    assert_eq!(claim(), 3);
+}
+
+/// Runs `second` while the transaction of `first` is open, and commits that once it is waited for.
+fn race<T: Send>(sandbox: &Sandbox, first: &str, second: impl FnOnce() -> T + Send) -> T {
+    let mut conn = sandbox.hold(&format!("BEGIN; {first}"));
+    thread::scope(|scope| {
+        let racer = scope.spawn(second);
+        let waiting = "pg_stat_activity
+            WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        wait_until("the second to end or wait", || {
+            racer.is_finished() || sandbox.count(waiting) > 0
         });
-        assert_eq!(sandbox.value("SELECT outbox.is_paused('email')"), true);
+        conn.batch_execute("COMMIT").unwrap();
+        racer.join().unwrap()
+    })
+}
+
+#[test]
+fn a_pause_that_races_a_handover_holds_the_listener_too_or_fails() {
+    let pause = "SELECT outbox.pause('placed')";
+    let in_snapshot = &format!("BEGIN ISOLATION LEVEL REPEATABLE READ; {pause}; COMMIT");
+    for [first, second] in [
+        [pause, REPLACE_HANDLER],
+        [REPLACE_HANDLER, pause],
+        [REPLACE_HANDLER, in_snapshot],
+    ] {
+        let sandbox = noting();
+        sandbox.run(HANDLE);
+        let result = race(&sandbox, first, || sandbox.connect().batch_execute(second));
+        assert_eq!(result.is_err(), second == in_snapshot);
+        let is_paused = sandbox.value("SELECT outbox.is_paused('email')");
+        assert_eq!(is_paused, result.is_ok());
     }
+}
+
+#[test]
+fn a_persons_change_neither_deadlocks_with_a_handover_nor_holds_up_a_worker_that_starts() {
+    let sandbox = noting();
+    sandbox.run(&format!(
+        "{HANDLE}, outbox.heartbeat('{{placed}}'), outbox.set_limit('placed', rate => 9)"
+    ));
+    let open = sandbox.hold("BEGIN; SELECT outbox.pause('placed')");
+    sandbox.run(&format!(
+        "SET lock_timeout = '5 s'; {HANDLE}; RESET lock_timeout"
+    ));
+    drop(open);
+
+    // The handover stops between its lock on the subscription and its change of the limits.
+    let mut intake = sandbox.hold("BEGIN; SELECT pg_advisory_xact_lock(outbox.intake_lock())");
+    let waiting =
+        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    thread::scope(|scope| {
+        scope.spawn(|| sandbox.connect().batch_execute(REPLACE_HANDLER).unwrap());
+        sandbox.wait_for_count(waiting, 1);
+        scope.spawn(|| sandbox.cli(&["limit", "placed", "--rate", "1/s"]));
+        sandbox.wait_for_count(waiting, 2);
+        intake.batch_execute("COMMIT").unwrap();
+    });
+    assert_eq!(sandbox.count("outbox.control WHERE set_rate = 1"), 2);
 }
 
 fn a_saga_uses_no_retries_while_another_service_has_paused_its_command() {
