@@ -132,10 +132,10 @@ pub fn carry_on(sandbox: &Sandbox, queued: Vec<Value>) {
             .filter(|name| !name.is_empty())
             .unwrap_or("amq.default");
         let publish = format!("exchanges/{}/{exchange}/publish", sandbox.host.name);
-        assert_eq!(
-            sandbox.host.manage("POST", &publish, message.clone())["routed"],
-            true
-        );
+        // This broker is new, so the relay may not have bound the subscriptions yet.
+        wait_until("a route for the message", || {
+            sandbox.host.manage("POST", &publish, message.clone())["routed"] == true
+        });
     }
     let saga = purchase();
     let _worker = start(
