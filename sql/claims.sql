@@ -135,10 +135,7 @@ BEGIN
     ELSIF (max_rows >= 0) IS NOT TRUE THEN
         PERFORM @schema@.reject('max_rows', 'must be 0 or more');
     END IF;
-    SELECT count(*) < cardinality(names),
-        NOT EXISTS (SELECT FROM @schema@.control c WHERE c.name = ANY (names)) AND NOT EXISTS (
-            SELECT FROM @schema@.subscription
-            WHERE listener <> '' AND wanted AND replaces_handler AND (listener = ANY (names) OR pattern = ANY (names)))
+    SELECT count(*) < cardinality(names), NOT EXISTS (SELECT FROM @schema@.special_names(names))
     INTO needs_heartbeat, is_plain FROM @schema@.handler h
     WHERE h.name = ANY (names) AND seen_at > now() - interval '2 seconds' AND NOT is_outdated;
     IF needs_heartbeat THEN

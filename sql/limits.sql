@@ -59,6 +59,13 @@ BEGIN
     RETURN CASE WHEN FOUND THEN @schema@.room_for(the_name) ELSE 0 END;
 END $$;
 
+-- Those of these names whose claims need `lock_rooms`: they are paused, limited, or being handed over to a listener.
+CREATE OR REPLACE FUNCTION @schema@.special_names(names text[]) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+    SELECT name FROM @schema@.control WHERE name = ANY (names)
+    UNION ALL SELECT n FROM @schema@.subscription, unnest(ARRAY[listener, pattern]) n
+    WHERE listener <> '' AND wanted AND replaces_handler AND n = ANY (names)
+$$;
+
 -- For a claim of these names: each name in the inbox that it may take rows of, which of its own names that
 -- counts as, and how many rows it may take. A NULL room has no limit.
 --
@@ -70,10 +77,7 @@ CREATE OR REPLACE FUNCTION @schema@.lock_rooms(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
-    special_names text[] := ARRAY(
-        SELECT name FROM @schema@.control WHERE name = ANY (names)
-        UNION SELECT n FROM @schema@.subscription, unnest(names) n
-        WHERE listener <> '' AND wanted AND replaces_handler AND n IN (listener, pattern));
+    special_names text[] := ARRAY(SELECT DISTINCT * FROM @schema@.special_names(names));
     claim_name text;
     inbox_name text;
     controlled text[];

@@ -20,7 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use sandbox::{Sandbox, needs_a_broker};
+pub use sandbox::{Sandbox, WAITING_FOR_A_LOCK, needs_a_broker};
 
 /// Polls until `check` gives a value, for up to a minute.
 #[track_caller]

@@ -26,6 +26,9 @@ use crate::{
 
 /// Every line of every saga's history, for a `FROM`.
 pub const HISTORY: &str = "(SELECT h.* FROM outbox.saga, outbox.history(id) h) history";
+/// The sessions of this database that wait for a lock, for a `FROM`.
+pub const WAITING_FOR_A_LOCK: &str =
+    "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
 
 thread_local! {
     /// Whether the relays of this thread's new sandboxes use the broker.

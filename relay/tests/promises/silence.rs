@@ -5,7 +5,7 @@ use std::time::Duration;
 use diesel::{Connection, PgConnection, connection::SimpleConnection};
 use lapin::{BasicProperties, ExchangeKind};
 use outbox_dev::{
-    Sandbox,
+    Sandbox, WAITING_FOR_A_LOCK,
     client::{table, text},
     http::{self, Webhook},
     process::{Process, free_port},
@@ -295,9 +295,8 @@ fn a_locked_table_is_named_and_leaves_no_sessions_behind_and_intake_goes_on() {
             .publish("outbox.events", "tick", Default::default(), b"1")
     );
     sandbox.wait_for_count("outbox.inbox", 1);
-    let blocked = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'
-        AND query_start < now() - interval '5 seconds'";
-    assert_eq!(sandbox.count(blocked), 0);
+    let blocked = format!("{WAITING_FOR_A_LOCK} AND query_start < now() - interval '5 seconds'");
+    assert_eq!(sandbox.count(&blocked), 0);
     vacuum.batch_execute("COMMIT").unwrap();
     send(&sandbox, "outbox.clock", "1", "");
     wait_until_sent(&sandbox);

@@ -10,7 +10,7 @@ use std::{
 };
 
 use diesel::{Connection, PgConnection, connection::SimpleConnection};
-use outbox_dev::{Sandbox, on_each_transport, wait_until};
+use outbox_dev::{Sandbox, WAITING_FOR_A_LOCK, on_each_transport, wait_until};
 use outbox_lib::{
     Context, Failure, Message, Worker,
     saga::State,
@@ -242,10 +242,8 @@ fn race<T: Send>(sandbox: &Sandbox, first: &str, second: impl FnOnce() -> T + Se
     let mut conn = sandbox.hold(&format!("BEGIN; {first}"));
     thread::scope(|scope| {
         let racer = scope.spawn(second);
-        let waiting = "pg_stat_activity
-            WHERE datname = current_database() AND wait_event_type = 'Lock'";
         wait_until("the second to end or wait", || {
-            racer.is_finished() || sandbox.count(waiting) > 0
+            racer.is_finished() || sandbox.count(WAITING_FOR_A_LOCK) > 0
         });
         conn.batch_execute("COMMIT").unwrap();
         racer.join().unwrap()
@@ -284,13 +282,11 @@ fn a_persons_change_neither_deadlocks_with_a_handover_nor_holds_up_a_worker_that
 
     // The handover stops between its lock on the subscription and its change of the limits.
     let mut intake = sandbox.hold("BEGIN; SELECT pg_advisory_xact_lock(outbox.intake_lock())");
-    let waiting =
-        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
     thread::scope(|scope| {
         scope.spawn(|| sandbox.connect().batch_execute(REPLACE_HANDLER).unwrap());
-        sandbox.wait_for_count(waiting, 1);
+        sandbox.wait_for_count(WAITING_FOR_A_LOCK, 1);
         scope.spawn(|| sandbox.cli(&["limit", "placed", "--rate", "1/s"]));
-        sandbox.wait_for_count(waiting, 2);
+        sandbox.wait_for_count(WAITING_FOR_A_LOCK, 2);
         intake.batch_execute("COMMIT").unwrap();
     });
     assert_eq!(sandbox.count("outbox.control WHERE set_rate = 1"), 2);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, thread, time::Duration};
 
 use diesel::{Connection, PgConnection, connection::SimpleConnection};
-use outbox_dev::{Sandbox, on_each_transport};
+use outbox_dev::{Sandbox, WAITING_FOR_A_LOCK, on_each_transport};
 use outbox_lib::Error;
 use serde_json::json;
 
@@ -103,9 +103,7 @@ fn a_withdrawal_that_waits_for_a_rescheduling_takes_the_new_message() {
     let mut moving = sandbox.hold(&format!("BEGIN; SELECT outbox.withdraw('r'); {enqueue}"));
     thread::scope(|scope| {
         let waiting = scope.spawn(|| withdraw(&sandbox, "r"));
-        let blocked =
-            "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
-        sandbox.wait_for_count(blocked, 1);
+        sandbox.wait_for_count(WAITING_FOR_A_LOCK, 1);
         moving.batch_execute("COMMIT").unwrap();
         assert!(waiting.join().unwrap());
     });

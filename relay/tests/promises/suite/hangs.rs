@@ -10,6 +10,7 @@ use std::{
 
 use diesel::connection::SimpleConnection;
 use outbox_dev::{
+    WAITING_FOR_A_LOCK,
     drivers::{AnyPool, AnyWorker, Driver},
     proxy::Proxy,
     wait_until, wait_up_to,
@@ -205,15 +206,13 @@ fn a_name_whose_handlers_all_wait_does_not_hold_up_another() {
         .event(|_, _: Other, _| Ok(()));
     let _worker = start(worker);
     deliver_ticks(&sandbox, 20, "NULL");
-    let blocked =
-        "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
-    sandbox.wait_for_count(blocked, 4);
+    sandbox.wait_for_count(WAITING_FOR_A_LOCK, 4);
     for _ in 0..3 {
         sandbox
             .run("SELECT outbox.receive('s', NULL, 'other', '', '', NULL, NULL, NULL, NULL, '1')");
         sandbox.wait_for_count("outbox.inbox WHERE name = 'other'", 0);
     }
-    assert_eq!(sandbox.count(blocked), 4);
+    assert_eq!(sandbox.count(WAITING_FOR_A_LOCK), 4);
     lock.batch_execute("COMMIT").unwrap();
     sandbox.wait_for_count("ticks", 20);
 }

@@ -5,8 +5,8 @@ use std::{
     time::Duration,
 };
 
-use outbox_dev::Sandbox;
 use outbox_dev::{
+    Sandbox, WAITING_FOR_A_LOCK,
     drivers::{Conn, HooksOnAny, SagaOnAny},
     on_each_driver,
 };
@@ -31,8 +31,6 @@ on_each_driver!(
 );
 
 const LONG: Duration = Duration::from_secs(60);
-const WAITING_FOR_A_LOCK: &str =
-    "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
 
 fn approval() -> Saga<i64> {
     Saga::<i64>::named("approval")

@@ -4,6 +4,7 @@ use std::{thread, time::Duration};
 
 use diesel::{ExpressionMethods, QueryDsl};
 use outbox_dev::{
+    WAITING_FOR_A_LOCK,
     drivers::{Conn, DefineOnAny, SagaOnAny},
     on_conn, on_each_driver,
 };
@@ -157,9 +158,7 @@ fn a_lock_is_on_the_row_that_is_returned() {
         .unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
-            let waiting = "pg_stat_activity WHERE datname = current_database()
-                AND wait_event_type = 'Lock'";
-            sandbox.wait_for_count(waiting, 1);
+            sandbox.wait_for_count(WAITING_FOR_A_LOCK, 1);
             other.run("COMMIT").unwrap();
         });
         trip().start_with_on(conn, 1, &0, lock).unwrap();
