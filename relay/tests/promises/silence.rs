@@ -129,7 +129,8 @@ fn a_relay_with_no_database_posts_its_own_alert() {
     let link = Proxy::to(&sandbox.database_url);
     let watched = Watched::start(&sandbox, &[("DATABASE_URL", &link.url)]);
     link.cut();
-    watched.webhook.wait_for("cannot connect to DATABASE_URL");
+    // The alert quotes one error. That may be from a statement that was cut off, or from a login.
+    watched.webhook.wait_for("duty_failing");
     wait_until("the lease to stand for all duties", || {
         let metrics = watched.metrics();
         let is_duty = |line: &&str| line.starts_with("outbox_duty_failing_seconds{");
