@@ -96,7 +96,7 @@ BEGIN
         RETURN;
     END IF;
     -- The usual call: begin_handling has just found that the step has no record.
-    IF @schema@.acting_inbox_id() = id AND (m.call).direction = 'do' AND (m.call).generation = 0
+    IF @schema@.acting_inbox_id() = id AND @schema@.is_first_call(m.call)
         AND octet_length(reply) <= 1024 AND octet_length(content_type) <= 255
     THEN
         INSERT INTO @schema@.barrier (step, direction, state, reply, content_type)
@@ -120,6 +120,32 @@ BEGIN
         RAISE 'outbox: call @schema@.begin_handling first, in the same transaction, '
             'so that a command takes effect only once';
     END IF;
+END $$;
+
+-- Records the successes of many external handlers. A NULL reply is deferred.
+CREATE OR REPLACE FUNCTION @schema@.complete_calls(ids bigint[], claims uuid[], replies bytea[]) RETURNS void
+LANGUAGE plpgsql @indexes_only@ @shared_waits@ AS $$
+BEGIN
+    PERFORM CASE WHEN reply IS NULL THEN @schema@.defer(id, claim) ELSE @schema@.complete(id, claim, reply) END
+    FROM unnest(ids, claims, replies) done (id, claim, reply);
+END $$;
+
+-- Records the successes of sagas' own external steps, in the transaction that moves those sagas. So it sends no reply.
+-- Returns false if any is not simply the first answer of an open step. Then roll back, and complete each by itself.
+CREATE OR REPLACE FUNCTION @schema@.complete_own_calls(ids bigint[], claims uuid[], replies bytea[])
+RETURNS boolean LANGUAGE plpgsql @indexes_only@ @shared_waits@ AS $$
+DECLARE
+    answered integer;
+BEGIN
+    UPDATE @schema@.barrier b
+    SET state = 'ok', reply = done.reply, content_type = 'application/json', saved_command = NULL
+    FROM unnest(ids, replies) done (id, reply), LATERAL (
+        SELECT @schema@.barrier_key(call) FROM @schema@.inbox WHERE id = done.id OFFSET 0) own (step)
+    WHERE b.step = ANY (ARRAY[own.step]) AND b.direction = 'do'
+      AND (b.state = 'open' AND b.attempt = done.id AND b.generation = 0 AND NOT b.undone) IS TRUE;
+    GET DIAGNOSTICS answered = ROW_COUNT;
+    PERFORM @schema@.remove_all_from_inbox(ids, claims);
+    RETURN answered = cardinality(ids);
 END $$;
 
 -- A business no. Call it after rolling the handler's transaction back.

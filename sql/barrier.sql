@@ -72,6 +72,20 @@ RETURNS @schema@.saved_command LANGUAGE sql IMMUTABLE AS $$
         m.payload)::@schema@.saved_command
 $$;
 
+-- The usual call is a saga's first for its step.
+CREATE OR REPLACE FUNCTION @schema@.is_first_call(call @schema@.call_id) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (call).origin = 'saga' AND (call).direction = 'do' AND (call).generation = 0;
+
+-- Has a row if the barrier knows nothing against such a call: `verdict` would let it run. Lock its new step first.
+CREATE OR REPLACE FUNCTION @schema@.unopposed(call @schema@.call_id, headers jsonb, moment timestamptz)
+RETURNS SETOF boolean LANGUAGE sql STABLE AS $$
+    SELECT true
+    WHERE (SELECT true FROM @schema@.barrier WHERE step = @schema@.barrier_key(call) AND direction = 'do') IS NULL
+      AND (SELECT true FROM @schema@.released WHERE saga_id = (call).id) IS NULL
+      AND NOT @schema@.is_before(headers ->> 'outbox-first-sent', (SELECT barrier_horizon FROM @schema@.service))
+      AND NOT @schema@.is_before(headers ->> 'outbox-expires', moment)
+$$;
+
 -- The first call in a handler's transaction. If it returns false, the row has been dealt with:
 -- skip the handler and commit. With `external`, commit at once, and run the handler after that.
 CREATE OR REPLACE FUNCTION @schema@.begin_handling(id bigint, claim uuid, external boolean DEFAULT false)
@@ -84,6 +98,7 @@ DECLARE
     attempt_is_live boolean;
     verdict text;
     context text;
+    moment timestamptz;
 BEGIN
     SELECT * INTO m FROM @schema@.inbox i WHERE i.id = begin_handling.id;
     IF m.claim IS DISTINCT FROM claim THEN
@@ -94,15 +109,10 @@ BEGIN
         RETURN true;
     END IF;
 
-    -- The usual call is a saga's first for its step, and nothing stands against it.
-    IF NOT external AND (m.call).origin = 'saga' AND (m.call).direction = 'do' AND (m.call).generation = 0
-        AND @schema@.lock_new_step(m.call)
-    THEN
+    IF NOT external AND @schema@.is_first_call(m.call) AND @schema@.lock_new_step(m.call) THEN
+        moment := clock_timestamp();
         PERFORM @schema@.act_for(@schema@.lock_owner(m.call, m.headers), 'do', m.id)
-        WHERE (SELECT true FROM @schema@.barrier WHERE step = @schema@.barrier_key(m.call) AND direction = 'do') IS NULL
-          AND (SELECT true FROM @schema@.released WHERE saga_id = (m.call).id) IS NULL
-          AND NOT @schema@.is_before(m.headers ->> 'outbox-first-sent', (SELECT barrier_horizon FROM @schema@.service))
-          AND NOT @schema@.is_before(m.headers ->> 'outbox-expires', clock_timestamp());
+        FROM @schema@.unopposed(m.call, m.headers, moment);
         IF FOUND THEN
             RETURN true;
         END IF;
@@ -153,6 +163,32 @@ BEGIN
     END CASE;
     PERFORM @schema@.remove_from_inbox(id, claim);
     RETURN false;
+END $$;
+
+-- The same for many external handlers. Returns the rows whose handlers should run.
+CREATE OR REPLACE FUNCTION @schema@.begin_calls(ids bigint[], claims uuid[]) RETURNS bigint[]
+LANGUAGE plpgsql @indexes_only@ @shared_waits@ AS $$
+DECLARE
+    moment timestamptz;
+    first_calls bigint[] := ARRAY(
+        SELECT i.id FROM unnest(ids, claims) held (id, claim), LATERAL (
+            SELECT id, call FROM @schema@.inbox WHERE id = held.id AND (claim = held.claim) IS TRUE OFFSET 0) i
+        WHERE CASE WHEN @schema@.is_first_call(i.call) THEN @schema@.lock_new_step(i.call) END);
+    opened bigint[];
+BEGIN
+    moment := clock_timestamp();
+    WITH records AS (
+        INSERT INTO @schema@.barrier (step, direction, state, attempt, saved_command)
+        SELECT @schema@.barrier_key(i.call), 'do', 'open', i.id, @schema@.save_command(i)
+        FROM @schema@.inbox i, @schema@.unopposed(i.call, i.headers, moment) WHERE i.id = ANY (first_calls)
+        ON CONFLICT DO NOTHING RETURNING attempt)
+    SELECT coalesce(array_agg(attempt), '{}') INTO opened FROM records;
+    IF cardinality(opened) = cardinality(ids) THEN
+        RETURN opened;
+    END IF;
+    RETURN opened || ARRAY(
+        SELECT id FROM unnest(ids, claims) held (id, claim)
+        WHERE CASE WHEN id <> ALL (opened) THEN @schema@.begin_handling(id, claim, true) END);
 END $$;
 
 -- For a handler that has ended its own transaction, and so may have committed. Running the step or its

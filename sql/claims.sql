@@ -60,6 +60,16 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.key_part(part text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN replace(replace(part, '%', '%25'), ':', '%3A');
 
+CREATE OR REPLACE FUNCTION @schema@.idempotency_key(i @schema@.inbox) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN coalesce(@schema@.format_call((i).call), CASE
+    -- No escaped name has a `%40`, so it can stand between the event's name and the listener's.
+    WHEN (i).message_name IS NOT NULL
+    THEN @schema@.key_part((i).sender) || ':' || @schema@.key_part((i).message_name) || '%40' || (i).name
+        || ':' || (i).message_id
+    WHEN (i).key_has_name
+    THEN @schema@.key_part((i).sender) || ':' || @schema@.key_part((i).name) || ':' || (i).message_id
+    ELSE (i).sender || ':' || (i).message_id END);
+
 -- Locks up to `max_rows` rows that became ready between two times, and about 8 MiB at most.
 --
 -- Names take turns, so that a flood of one does not starve the others. Each lock is a write, so each name
@@ -173,14 +183,7 @@ BEGIN
     RETURNING i.id, i.claim,
         CASE WHEN is_plain THEN i.name ELSE claim_names[array_position(inbox_names, i.name COLLATE "default")] END,
         i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id, i.ordering_key, i.attempts + 1,
-        coalesce(@schema@.format_call(i.call), CASE
-            -- No escaped name has a `%40`, so it can stand between the event's name and the listener's.
-            WHEN i.message_name IS NOT NULL
-            THEN @schema@.key_part(i.sender) || ':' || @schema@.key_part(i.message_name) || '%40' || i.name
-                || ':' || i.message_id
-            WHEN i.key_has_name
-            THEN @schema@.key_part(i.sender) || ':' || @schema@.key_part(i.name) || ':' || i.message_id
-            ELSE i.sender || ':' || i.message_id END),
+        @schema@.idempotency_key(i),
         @schema@.format_call(i.call), i.saga_id, i.suspect, oldest,
         -- Only a refusal is retried in a new generation, and a step that was refused has no undo.
         CASE WHEN (i.call).direction <> 'do'
@@ -216,6 +219,20 @@ BEGIN
     RETURN CASE WHEN m.claim = claim THEN m ELSE @schema@.claim_lost() END;
 END $$;
 
+-- These rows have become the first of their keys.
+CREATE OR REPLACE FUNCTION @schema@.let_run(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    doubted bigint[];
+BEGIN
+    WITH freed AS (
+        UPDATE @schema@.inbox SET run_at = clock_timestamp(), due_at = coalesce(due_at, received_at)
+        WHERE id = ANY (ids) RETURNING id, is_in_doubt)
+    SELECT array_agg(id) INTO doubted FROM freed WHERE is_in_doubt;
+    IF doubted IS NOT NULL THEN
+        PERFORM @schema@.give_up(i, 'handler_failed') FROM @schema@.inbox i WHERE id = ANY (doubted);
+    END IF;
+END $$;
+
 -- Deletes a row and lets the next of its key run. Given a claim that no longer stands, it fails the transaction.
 CREATE OR REPLACE FUNCTION @schema@.remove_from_inbox(finished bigint, held uuid DEFAULT NULL)
 RETURNS @schema@.inbox LANGUAGE plpgsql AS $$
@@ -230,9 +247,35 @@ BEGIN
         PERFORM @schema@.wake(m.waits_for);
     END IF;
     IF m.next IS NOT NULL THEN
-        UPDATE @schema@.inbox SET run_at = clock_timestamp(), due_at = coalesce(due_at, received_at) WHERE id = m.next;
+        PERFORM @schema@.let_run(ARRAY[m.next]);
     END IF;
     RETURN m;
+END $$;
+
+-- The same for many rows, which need no reply. A follower's claim is NULL: see batches.sql.
+CREATE OR REPLACE FUNCTION @schema@.remove_all_from_inbox(ids bigint[], claims uuid[])
+RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    removed bigint;
+    resources text[];
+    next_ids bigint[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM @schema@.inbox i USING unnest(ids, claims) held (id, claim)
+        WHERE i.id = ANY (ARRAY[held.id]) AND (i.claim IS NOT DISTINCT FROM held.claim AND NOT dead) IS TRUE
+        RETURNING waits_for, next)
+    SELECT count(*), array_agg(waits_for) FILTER (WHERE waits_for IS NOT NULL),
+        array_agg(next) FILTER (WHERE next IS NOT NULL)
+    INTO removed, resources, next_ids FROM gone;
+    IF removed < cardinality(ids) THEN
+        PERFORM @schema@.claim_lost();
+    END IF;
+    IF resources IS NOT NULL THEN
+        PERFORM @schema@.wake(resource) FROM unnest(resources) resource;
+    END IF;
+    IF next_ids IS NOT NULL THEN
+        PERFORM @schema@.let_run(next_ids);
+    END IF;
 END $$;
 
 -- Gives a row back, to run after `delay`. It uses no attempt, and the row goes on ageing.

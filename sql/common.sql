@@ -43,9 +43,19 @@ $$;
 CREATE OR REPLACE FUNCTION @schema@.rfc3339(moment timestamptz) RETURNS text LANGUAGE sql STABLE
 RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
 
--- Whether a header has a time before `moment`. Times in our format sort as text, which cannot fail.
+-- A time in RFC 3339, or NULL for any other text.
+CREATE OR REPLACE FUNCTION @schema@.parse_time(header text) RETURNS timestamptz LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE WHEN header ~* '^[0-9]{4}(-[0-9]{2}){2}[T ][0-9:]{8}([.][0-9]{1,9})?(Z|[+-][0-9]{2}:?[0-9]{2})$'
+        THEN header::timestamptz END;
+EXCEPTION WHEN data_exception THEN
+    RETURN NULL;
+END $$;
+
+-- Whether a header has a time before `moment`. Times in our own format sort as text, which spares a subtransaction.
 CREATE OR REPLACE FUNCTION @schema@.is_before(header text, moment timestamptz) RETURNS boolean LANGUAGE sql STABLE
-RETURN (header LIKE '____-__-__T__:__:__.______Z' AND header COLLATE "C" < @schema@.rfc3339(moment)) IS TRUE;
+RETURN CASE WHEN header LIKE '____-__-__T__:__:__.______Z' THEN header COLLATE "C" < @schema@.rfc3339(moment)
+    WHEN header IS NOT NULL THEN @schema@.parse_time(header) < moment END IS TRUE;
 
 -- A header's whole number of milliseconds, or NULL if it has anything else.
 CREATE OR REPLACE FUNCTION @schema@.milliseconds(header text) RETURNS interval LANGUAGE sql IMMUTABLE

@@ -109,7 +109,7 @@ BEGIN
         WHERE position = d.place;
     ELSIF replay THEN
         UPDATE @schema@.inbox SET dead = false, attempts = 0, error = NULL, run_at = now(), due_at = NULL,
-            payload = d.payload
+            is_in_doubt = false, payload = d.payload
         WHERE id = d.place;
     ELSE
         PERFORM @schema@.remove_from_inbox(d.place);

@@ -19,16 +19,3 @@ CREATE OR REPLACE FUNCTION @schema@.post_reply(
 ) RETURNS boolean LANGUAGE sql AS $$
     SELECT @schema@.post_saga_event((call).id, 'reply', call, body, outcome, has_locks)
 $$;
-
--- Marks handled events as done, or fails the transaction if any of the claims no longer stands.
-CREATE OR REPLACE FUNCTION @schema@.complete_saga_events(ids bigint[], claims uuid[])
-RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
-DECLARE
-    removed integer;
-BEGIN
-    DELETE FROM @schema@.inbox WHERE id = ANY (ids) AND (claim = claims[array_position(ids, id)]) IS TRUE;
-    GET DIAGNOSTICS removed = ROW_COUNT;
-    IF removed < cardinality(ids) THEN
-        PERFORM @schema@.claim_lost();
-    END IF;
-END $$;

@@ -91,6 +91,8 @@ BEGIN
 END $$;
 
 -- Runs the user's deferred constraints and triggers now. At the commit, they would run under the saga's row lock.
+--
+-- It has no planner settings, since the user's triggers would get them too.
 CREATE OR REPLACE FUNCTION @schema@.run_deferred_checks() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     -- The test's later writes must keep their own modes.
@@ -99,33 +101,29 @@ BEGIN
     END IF;
 END $$;
 
--- Locks a saga that was read earlier, without waiting. Fails with OB005 if it is busy, or has changed since.
-CREATE OR REPLACE FUNCTION @schema@.lock_unchanged_saga(the_saga uuid, as_of timestamptz) RETURNS void
-LANGUAGE plpgsql @indexes_only@ AS $$
+-- Writes the move of a saga that was read without its lock. It never waits for that lock, and fails with OB005 if the
+-- saga is busy, or has changed since `as_of`.
+--
+-- `finished` is the inbox row that this move completes. `next_step` is a local step that goes to the same worker,
+-- under that row's `claim`.
+CREATE OR REPLACE FUNCTION @schema@.save_if_unchanged(
+    the_saga uuid, INOUT as_of timestamptz, moves jsonb, payloads bytea[], finished bigint, claim uuid,
+    next_step jsonb, hold interval, OUT next_id bigint, OUT sender text
+) LANGUAGE plpgsql @indexes_only@ AS $$
 BEGIN
     PERFORM FROM @schema@.saga WHERE id = the_saga AND (updated_at = as_of) IS TRUE FOR UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
         RAISE 'outbox: another transaction is moving the saga' USING ERRCODE = 'OB005';
     END IF;
-END $$;
-
--- Writes the move of a saga that was read without its lock, after a hook or a local step has run.
--- `next_step` is a local step that goes to the same worker, under `claim`.
---
--- It has no planner settings, since the user's triggers would get them too.
-CREATE OR REPLACE FUNCTION @schema@.save_unlocked_move(
-    the_saga uuid, as_of timestamptz, moves jsonb, payloads bytea[], next_step jsonb, claim uuid, hold interval,
-    OUT next_id bigint, OUT sender text
-) LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM @schema@.run_deferred_checks(), @schema@.lock_unchanged_saga(the_saga, as_of),
-        @schema@.save_moves(moves, payloads);
+    PERFORM @schema@.save_moves(moves, payloads), @schema@.remove_from_inbox(finished, claim);
     IF next_step IS NULL THEN
         RETURN;
     ELSIF @schema@.is_controlled(next_step ->> 'name') THEN
         -- Only `claim` enforces a pause or a limit.
         PERFORM @schema@.post_local_steps(jsonb_build_array(next_step));
     ELSE
-        SELECT * INTO next_id, sender FROM @schema@.post_local_steps(jsonb_build_array(next_step), claim, hold);
+        SELECT posted.*, s.updated_at INTO next_id, sender, as_of
+        FROM @schema@.post_local_steps(jsonb_build_array(next_step), claim, hold) posted, @schema@.saga s
+        WHERE s.id = the_saga;
     END IF;
 END $$;

@@ -63,7 +63,7 @@ BEGIN
         WHERE id = (
             SELECT id FROM @schema@.inbox
             WHERE id = place AND (call = about
-                AND headers ->> 'outbox-expires' < its_headers ->> 'outbox-expires' COLLATE "C") IS TRUE
+                AND @schema@.is_before(headers ->> 'outbox-expires', @schema@.parse_time(its_headers ->> 'outbox-expires'))) IS TRUE
             FOR UPDATE SKIP LOCKED);
         RETURN;
     END IF;

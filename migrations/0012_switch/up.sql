@@ -19,7 +19,11 @@ DROP FUNCTION
     @schema@.waiting_since, @schema@.signal, @schema@.wait_call,
     @schema@.fail, @schema@.subscribe, @schema@.unsubscribe, @schema@.may_have_more;
 
-ALTER TABLE @schema@.barrier DROP COLUMN command;
+-- NOT VALID spares a scan under the lock. Every row that is written from now on is checked.
+ALTER TABLE @schema@.barrier DROP COLUMN command,
+    ADD CHECK (state IN ('none', 'ok', 'refused', 'open', 'deferred', 'unknown')) NOT VALID;
+ALTER TABLE @schema@.saga
+    ADD CHECK (state IN ('running', 'compensating', 'stuck', 'completed', 'compensated')) NOT VALID;
 
 ALTER TABLE @schema@.inbox DROP COLUMN call;
 -- Set on commands whose sender wants an answer.
@@ -34,7 +38,9 @@ ALTER TABLE @schema@.inbox
     ADD COLUMN line text COLLATE "C" NOT NULL DEFAULT '',
     -- For how long its handler wants it retried, and how much of that it has used.
     ADD COLUMN retry_for interval,
-    ADD COLUMN retried_for interval;
+    ADD COLUMN retried_for interval,
+    -- It becomes a dead letter when its turn comes. See sql/batches.sql.
+    ADD COLUMN is_in_doubt boolean NOT NULL DEFAULT false;
 ALTER TABLE @schema@.dead_letter ADD COLUMN message_name text;
 DROP INDEX @schema@.inbox_last_of_key, @schema@.saga_call_deadline;
 
@@ -121,6 +127,13 @@ CREATE TABLE @schema@.control (
     set_concurrency  integer,
     -- The rate has been used up to this time.
     used_until       timestamptz
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+
+-- The workers that are alive. See sql/idle_workers.sql.
+CREATE TABLE @schema@.poller (
+    id         uuid PRIMARY KEY,
+    names_hash bigint NOT NULL,
+    seen_at    timestamptz NOT NULL
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 
 -- Sagas' commands in the inbox that wait for such a name. See sql/waiting_calls.sql.

@@ -17,6 +17,16 @@ pub fn headers_of(job: &Claimed) -> Option<&Value> {
     headers.get("outbox-context").and(Some(headers))
 }
 
+/// Whether this header of a message says what its context is.
+pub fn includes(job: &Claimed, header: &str) -> bool {
+    let names = job
+        .headers
+        .as_ref()
+        .and_then(|all| all.get("outbox-context")?.as_str());
+    header == "outbox-context"
+        || names.is_some_and(|names| names.split(',').any(|name| name.trim() == header))
+}
+
 pub async fn set(conn: &mut dyn Driver, name: &str, value: &str) -> Result<(), Error> {
     if conn.depth() == 0 {
         return Err(Error::Invalid(

@@ -2,7 +2,7 @@
 //!
 //! `sql/claims.sql` explains claims, and `sql/barrier.sql` the barrier.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 use serde_json::Value;
@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::{
     Error,
     database::{self, Driver, seconds, storable},
+    policy::turns::Turns,
     row, schema,
 };
 
@@ -18,6 +19,7 @@ pub const CLAIM_SECONDS: f64 = 10.0;
 
 row! {
     /// The SQL type `outbox.call_id`. Only `outbox.parse_call` reads a call id's text.
+    #[derive(Clone)]
     pub struct CallId {
         /// The saga's id, or the request's.
         pub id: String,
@@ -54,7 +56,7 @@ row! {
     /// An inbox row that this process has claimed.
     pub struct Claimed {
         pub id: i64,
-        /// The token that every later statement about this row must show.
+        /// The token that every later statement about this row must show. A follower's is empty.
         pub claim: String,
         /// Its handler's name: the message's own, or a listener's.
         pub name: String,
@@ -81,6 +83,11 @@ row! {
 }
 
 impl Claimed {
+    /// Whether a batch has taken it under the claim of an earlier row. See `sql/batches.sql`.
+    pub fn is_follower(&self) -> bool {
+        self.claim.is_empty()
+    }
+
     pub fn is_direct(&self) -> bool {
         self.awaited
             .as_ref()
@@ -94,6 +101,23 @@ pub async fn heartbeat(conn: &mut dyn Driver, names: &[String]) -> Result<bool, 
     let heartbeat = "SELECT outbox.heartbeat($1)
         FROM set_config('lock_timeout', '10s', true), outbox.check_served($2)";
     database::one(conn, heartbeat, &[&names, &schema::VERSION]).await
+}
+
+/// Says that a worker is one of those that poll for these names. Returns its turns, if it has company.
+pub async fn join_pollers(
+    conn: &mut dyn Driver,
+    worker: &str,
+    names: &[String],
+) -> Result<Option<Turns>, Error> {
+    let join = "SELECT * FROM outbox.join_pollers($1::uuid, $2)";
+    let (place, pollers, milliseconds) = database::one(conn, join, &[&worker, &names]).await?;
+    Ok(Turns::new(place, pollers, milliseconds, Instant::now()))
+}
+
+pub async fn leave_pollers(conn: &mut dyn Driver, worker: &str) -> Result<(), Error> {
+    let leave = "DELETE FROM outbox.poller
+        WHERE id = $1::uuid AND set_config('lock_timeout', '1s', true) <> ''";
+    database::run(conn, leave, &[&worker]).await
 }
 
 /// The names that one claim asks for.
@@ -149,6 +173,33 @@ pub async fn claim(
         ],
     )
     .await
+}
+
+/// Up to `most` of the rows behind these claimed ones, each key's in order.
+pub async fn followers(
+    conn: &mut dyn Driver,
+    ids: &[i64],
+    name: &str,
+    most: usize,
+) -> Result<Vec<Claimed>, Error> {
+    database::all(
+        conn,
+        "SELECT i.id, '', $2, coalesce(i.message_name, i.name COLLATE \"default\"), i.routing_key,
+             i.payload, i.content_type, i.headers, i.properties, i.sender, i.message_id,
+             i.ordering_key, i.attempts + 1, f.idempotency_key,
+             NULL, NULL, NULL, NULL, NULL, false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+             false, NULL, NULL
+         FROM outbox.followers($1, $2, $3) WITH ORDINALITY f, LATERAL (SELECT (f.follower).*) i
+         ORDER BY f.ordinality",
+        &[&ids, &name, &i32::try_from(most).unwrap_or(i32::MAX)],
+    )
+    .await
+}
+
+/// The rows' ids and claims, for a function that takes many.
+fn ids_and_claims<'a>(jobs: &[&'a Claimed]) -> (Vec<i64>, Vec<Option<&'a str>>) {
+    let claim = |job: &'a Claimed| (!job.is_follower()).then_some(job.claim.as_str());
+    jobs.iter().map(|job| (job.id, claim(job))).unzip()
 }
 
 pub async fn renew(conn: &mut dyn Driver, ids: &[i64], claims: &[String]) -> Result<(), Error> {
@@ -208,6 +259,24 @@ pub async fn begin_handling(
     database::one(conn, begin, &[&job.id, &job.claim, &external]).await
 }
 
+/// What the barrier has said of some external handlers' messages, by their ids.
+#[derive(Default)]
+pub struct Begun {
+    pub to_run: Vec<i64>,
+    pub dealt_with: Vec<i64>,
+}
+
+pub async fn begin_calls(conn: &mut dyn Driver, jobs: &[&Claimed]) -> Result<Begun, Error> {
+    let (mut ids, claims) = ids_and_claims(jobs);
+    let begin = "SELECT outbox.begin_calls($1, $2::uuid[])";
+    let to_run: Vec<i64> = database::one(conn, begin, &[&ids, &claims]).await?;
+    ids.retain(|id| !to_run.contains(id));
+    Ok(Begun {
+        to_run,
+        dealt_with: ids,
+    })
+}
+
 /// Limits the handler's waits for locks if it undoes a step that may still be answered.
 /// Returns whether it did.
 pub async fn give_way_to_answer(conn: &mut dyn Driver, job: &Claimed) -> Result<bool, Error> {
@@ -246,12 +315,47 @@ pub async fn complete(
     marked.ok_or(Error::NoRow)
 }
 
-/// Marks sagas' events as done, which needs no reply.
-pub async fn complete_saga_events(conn: &mut dyn Driver, jobs: &[&Claimed]) -> Result<(), Error> {
-    let ids = Vec::from_iter(jobs.iter().map(|job| job.id));
-    let claims = Vec::from_iter(jobs.iter().map(|job| job.claim.as_str()));
-    let complete = "SELECT outbox.complete_saga_events($1, $2::uuid[])";
-    database::run(conn, complete, &[&ids, &claims]).await
+/// Like [`complete`], for rows that need no reply.
+pub async fn complete_all(conn: &mut dyn Driver, jobs: &[&Claimed]) -> Result<(), Error> {
+    let (ids, claims) = ids_and_claims(jobs);
+    let complete = "SELECT outbox.remove_all_from_inbox($1, $2::uuid[]),
+            set_config('idle_in_transaction_session_timeout', '3s', true)
+        WHERE current_setting('outbox.worker', true) = 'on'";
+    database::one(conn, complete, &[&ids, &claims]).await
+}
+
+/// Like [`complete`], for external handlers' messages and their replies.
+pub async fn complete_calls(
+    conn: &mut dyn Driver,
+    replies: &[(&Claimed, Option<&[u8]>)],
+) -> Result<(), Error> {
+    let (awaited, plain): (Vec<_>, Vec<_>) = replies
+        .iter()
+        .copied()
+        .partition(|(job, _)| job.awaited.is_some());
+    if !plain.is_empty() {
+        complete_all(conn, &Vec::from_iter(plain.iter().map(|(job, _)| *job))).await?;
+    }
+    if awaited.is_empty() {
+        return Ok(());
+    }
+    let (jobs, replies): (Vec<_>, Vec<_>) = awaited.into_iter().unzip();
+    let (ids, claims) = ids_and_claims(&jobs);
+    let complete = "SELECT outbox.complete_calls($1, $2::uuid[], $3),
+        set_config('idle_in_transaction_session_timeout', '3s', true)";
+    database::run(conn, complete, &[&ids, &claims, &replies]).await
+}
+
+/// For sagas' own external steps, whose sagas this transaction moves. It fails unless each reply is
+/// its step's first answer.
+pub async fn complete_own_calls(
+    conn: &mut dyn Driver,
+    replies: &[(&Claimed, &[u8])],
+) -> Result<(), Error> {
+    let (jobs, replies): (Vec<_>, Vec<_>) = replies.iter().copied().unzip();
+    let (ids, claims) = ids_and_claims(&jobs);
+    let complete = "SELECT WHERE outbox.complete_own_calls($1, $2::uuid[], $3)";
+    database::one(conn, complete, &[&ids, &claims, &replies]).await
 }
 
 pub async fn refuse(conn: &mut dyn Driver, job: &Claimed, reason: &str) -> Result<(), Error> {
@@ -355,6 +459,20 @@ pub async fn transaction_state(conn: &mut dyn Driver) -> TransactionState {
 pub async fn mark_unknown(conn: &mut dyn Driver, job: &Claimed, error: &str) -> Result<(), Error> {
     let mark = "SELECT outbox.mark_unknown($1, $2::uuid, $3)";
     database::run(conn, mark, &[&job.id, &job.claim, &error]).await
+}
+
+/// The same for a follower, which then becomes a dead letter.
+pub async fn doubt_follower(
+    conn: &mut dyn Driver,
+    job: &Claimed,
+    error: &str,
+) -> Result<(), Error> {
+    database::run(
+        conn,
+        "SELECT outbox.doubt_follower($1, $2)",
+        &[&job.id, &error],
+    )
+    .await
 }
 
 /// Call it before recording that a local or external step has not succeeded. With no `timeout`, the

@@ -47,6 +47,14 @@ pub struct Holder {
     pub saga_id: String,
 }
 
+/// A statement with no parameters that does what `outbox.act_for` does.
+pub fn act_for(saga: &str, stage: &str, inbox_id: i64) -> Option<String> {
+    let is_plain = |text: &str| text.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
+    // Not the schema's name, but a setting's. So it is the same in every schema.
+    let statement = || format!("SET LOCAL outbox.acting = '{{{saga},{stage},{inbox_id}}}'");
+    (is_plain(saga) && is_plain(stage)).then(statement)
+}
+
 /// While this lasts, the transaction may take one saga's locks, and write what that has locked.
 #[must_use = "the transaction acts for the saga until `end` is called"]
 pub struct Acting {

@@ -62,6 +62,7 @@ mod manual {
     pages!(
         adopting: "docs/adopting.md",
         async_drivers: "docs/async.md",
+        batches: "docs/batches.md",
         context: "docs/context.md",
         deployment: "docs/deployment.md",
         isolation: "docs/isolation.md",

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error,
     database::{Driver, storable},
-    inbox::{Claimed, SagaEvent},
+    inbox::SagaEvent,
 };
 
 /// Whether [`decide`] may be given this event together with others.
@@ -19,18 +19,15 @@ pub fn may_share_a_move(event: &SagaEvent) -> bool {
     event.kind != "resolve"
 }
 
-/// The one move that follows from these events of one saga.
+/// The one move that follows from these events of one saga. Each comes with its body.
 pub async fn decide(
     conn: &mut dyn Driver,
     saga: &mut Record,
     code: &Code,
-    jobs: &[&Claimed],
+    events: &[(&SagaEvent, &[u8])],
 ) -> Result<Moves, Error> {
     let mut moving = Moving::new(conn, saga, Some(code));
-    for (event, body) in jobs
-        .iter()
-        .filter_map(|job| Some((job.event.as_ref()?, &job.payload)))
-    {
+    for &(event, body) in events {
         let Some(about) = &event.call else {
             moving.apply(Event::Advance, &[]).await?;
             continue;

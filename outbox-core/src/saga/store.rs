@@ -202,38 +202,45 @@ pub async fn write(conn: &mut dyn Driver, moves: &Moves) -> Result<(), Error> {
     write_side_effects(conn, moves).await
 }
 
-/// Locks the saga without waiting, and writes its moves. Fails if it is busy, or has changed since
-/// it was read. It also fails if the user's SQL has ended the worker's transaction.
+/// Locks the saga without waiting, writes its moves, and marks `job` as done. Fails if the saga is
+/// busy, or has changed since it was read. It also fails if the user's SQL has ended the worker's
+/// transaction.
 ///
-/// `next` is a direct step that this worker will run, under the given claim. It is returned as if
-/// it had been claimed.
+/// `next` is a direct step that this worker will run. It is returned as if it had been claimed, and
+/// `saga` is then as it was written.
 pub async fn write_if_unchanged(
     conn: &mut dyn Driver,
-    saga: &Record,
+    saga: &mut Record,
     moves: &Moves,
-    next: Option<(&LocalStep, &str)>,
+    job: &Claimed,
+    next: Option<&LocalStep>,
 ) -> Result<Option<Claimed>, Error> {
-    let (step, claim) = next.unzip();
-    let posted: Option<(i64, String)> = database::one(
+    let (updated_at, posted): (_, Option<(i64, String)>) = database::one(
         conn,
-        "SELECT next_id, sender FROM outbox.save_unlocked_move(
-             $1::uuid, $2, $3::jsonb, $4, $5::jsonb, $6::uuid, make_interval(secs => $7))
-         WHERE current_setting('outbox.worker', true) = 'on'",
+        "SELECT as_of, next_id, sender
+         FROM (
+             SELECT $1::uuid, outbox.run_deferred_checks(),
+                 set_config('idle_in_transaction_session_timeout', '3s', true)
+             WHERE current_setting('outbox.worker', true) = 'on' OFFSET 0) checked (saga),
+             outbox.save_if_unchanged(checked.saga, $2, $3::jsonb, $4, $5, $6::uuid, $7::jsonb,
+                 make_interval(secs => $8))",
         &[
             &saga.id,
             &saga.updated_at,
             &to_json(moves)?,
             &moves.payloads,
-            &step.map(to_json).transpose()?,
-            &claim,
+            &job.id,
+            &job.claim,
+            &next.map(to_json).transpose()?,
             &CLAIM_SECONDS,
         ],
     )
     .await?;
+    saga.updated_at = updated_at;
     write_side_effects(conn, moves).await?;
     Ok(next
         .zip(posted)
-        .map(|((step, claim), (id, sender))| as_claimed(saga, step, id, claim, sender)))
+        .map(|(step, (id, sender))| as_claimed(saga, step, id, &job.claim, sender)))
 }
 
 /// What `outbox.claim` would give for a direct step.

@@ -84,13 +84,14 @@ const FUNCTIONS: &[&str] = &files!["sql":
     "withdrawals", "schedules", "read_outbox", "publish", "limits", "claims", "locks", "guard",
     "barrier", "answers", "dead_letters", "saga_events", "signals", "saga_calls", "waiting_calls",
     "saga_moves", "sagas", "local_steps", "children", "retention", "repairs", "troubles",
-    "neighbours",
+    "neighbours", "batches", "idle_workers",
 ];
 
 const INDEXES_ONLY: &str = "SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
      SET plan_cache_mode = force_generic_plan";
 
 const BRIEF_WAITS: &str = "SET lock_timeout = '2s'";
+const SHARED_WAITS: &str = "SET lock_timeout = '100ms'";
 
 /// The last version whose migration does not define `installed_version`.
 pub const FIRST_RELEASE: usize = 9;
@@ -119,6 +120,7 @@ pub fn expand(sql: &str) -> String {
     sql.replace("@schema@", &schema_name::quoted())
         .replace("@indexes_only@", INDEXES_ONLY)
         .replace("@brief_waits@", BRIEF_WAITS)
+        .replace("@shared_waits@", SHARED_WAITS)
 }
 
 impl Migration {

@@ -106,6 +106,59 @@ pub trait ExternalHandler<Message, State, Signature>: Send + Sync + 'static {
     ) -> Outcome<'a, Self::Output>;
 }
 
+/// An `async fn(&mut Connection, Vec<Message>, &[&Context], &State) -> Result<(), E>`.
+///
+/// The last argument, or the last two, may be left out. `E` is any error, or a [`Failure`].
+#[diagnostic::on_unimplemented(
+    message = "this is not a batch handler for a worker whose connection is `{Connection}` \
+               and whose state is `{State}`",
+    note = "expected `async fn(tx: &mut {Connection}, messages: Vec<M>, contexts: &[&Context], \
+         state: &{State}) -> Result<(), E>`",
+    note = "`state`, or `contexts` and `state`, may be left out. \
+         Call `.state(…)` before adding a handler that takes it",
+    note = "its future must be `Send`: do not hold an `Rc` or a `std::sync::MutexGuard` across an \
+         `.await`"
+)]
+pub trait BatchHandler<Connection, Message, State, Signature>: Send + Sync + 'static {
+    #[doc(hidden)]
+    fn handle<'a>(
+        &self,
+        conn: &'a mut Connection,
+        messages: Vec<Message>,
+        contexts: &'a [&'a Context],
+        state: &'a State,
+    ) -> Outcome<'a, ()>;
+}
+
+macro_rules! batch_handlers {
+    ($a:lifetime, $contexts:ident, $state:ident;
+        $($count:literal: ($($value:ident: $type:ty),*);)*) => { $(
+        #[allow(unused_variables, reason = "the function may leave them out")]
+        impl<F, C: 'static, M: 'static, S: 'static, E: Into<Failure> + 'static>
+            BatchHandler<C, M, S, ([(); $count], E)> for F
+        where
+            F: for<$a> SendFn<(&$a mut C, Vec<M>, $($type,)*), Output = Result<(), E>>,
+        {
+            fn handle<$a>(
+                &self,
+                conn: &$a mut C,
+                messages: Vec<M>,
+                $contexts: &$a [&$a Context],
+                $state: &$a S
+            ) -> Outcome<$a, ()> {
+                boxed(self.call((conn, messages, $($value,)*)))
+            }
+        }
+    )* };
+}
+
+batch_handlers! {
+    'a, contexts, state;
+    0: ();
+    1: (contexts: &'a [&'a Context]);
+    2: (contexts: &'a [&'a Context], state: &'a S);
+}
+
 macro_rules! handlers {
     ($cx:ident, $state:ident; $($count:literal: ($($value:ident: $type:ty),*);)*) => { $(
         #[allow(unused_variables, reason = "the function may leave them out")]

@@ -20,7 +20,7 @@ use serde_json::Value;
 /// ```
 pub struct Context(pub(crate) Claimed, Mutex<StepState>);
 
-/// What the parts of one try hand each other, if the message is a saga's local or external step.
+/// What the parts of one try hand each other, if the message is a saga's event or own step.
 #[derive(Default)]
 pub(crate) struct StepState {
     /// What the step's closure gets, if that is not just the payload.
@@ -32,7 +32,17 @@ pub(crate) struct StepState {
     /// Whether the saga's next step may go to the same worker.
     pub may_go_on: bool,
     /// That step. It is claimed if this try commits.
-    pub next: Option<Claimed>,
+    pub next: Option<NextStep>,
+    /// The saga as the step before has just written it, in place of a new reading.
+    pub carried: Option<Record>,
+    /// The saga's move has marked the message as done.
+    pub is_completed: bool,
+}
+
+pub(crate) struct NextStep {
+    pub job: Claimed,
+    /// If it can follow at once: its saga, and what its transaction must run first.
+    pub at_once: Option<(Record, String)>,
 }
 
 impl Context {

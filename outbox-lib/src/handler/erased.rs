@@ -31,11 +31,16 @@ pub type Handling<'a> = BoxFuture<'a, Result<Reply, Failure>>;
 type Transactional =
     dyn for<'a> Fn(&'a mut dyn Driver, &'a Context, &'a AppState) -> Handling<'a> + Send + Sync;
 type External = dyn for<'a> Fn(&'a Context, &'a AppState) -> Handling<'a> + Send + Sync;
+type Batched = dyn for<'a> Fn(&'a mut dyn Driver, &'a [&'a Context], &'a AppState) -> Handling<'a>
+    + Send
+    + Sync;
 
 #[derive(Clone)]
 pub enum Body {
     Transactional(Arc<Transactional>),
     External(Arc<External>),
+    /// With the most messages that it takes at once.
+    Batched(Arc<Batched>, usize),
 }
 
 #[derive(Clone)]
@@ -82,6 +87,17 @@ impl Handler {
         body: impl for<'a> Fn(&'a Context, &'a AppState) -> Handling<'a> + Send + Sync + 'static,
     ) -> Self {
         Self::new(name, body.type_id(), Body::External(Arc::new(body)))
+    }
+
+    pub fn batched(
+        name: &str,
+        size: usize,
+        body: impl for<'a> Fn(&'a mut dyn Driver, &'a [&'a Context], &'a AppState) -> Handling<'a>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        Self::new(name, body.type_id(), Body::Batched(Arc::new(body), size))
     }
 
     fn new(name: &str, code: TypeId, body: Body) -> Self {
@@ -155,6 +171,13 @@ impl Handler {
     pub fn is_external(&self) -> bool {
         matches!(self.body, Body::External(_))
     }
+
+    pub fn batch_size(&self) -> Option<usize> {
+        match self.body {
+            Body::Batched(_, size) => Some(size),
+            _ => None,
+        }
+    }
 }
 
 pub fn names<'a>(handlers: impl IntoIterator<Item = &'a Handler>) -> Names {
@@ -172,6 +195,10 @@ pub fn decode<M: Message>(cx: &Context) -> Result<M, Failure> {
     M::decode(&cx.0.payload)
         .map_err(Error::decode(M::NAME))
         .map_err(Failure::of_ours)
+}
+
+pub fn decode_all<M: Message>(batch: &[&Context]) -> Result<Vec<M>, Failure> {
+    batch.iter().map(|cx| decode(cx)).collect()
 }
 
 pub fn encode(answer: Answer<impl Serialize>) -> Result<Reply, Failure> {

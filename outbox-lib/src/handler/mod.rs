@@ -11,7 +11,8 @@ pub(crate) mod middleware;
 mod refused;
 
 pub use async_fn::{
-    AsyncMiddleware, ExternalHandler, ExternalStep, SagaFn, SendFn, TransactionalHandler,
+    AsyncMiddleware, BatchHandler, ExternalHandler, ExternalStep, SagaFn, SendFn,
+    TransactionalHandler,
 };
 pub use context::Context;
 pub use failure::{Answer, Failure, FailureKind, IntoAnswer};

@@ -223,6 +223,7 @@ impl<'a> Simulator<'a> {
             registry: &self.registry,
             handler,
             cx,
+            batch: &[],
         };
         let settings = match settings {
             Some(known) => known,

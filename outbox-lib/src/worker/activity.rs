@@ -13,8 +13,8 @@ use outbox_core::{
     inbox::TransactionTag,
 };
 
-use super::queue::Job;
-use crate::{drivers::ConnectionPool, handler::erased::Reply};
+use super::queue::{Batch, Job, Replies};
+use crate::drivers::ConnectionPool;
 
 pub struct Activity {
     /// Marks each of a slot's transactions.
@@ -40,8 +40,10 @@ pub struct Work {
     pub since: Instant,
     /// How many outages the dispatcher had seen when it began.
     pub outages: u64,
-    /// Set once an external handler has succeeded. That must not be lost with the slot.
-    pub reply: Option<Reply>,
+    /// For a batch handler, all of its messages.
+    pub batch: Option<Batch>,
+    /// What external handlers have returned. That must not be lost with the slot.
+    pub replies: Replies,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +61,8 @@ pub enum Wait {
     LostTransaction,
     /// Middleware whose handler's transaction is over.
     Middleware,
+    /// The transaction that records many external handlers' results, and may run sagas' closures.
+    SharedRecord,
     /// A blocking external handler.
     Call,
 }

@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::builder::Worker;
 use crate::{
-    Command, Error, Message, Next,
+    Answer, Command, Error, Message, Next,
     drivers::AsyncBackend,
     handler::{
-        AsyncMiddleware, ExternalHandler, IntoAnswer, TransactionalHandler,
-        erased::{AppState, Handler, decode, encode, lend},
+        AsyncMiddleware, BatchHandler, ExternalHandler, IntoAnswer, TransactionalHandler,
+        erased::{AppState, Handler, decode, decode_all, encode, lend},
     },
 };
 
@@ -122,6 +122,30 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
         self.with(Self::external::<M, (), _>(handler).listening::<M>(name))
     }
 
+    /// Like [`event`](Self::event), with up to `size` events in one transaction. Each takes effect
+    /// once, and each key's come in order.
+    ///
+    /// If the handler fails, the batch is split until the event at fault is alone. Only that one
+    /// uses an attempt. A process runs one batch at a time, unless
+    /// [`concurrency`](Self::concurrency) allows more.
+    pub fn event_batch<M: Message, Signature>(
+        self,
+        size: usize,
+        handler: impl BatchHandler<D::Connection, M, State, Signature>,
+    ) -> Self {
+        self.with(Self::batched(size, handler).subscribed::<M>())
+    }
+
+    /// Like [`listener`](Self::listener), with a [batch](Self::event_batch) handler.
+    pub fn listener_batch<M: Message, Signature>(
+        self,
+        name: &str,
+        size: usize,
+        handler: impl BatchHandler<D::Connection, M, State, Signature>,
+    ) -> Self {
+        self.with(Self::batched(size, handler).listening::<M>(name))
+    }
+
     /// Runs around every handler, and sees each of its failures: see [`Next`]. The first that is
     /// added is the outermost.
     pub fn middleware<Signature>(
@@ -153,6 +177,20 @@ impl<D: AsyncBackend, State: Send + Sync + 'static> Worker<D, State> {
             Box::pin(async move {
                 let handling = handler.handle(lend(conn)?, decode(cx)?, cx, state.get()?);
                 encode(handling.await?.into_answer())
+            })
+        })
+    }
+
+    fn batched<M: Message, Signature>(
+        size: usize,
+        handler: impl BatchHandler<D::Connection, M, State, Signature>,
+    ) -> Handler {
+        let handler = Arc::new(handler);
+        Handler::batched(M::NAME, size, move |conn, batch, state| {
+            let handler = handler.clone();
+            Box::pin(async move {
+                let handling = handler.handle(lend(conn)?, decode_all(batch)?, batch, state.get()?);
+                encode(Answer::Now(handling.await?))
             })
         })
     }

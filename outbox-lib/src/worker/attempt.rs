@@ -52,12 +52,21 @@ pub struct Handling<'a> {
     pub registry: &'a Registry,
     pub handler: &'a Handler,
     pub cx: &'a Context,
+    /// If it is the first of several that share a transaction, all of them. Otherwise none.
+    pub batch: &'a [&'a Context],
 }
 
 /// A failure, and the conflict, lock or outage behind it.
 pub struct Failed {
     pub failure: Failure,
     pub cause: Option<ErrorClass>,
+}
+
+impl Failed {
+    /// Whether the handler's writes may have committed.
+    pub fn has_ended_transaction(&self) -> bool {
+        matches!(self.failure.0, Kind::Never(_)) && self.failure.to_string() == ENDED
+    }
 }
 
 pub type CallResult = Result<Reply, Failed>;
@@ -72,19 +81,14 @@ impl Handling<'_> {
         if !self.begin_call(session, false).await? {
             return Ok(None);
         }
-        session.release().await;
-        // The database may have answered so late that the message has gone on without this thread.
-        if session.activity.is_abandoned() {
-            return Ok(None);
-        }
-        let result = {
-            let _waiting = session.activity.waiting(Wait::Call);
-            self.call().await
-        };
+        let result = self.call().await;
         self.record_call(session, result).await
     }
 
-    async fn in_transaction(self, session: &mut Session<'_>) -> Result<Result<(), Failed>, Error> {
+    pub async fn in_transaction(
+        self,
+        session: &mut Session<'_>,
+    ) -> Result<Result<(), Failed>, Error> {
         let mut free_tries = FREE_TRIES;
         loop {
             let conn = session.begin().await?;
@@ -144,8 +148,7 @@ impl Handling<'_> {
             Some((saga, _)) if job.is_direct() => {
                 return Ok(steps::begin(conn, saga, self.cx).await?.then_some(false));
             }
-            Some((saga, own)) => steps::prepare(conn, saga, own, self.cx).await?,
-            None => {}
+            _ => self.prepare_step(conn).await?,
         }
         // It also gives the transaction the message's context.
         let must_begin = job.awaited.is_some() || context::headers_of(job).is_some();
@@ -159,6 +162,14 @@ impl Handling<'_> {
         self.registry.own_steps.get(self.cx.handler_name())
     }
 
+    /// If the message is a saga's own step, this finds its input.
+    pub async fn prepare_step(self, conn: &mut dyn Driver) -> Result<(), Error> {
+        match self.own_step() {
+            Some((saga, own)) => steps::prepare(conn, saga, own, self.cx).await,
+            None => Ok(()),
+        }
+    }
+
     /// Records that an external handler is about to run. Returns whether it should.
     pub async fn begin_call(
         self,
@@ -167,9 +178,7 @@ impl Handling<'_> {
     ) -> Result<bool, Error> {
         let conn = session.begin().await?;
         let begin = async {
-            if let Some((saga, own)) = self.own_step() {
-                steps::prepare(conn, saga, own, self.cx).await?;
-            }
+            self.prepare_step(conn).await?;
             inbox::begin_handling(conn, &self.cx.0, true).await
         };
         let should_run = begin.await;
@@ -209,9 +218,6 @@ impl Handling<'_> {
             Ok(reply) => reply,
             Err(failed) => return self.record(session, Err(failed)).await,
         };
-        if let Some(work) = &mut session.activity.lock().work {
-            work.reply = Some(reply.clone());
-        }
         loop {
             let Err(error) = self.record_reply(session, reply.as_deref()).await else {
                 return Ok(None);
@@ -257,6 +263,7 @@ impl Handling<'_> {
             registry,
             handler,
             cx,
+            ..
         } = self;
         let rest = Rest {
             layers: &registry.middleware,
@@ -364,13 +371,26 @@ impl Handling<'_> {
             registry,
             handler,
             cx,
+            batch,
         } = self;
         children::refuse_unless_child(registry, cx)?;
         let body = async {
             match (handler.body_for(&cx.0)?, conn) {
                 (Body::Transactional(body), Some(conn)) => body(conn, cx, &registry.state).await,
-                (Body::Transactional(_), None) => Err("the handler has no connection".into()),
+                (Body::Batched(body, _), Some(conn)) => {
+                    for other in batch {
+                        handler.body_for(&other.0)?;
+                    }
+                    let alone = [cx];
+                    body(
+                        conn,
+                        if batch.is_empty() { &alone } else { batch },
+                        &registry.state,
+                    )
+                    .await
+                }
                 (Body::External(body), _) => body(cx, &registry.state).await,
+                (_, None) => Err("the handler has no connection".into()),
             }
         };
         self.guarded(handler.timeout, body).await
@@ -430,9 +450,24 @@ impl InTransaction<'_, '_> {
     async fn commit(&mut self, reply: Reply) -> Result<(), Error> {
         let conn = self.session.begin().await?;
         // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
-        inbox::complete(conn, &self.handling.cx.0, reply.as_deref()).await?;
+        let (is_completed, next_setup) = {
+            let mut step = self.handling.cx.step();
+            let at_once = step.next.as_ref().and_then(|next| next.at_once.as_ref());
+            let next_setup = at_once.map(|(_, setup)| setup.clone());
+            (std::mem::take(&mut step.is_completed), next_setup)
+        };
+        match self.handling.batch {
+            _ if is_completed => {}
+            [] => inbox::complete(conn, &self.handling.cx.0, reply.as_deref()).await?,
+            batch => {
+                inbox::complete_all(conn, &Vec::from_iter(batch.iter().map(|cx| &cx.0))).await?;
+            }
+        }
         self.session.check_as_at_commit().await?;
-        self.session.commit(true).await
+        match next_setup {
+            Some(setup) => self.session.commit_and_go_on(&setup).await,
+            None => self.session.commit(true).await,
+        }
     }
 
     async fn roll_back(&mut self, failure: &Failure) -> TransactionState {
@@ -470,9 +505,12 @@ impl InTransaction<'_, '_> {
                     .or_else(|| cause::after_sql_error(&failed.failure));
             }
             Stage::Failed(TransactionState::Ended) => {
-                let conn = self.session.begin().await?;
-                let marked = inbox::mark_unknown(conn, &self.handling.cx.0, ENDED).await;
-                self.session.end(marked).await?;
+                // The dispatcher marks a batch's messages.
+                if self.handling.batch.is_empty() {
+                    let conn = self.session.begin().await?;
+                    let marked = inbox::mark_unknown(conn, &self.handling.cx.0, ENDED).await;
+                    self.session.end(marked).await?;
+                }
                 failed = Failed {
                     failure: Failure::never(ENDED),
                     cause: None,

@@ -8,11 +8,11 @@ use serde::Serialize;
 
 use super::{builder::Worker, queue::Queue};
 use crate::{
-    Command, Context, Done, Error, Failure, Message, Next, Pool,
+    Answer, Command, Context, Done, Error, Failure, Message, Next, Pool,
     drivers::{Diesel, runtime::Runtime},
     handler::{
         IntoAnswer,
-        erased::{Handler, decode, encode, lend},
+        erased::{Handler, decode, decode_all, encode, lend},
     },
 };
 
@@ -101,6 +101,36 @@ impl Worker<Diesel> {
         self.with(external::<M, (), _>(handler).listening::<M>(name))
     }
 
+    /// Like [`event`](Self::event), with up to `size` events in one transaction. Each takes effect
+    /// once, and each key's come in order.
+    ///
+    /// If the handler fails, the batch is split until the event at fault is alone. Only that one
+    /// uses an attempt. A process runs one batch at a time, unless
+    /// [`concurrency`](Self::concurrency) allows more.
+    pub fn event_batch<M: Message>(
+        self,
+        size: usize,
+        handler: impl Fn(&mut PgConnection, Vec<M>, &[&Context]) -> Result<(), Failure>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.with(batched(size, handler).subscribed::<M>())
+    }
+
+    /// Like [`listener`](Self::listener), with a [batch](Self::event_batch) handler.
+    pub fn listener_batch<M: Message>(
+        self,
+        name: &str,
+        size: usize,
+        handler: impl Fn(&mut PgConnection, Vec<M>, &[&Context]) -> Result<(), Failure>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.with(batched(size, handler).listening::<M>(name))
+    }
+
     /// Runs around every handler, and sees each of its failures: see [`Next`]. The first that is
     /// added is the outermost.
     pub fn middleware(
@@ -135,6 +165,19 @@ fn transactional<M: Message, Reply: Serialize, A: IntoAnswer<Reply>>(
         let reply =
             lend(conn).and_then(|conn| encode(handler(conn, decode(cx)?, cx)?.into_answer()));
         Box::pin(ready(reply))
+    })
+}
+
+fn batched<M: Message>(
+    size: usize,
+    handler: impl Fn(&mut PgConnection, Vec<M>, &[&Context]) -> Result<(), Failure>
+    + Send
+    + Sync
+    + 'static,
+) -> Handler {
+    Handler::batched(M::NAME, size, move |conn, batch, _| {
+        let handled = lend(conn).and_then(|conn| handler(conn, decode_all(batch)?, batch));
+        Box::pin(ready(handled.and_then(|()| encode(Answer::Now(())))))
     })
 }
 

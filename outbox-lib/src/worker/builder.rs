@@ -138,7 +138,8 @@ impl<D, State> Worker<D, State> {
         self
     }
 
-    /// How many messages the handler added last may have at once, in this process.
+    /// How many messages the handler added last may have at once, in this process. For a batch
+    /// handler, it is how many batches.
     pub fn concurrency(self, most: usize) -> Self {
         self.tune("concurrency", most == 0, |last| {
             last.concurrency = Some(most)

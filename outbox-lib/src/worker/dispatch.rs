@@ -17,9 +17,11 @@ use outbox_core::{
     Error, ErrorClass,
     database::{Driver, ReadCommitted},
     inbox::{self, Claimed, Names, RetryPolicy, TransactionTag, Wanted},
+    outbox,
     policy::{
         claim::{Calls, Load, MAX_BATCH},
         pace::{self, Pace},
+        turns::{IDLE_POLL, Turns},
     },
     saga::store,
     schema,
@@ -28,7 +30,7 @@ use outbox_core::{
 use super::{
     activity::{Activity, Wait, Watched},
     attempt::{ENDED, count_attempt},
-    queue::{Job, Queue, Verdict},
+    queue::{Job, Lane, Queue, Verdict},
     rated::RatedNames,
     registry::Registry,
     session::IDLE_LIMIT,
@@ -41,7 +43,7 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A process of another release may have stored its own timings, and then gone.
 const STORE_PLANS_EVERY: Duration = Duration::from_secs(5);
-const IDLE_POLL: Duration = Duration::from_millis(20);
+const JOIN_POLLERS_EVERY: Duration = Duration::from_secs(4);
 const RECONNECT_AFTER: Duration = Duration::from_millis(250);
 /// This keeps a database that is full or read-only for the handlers from being hammered.
 const HAND_BACK_DELAY: Duration = Duration::from_millis(200);
@@ -115,6 +117,7 @@ impl OwnConnection {
             Verdict::Failed(error) => {
                 count_attempt(conn, job, "handler_failed", error, retries).await
             }
+            Verdict::Unknown if job.is_follower() => inbox::doubt_follower(conn, job, ENDED).await,
             Verdict::Unknown => match inbox::mark_unknown(conn, job, ENDED).await {
                 Ok(()) => {
                     count_attempt(conn, job, "handler_failed", ENDED, RetryPolicy::NO_RETRY).await
@@ -127,12 +130,15 @@ impl OwnConnection {
     }
 }
 
-/// Names that are claimed together. A handler with a limit of its own is a group by itself.
+/// Names that are claimed together. A batch handler is a group by itself, and so is a handler with
+/// a limit of its own.
 struct Group {
     names: Names,
     /// The same without the async external handlers, for when too many of those are waiting.
     names_without_calls: Names,
     limit: Option<usize>,
+    /// The name of its batch handler.
+    lane: Option<String>,
     /// Where the last batch began.
     bookmark: Option<DateTime<Utc>>,
     next_sweep: Instant,
@@ -140,13 +146,18 @@ struct Group {
 
 impl Group {
     fn new(registry: &Registry, handlers: &[&Handler], limit: Option<usize>) -> Self {
+        let lane = handlers
+            .iter()
+            .find(|handler| handler.batch_size().is_some());
         let in_slots = handlers
             .iter()
             .filter(|handler| limit.is_some() || !is_call(registry, handler));
         Self {
             names: erased::names(handlers.iter().copied()),
             names_without_calls: erased::names(in_slots.copied()),
-            limit,
+            // A lane keeps its own limit, which counts batches.
+            limit: limit.filter(|_| lane.is_none()),
+            lane: lane.map(|handler| handler.name.clone()),
             bookmark: None,
             next_sweep: Instant::now(),
         }
@@ -218,6 +229,10 @@ struct Dispatcher<'a> {
     groups: Vec<Group>,
     rated: RatedNames,
     plans_stored_at: Instant,
+    /// Names it among the workers that take turns to poll.
+    id: String,
+    turns: Option<Turns>,
+    next_join: Instant,
     /// Set while suspects wait.
     pausing_since: Option<Instant>,
     last_claim: Instant,
@@ -229,7 +244,7 @@ impl<'a> Dispatcher<'a> {
         let (limited, free): (Vec<_>, Vec<_>) = registry
             .handlers
             .values()
-            .partition(|handler| handler.concurrency.is_some());
+            .partition(|handler| handler.concurrency.or(handler.batch_size()).is_some());
         let limited = limited
             .into_iter()
             .map(|handler| Group::new(registry, &[handler], handler.concurrency));
@@ -243,6 +258,9 @@ impl<'a> Dispatcher<'a> {
             groups: limited.chain(free).collect(),
             rated: RatedNames::default(),
             plans_stored_at: now,
+            id: outbox::new_id(),
+            turns: None,
+            next_join: now,
             pausing_since: None,
             last_claim: now,
             next_claim: now,
@@ -276,15 +294,27 @@ impl<'a> Dispatcher<'a> {
                 next_heartbeat = Instant::now() + HEARTBEAT;
             }
             let has_work = self.claim(database).await?;
-            self.queue
-                .wait_for_progress(pace.after(has_work.into()))
-                .await;
+            self.wait(pace.after(has_work.into())).await;
             self.registry
                 .runtime
                 .sleep(self.next_claim.saturating_duration_since(Instant::now()))
                 .await;
         }
+        // Otherwise the others go on leaving it its turns, for a few seconds.
+        drop(inbox::leave_pollers(&mut database.conn, &self.id).await);
         Ok(())
+    }
+
+    /// Waits for `pause` at most. A worker that has become idle waits for its turn instead.
+    async fn wait(&self, pause: Duration) {
+        let is_idle = pause >= IDLE_POLL && self.queue.lock().held.is_empty();
+        match self.turns.filter(|_| is_idle) {
+            Some(turns) => {
+                let now = Instant::now();
+                self.queue.stops_within(turns.next_after(now) - now).await;
+            }
+            None => self.queue.wait_for_progress(pause).await,
+        }
     }
 
     /// Returns whether the worker is stopping, and holds nothing more.
@@ -342,6 +372,10 @@ impl<'a> Dispatcher<'a> {
         let overdue = self.queue.lock().overdue.clone();
         for call in overdue {
             inbox::report_overdue(conn, &call.name, call.since.elapsed()).await?;
+        }
+        if Instant::now() >= self.next_join {
+            self.next_join = Instant::now() + JOIN_POLLERS_EVERY;
+            self.turns = inbox::join_pollers(conn, &self.id, &self.names).await?;
         }
         if self.plans_stored_at.elapsed() > STORE_PLANS_EVERY {
             self.plans_stored_at = Instant::now();
@@ -450,7 +484,10 @@ impl<'a> Dispatcher<'a> {
         }
         let mut has_work = load.finished > 0;
         for (index, group) in self.groups.iter_mut().enumerate() {
-            let room = group.room(busy[index]).min(load.batch_size());
+            let room = match &group.lane {
+                Some(name) => self.queue.lock().lanes.get(name).map_or(0, Lane::room),
+                None => group.room(busy[index]).min(load.batch_size()),
+            };
             if room == 0 {
                 continue;
             }
@@ -465,7 +502,7 @@ impl<'a> Dispatcher<'a> {
             {
                 self.next_claim = Instant::now() + pace::linger(jobs.len());
             }
-            if jobs.len() == MAX_BATCH {
+            if jobs.len() == MAX_BATCH && group.lane.is_none() {
                 self.queue.lock().has_backlog = true;
             }
             has_work |= !jobs.is_empty();

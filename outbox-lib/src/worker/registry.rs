@@ -9,7 +9,7 @@ use outbox_core::{
     schema,
 };
 
-use super::{session::IDLE_LIMIT, subscriptions};
+use super::{queue::Alike, session::IDLE_LIMIT, subscriptions};
 use crate::{
     Error,
     drivers::runtime::Runtime,
@@ -19,6 +19,8 @@ use crate::{
     },
     saga::definition::{Definition, OwnStep},
 };
+
+const MAX_BATCH_SIZE: usize = 10_000;
 
 pub struct Registry {
     pub runtime: Runtime,
@@ -50,6 +52,13 @@ impl Registry {
 
     pub fn add(&mut self, handler: Handler) {
         let name = handler.name.clone();
+        if let Some(size) = handler.batch_size()
+            && !(1..=MAX_BATCH_SIZE).contains(&size)
+        {
+            self.note_mistake(format!(
+                "the batches of {name:?} have the size {size}: give one from 1 to {MAX_BATCH_SIZE}"
+            ));
+        }
         let Some(first) = self.handlers.get_mut(&name) else {
             self.handlers.insert(name, handler);
             return;
@@ -66,12 +75,23 @@ impl Registry {
             "has two handlers: add the second with `listener`, which gives it a copy of its own"
         } else if first.routes.iter().any(shares_pattern) {
             "has two handlers for one event: give each listener a name of its own"
+        } else if first.batch_size().or(handler.batch_size()).is_some() {
+            "has a batch handler and another: use a pattern, or give each a listener of its own"
         } else if first.is_external() != handler.is_external() {
             "has a transactional and an external handler: give each kind a listener of its own"
         } else {
             return first.routes.extend(handler.routes);
         };
         self.note_mistake(format!("{name:?} {mistake}"));
+    }
+
+    /// What the messages of a batch must have in common.
+    pub(super) fn alike(&self) -> Alike {
+        if self.middleware.is_empty() {
+            Alike::Context
+        } else {
+            Alike::SenderAndHeaders
+        }
     }
 
     pub fn note_mistake(&mut self, mistake: impl Into<String>) {

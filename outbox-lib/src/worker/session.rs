@@ -134,6 +134,23 @@ impl<'a> Session<'a> {
         transaction.commit(conn).await
     }
 
+    /// Commits. While its turn lasts, it also begins a transaction that has run `statement`. That
+    /// one is for the next step alone: use it for that, or roll it back.
+    pub async fn commit_and_go_on(&mut self, statement: &str) -> Result<(), Error> {
+        let has_turn = self.source.has_turn();
+        match (
+            self.transaction.take_if(|_| has_turn),
+            self.source.connection(),
+        ) {
+            (Some(transaction), Some(conn)) => {
+                let setup = format!("{}; {statement}", self.setup);
+                self.transaction = transaction.commit_and_chain(conn, &setup).await?;
+                Ok(())
+            }
+            _ => self.commit(false).await,
+        }
+    }
+
     /// Makes the checks that a real commit would make, if this one only releases a savepoint.
     pub async fn check_as_at_commit(&mut self) -> Result<(), Error> {
         match &mut self.source {

@@ -20,10 +20,10 @@ use std::{
 use futures_lite::future::or;
 
 use super::{
-    activity::{Activity, Wait, Work},
+    activity::{Activity, Wait},
     attempt::MIDDLEWARE_GRACE,
     dispatch,
-    queue::{Overdue, Queue, Verdict},
+    queue::{Lane, Overdue, Queue, Verdict},
     registry::Registry,
     slot::{self, IDLED},
 };
@@ -58,6 +58,12 @@ impl Watchdog {
         slots: usize,
         may_use_spare: bool,
     ) -> Result<(), Error> {
+        let lanes = registry.handlers.values().filter_map(|handler| {
+            let concurrency = handler.concurrency.unwrap_or(1);
+            let lane = Lane::new(handler.batch_size()?, concurrency, registry.alike());
+            Some((handler.name.clone(), lane))
+        });
+        queue.lock().lanes = lanes.collect();
         let mut watchdog = Self {
             pool,
             registry: Arc::new(registry),
@@ -80,6 +86,7 @@ impl Watchdog {
             let slots = self.queue.lock().slots.clone();
             slots.iter().for_each(|slot| self.check_slot(slot));
             self.note_overdue_calls();
+            self.queue.wake_for_results();
             self.note_stuck_names(&slots);
             if self.abandoned.len() < MOST_ABANDONED
                 && let Err(error) = self.start_missing_loops()
@@ -130,7 +137,7 @@ impl Watchdog {
     /// Whether this is a wait for the database that has lasted too long.
     fn is_silent(&self, (wait, since): (Wait, Instant)) -> bool {
         let limit = match wait {
-            Wait::Statement => STATEMENT_LIMIT,
+            Wait::Statement | Wait::SharedRecord => STATEMENT_LIMIT,
             Wait::Pool if self.registry.runtime.is_async() => ASYNC_POOL_LIMIT,
             Wait::Pool => BLOCKING_POOL_LIMIT,
             _ => return false,
@@ -166,7 +173,19 @@ impl Watchdog {
         let is_past =
             |grace| timeout.is_some_and(|limit| since.elapsed() > limit.saturating_add(grace));
         let verdict = match wait {
-            Wait::Pool | Wait::Statement if self.is_silent((wait, since)) => Verdict::NoFault,
+            Wait::SharedRecord if !self.is_silent((wait, since)) => {
+                if since.elapsed() > SLOW
+                    && let Some(work) = doing.work.as_mut().filter(|work| !work.replies.is_empty())
+                {
+                    let replies = std::mem::take(&mut work.replies);
+                    drop(doing);
+                    self.queue.end_recording(&replies, false);
+                }
+                return;
+            }
+            Wait::Pool | Wait::Statement | Wait::SharedRecord if self.is_silent((wait, since)) => {
+                Verdict::NoFault
+            }
             Wait::EndedTransaction => match &doing.work {
                 Some(work) if work.outages == self.queue.lock().outages => {
                     Verdict::Failed(IDLED.into())
@@ -193,12 +212,12 @@ impl Watchdog {
         self.abandon_slot(slot);
         self.queue.lock().sessions_to_end.push(slot.tag);
         match work {
-            Some(Work {
-                job,
-                reply: Some(reply),
-                ..
-            }) => self.queue.record_again(job, reply),
-            Some(Work { job, .. }) => self.queue.give_up(&job, verdict),
+            Some(work) if !work.replies.is_empty() => {
+                self.queue.end_recording(&work.replies, false)
+            }
+            // Its results have gone to other slots already.
+            Some(_) if wait == Wait::SharedRecord => {}
+            Some(work) => self.queue.end_work(work, Some(verdict)),
             None => {}
         }
     }

@@ -60,7 +60,7 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
             r#"SELECT outbox.receive('s', NULL, 'r', '', '', NULL, NULL, NULL,
              '{{"correlation_id": "{call}"}}', '')"#
         ),
-        "SELECT outbox.complete_saga_events(array_agg(id), array_agg(claim))
+        "SELECT outbox.remove_all_from_inbox(array_agg(id), array_agg(claim))
          FROM outbox.claim('{n}', 5, protocol => 2)",
         "SELECT outbox.next_read_at(pg_current_snapshot(), '-infinity', 9223372036854775807)",
         "SELECT outbox.start_saga(gen_random_uuid(), 'p', 1, '', '{}', '9000', NULL, '{}', '',

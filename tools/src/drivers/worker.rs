@@ -135,6 +135,20 @@ impl AnyWorker {
         )
     }
 
+    pub fn event_batch<M: Message + 'static>(
+        self,
+        size: usize,
+        handler: impl Fn(&mut Conn, Vec<M>, &[&Context]) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Self {
+        on_worker!(
+            self,
+            |w| w.event_batch(size, move |c, all, cxs| handler(&mut c.into(), all, cxs)),
+            w.event_batch(size, move |c: &mut Own, all: Vec<M>, cxs: &[&Context]| {
+                in_place(|| handler(&mut c.into(), all, cxs))
+            })
+        )
+    }
+
     pub fn saga<Data, At>(self, saga: &Saga<Data, At>) -> Self {
         on_worker!(self, |w| w.saga(saga))
     }

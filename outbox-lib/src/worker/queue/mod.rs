@@ -1,5 +1,7 @@
 //! The claimed messages of one process, shared by its dispatcher and its slots.
 
+mod calls;
+mod lane;
 mod stopping;
 
 use std::{
@@ -15,8 +17,16 @@ use outbox_core::{
     policy::claim::Load,
 };
 
-use super::{activity::Activity, attempt::CallResult};
-use crate::{Context, Error, drivers::runtime::Runtime, handler::erased::Reply};
+use self::calls::Results;
+pub use self::{
+    calls::Replies,
+    lane::{Alike, Batch, Lane},
+};
+use super::{
+    activity::{Activity, Work},
+    attempt::CallResult,
+};
+use crate::{Context, Error, drivers::runtime::Runtime};
 
 /// After this long, a message that has not begun goes to other processes, and those of a shared
 /// transaction go to other slots. The database has ended that transaction by then.
@@ -27,8 +37,10 @@ pub type Job = Arc<Context>;
 /// What a slot does next.
 pub enum Task {
     Handle(Job),
-    /// Record the result of an async external handler.
-    Record(Job, CallResult),
+    HandleBatch(Batch),
+    /// Record what external handlers have returned.
+    RecordTogether(Replies),
+    RecordAlone(Job, CallResult),
     Exit,
 }
 
@@ -39,10 +51,13 @@ pub struct Held {
     pub group: usize,
     /// It is a suspect, or a shared transaction has left it out.
     runs_alone: bool,
+    /// The barrier has recorded that its external handler is about to run.
+    is_open: bool,
     since: Instant,
 }
 
 /// What a message that is handed back has done.
+#[derive(Clone)]
 pub enum Verdict {
     NoFault,
     /// It uses an attempt.
@@ -63,7 +78,11 @@ pub struct State {
     waiting: VecDeque<Job>,
     /// How many async external handlers are running outside any slot.
     calls: usize,
-    results: VecDeque<(Job, CallResult)>,
+    results: Results,
+    /// By the name of each batch handler. Its messages wait there, and not in `waiting`.
+    pub lanes: HashMap<String, Lane>,
+    /// Batches and other messages take turns.
+    last_was_batch: bool,
     /// The messages of each shared transaction, and when it began.
     shared: Vec<(Arc<[Job]>, Instant)>,
     /// Every message from its claim to its end, by inbox id.
@@ -97,29 +116,60 @@ pub struct State {
 impl State {
     /// Gives up the waiting messages that `chosen` picks, at no cost to them.
     pub fn hand_back(&mut self, chosen: impl Fn(&Held) -> bool) {
-        let Self {
-            waiting,
-            held,
-            to_hand_back,
-            ..
-        } = self;
-        waiting.retain(|job| {
-            let goes = held.get(&job.0.id).is_none_or(&chosen);
+        let mut stays = |job: &Job| {
+            let goes = self.held.get(&job.0.id).is_none_or(&chosen);
             if goes {
-                held.remove(&job.0.id);
-                to_hand_back.push((job.clone(), Verdict::NoFault));
+                self.held.remove(&job.0.id);
+                self.to_hand_back.push((job.clone(), Verdict::NoFault));
             }
             !goes
-        });
+        };
+        self.waiting.retain(&mut stays);
+        for lane in self.lanes.values_mut() {
+            lane.retain(self.is_stopping, &mut stays);
+        }
+    }
+
+    fn hold(&mut self, group: usize, claimed: Claimed) -> Job {
+        let job = Arc::new(Context::new(claimed));
+        let held = Held {
+            job: job.clone(),
+            group,
+            runs_alone: job.0.suspect,
+            is_open: false,
+            since: Instant::now(),
+        };
+        self.held.insert(job.0.id, held);
+        job
+    }
+
+    /// Stops renewing a claim.
+    fn forget(&mut self, job: &Job) {
+        // The row may have been claimed again meanwhile.
+        let held = self.held.get(&job.0.id);
+        if held.is_some_and(|held| Arc::ptr_eq(&held.job, job)) {
+            self.held.remove(&job.0.id);
+        }
+    }
+
+    fn not_begun(&self) -> usize {
+        self.waiting.len() + self.lanes.values().map(Lane::waiting_jobs).sum::<usize>()
     }
 
     /// The dispatcher fills in the rest.
     pub fn load(&self) -> Load {
-        let outside_slots =
-            self.waiting.len() + self.calls + self.results.len() + self.overdue.len();
+        let in_batches = self
+            .lanes
+            .values()
+            .map(|lane| lane.running_jobs - lane.running);
+        let with_no_slot_of_their_own = self.not_begun()
+            + self.calls
+            + self.results.count()
+            + self.overdue.len()
+            + in_batches.sum::<usize>();
         Load {
             waiting: self.waiting.len(),
-            running: self.held.len().saturating_sub(outside_slots),
+            running: self.held.len().saturating_sub(with_no_slot_of_their_own),
             finished: self.finished,
             has_backlog: self.has_backlog,
             ..Load::default()
@@ -128,19 +178,30 @@ impl State {
 
     /// Whether no message has begun and not ended.
     pub fn is_idle(&self) -> bool {
-        self.held.len() <= self.waiting.len()
+        self.held.len() <= self.not_begun()
     }
 
     /// Results come first, so that the outside world's work is soon safe.
     fn next_task(&mut self) -> Option<Task> {
         self.stuck_names.clear();
-        if let Some((job, result)) = self.results.pop_front() {
-            Some(Task::Record(job, result))
+        if let Some(task) = self.results.next_task() {
+            return Some(task);
         } else if self.is_stopping {
-            (self.calls == 0).then_some(Task::Exit)
-        } else {
-            self.waiting.pop_front().map(Task::Handle)
+            return (self.calls == 0).then_some(Task::Exit);
         }
+        let batch_may_go = !self.last_was_batch || self.waiting.is_empty();
+        let batch = batch_may_go.then(|| self.next_batch()).flatten();
+        self.last_was_batch = batch.is_some();
+        batch.or_else(|| self.waiting.pop_front().map(Task::Handle))
+    }
+
+    /// The batch that has waited longest.
+    fn next_batch(&mut self) -> Option<Task> {
+        let lanes = self.lanes.iter_mut();
+        let free = lanes.filter(|(name, _)| !self.stuck_names.contains(name));
+        let ready = free.filter_map(|(_, lane)| Some((lane.ready_since()?, lane)));
+        let (_, lane) = ready.min_by_key(|(since, _)| *since)?;
+        lane.begin().map(Task::HandleBatch)
     }
 
     fn next_spare_task(&mut self) -> Option<Task> {
@@ -148,8 +209,8 @@ impl State {
             return Some(Task::Exit);
         } else if self.stuck_names.is_empty() {
             return None;
-        } else if let Some((job, result)) = self.results.pop_front() {
-            return Some(Task::Record(job, result));
+        } else if let Some(task) = self.results.next_task() {
+            return Some(task);
         }
         let is_free = |job: &Job| {
             !self
@@ -157,8 +218,10 @@ impl State {
                 .iter()
                 .any(|name| name == job.handler_name())
         };
-        let index = self.waiting.iter().position(is_free)?;
-        self.waiting.remove(index).map(Task::Handle)
+        match self.waiting.iter().position(is_free) {
+            Some(index) => self.waiting.remove(index).map(Task::Handle),
+            None => self.next_batch(),
+        }
     }
 }
 
@@ -213,26 +276,25 @@ impl Queue {
     }
 
     pub fn push(&self, group: usize, claimed: Vec<Claimed>) {
-        let count = claimed.len();
+        let (mut count, mut for_lane) = (claimed.len(), Vec::new());
         let mut state = self.lock();
         for claimed in claimed {
-            let (id, runs_alone) = (claimed.id, claimed.suspect);
-            let job = Arc::new(Context::new(claimed));
-            state.held.insert(
-                id,
-                Held {
-                    job: job.clone(),
-                    group,
-                    runs_alone,
-                    since: Instant::now(),
-                },
-            );
-            if job.0.next_start_in.is_some() {
+            let job = state.hold(group, claimed);
+            if state.lanes.contains_key(job.handler_name()) {
+                for_lane.push(job);
+            } else if job.0.next_start_in.is_some() {
                 // A rate counts claims. Behind a backlog, such messages would bunch up.
                 state.waiting.push_front(job);
             } else {
                 state.waiting.push_back(job);
             }
+        }
+        // A batch handler is a group by itself.
+        if let Some(lane) = for_lane
+            .first()
+            .and_then(|job| state.lanes.get_mut(job.handler_name()))
+        {
+            count = lane.push(for_lane);
         }
         let wakes_spare = !state.stuck_names.is_empty();
         drop(state);
@@ -249,6 +311,13 @@ impl Queue {
         if let Some(group) = group {
             self.push(group, vec![next]);
         }
+    }
+
+    /// The same, for a slot that handles it at once.
+    pub fn hold_after(&self, job: &Job, next: Claimed) -> Job {
+        let mut state = self.lock();
+        let group = state.held.get(&job.0.id).map_or(0, |held| held.group);
+        state.hold(group, next)
     }
 
     /// Every slot has a slow handler. Waiting messages of those names go to other processes.
@@ -273,12 +342,17 @@ impl Queue {
 
     pub fn has_tasks(&self) -> bool {
         let state = self.lock();
-        !state.waiting.is_empty() || !state.results.is_empty()
+        !state.waiting.is_empty() || state.results.has_task()
     }
 
-    /// `first`, and the waiting messages that may share its transaction. If there are any, call
-    /// [`end_sharing`](Self::end_sharing) afterwards.
-    pub fn gather(&self, first: &Job) -> Option<Arc<[Job]>> {
+    /// `first`, and the waiting messages that are alike and may share its transaction. If there are
+    /// any, call [`end_sharing`](Self::end_sharing) afterwards.
+    pub fn gather(
+        &self,
+        first: &Job,
+        most: usize,
+        is_alike: impl Fn(&Job) -> bool,
+    ) -> Option<Arc<[Job]>> {
         let State {
             waiting,
             held,
@@ -286,44 +360,45 @@ impl Queue {
             ..
         } = &mut *self.lock();
         let may_share = |job: &Job| {
-            job.handler_name() == first.handler_name()
-                && held.get(&job.0.id).is_some_and(|held| !held.runs_alone)
+            let held = held.get(&job.0.id);
+            is_alike(job) && held.is_some_and(|held| !held.runs_alone && !held.is_open)
         };
         if !may_share(first) || !waiting.iter().any(may_share) {
             return None;
         }
         let alike: VecDeque<_>;
-        (alike, *waiting) = waiting.drain(..).partition(may_share);
+        let mut count = 1;
+        (alike, *waiting) = waiting.drain(..).partition(|job| {
+            let is_taken = count < most && may_share(job);
+            count += usize::from(is_taken);
+            is_taken
+        });
         let jobs = Arc::<[Job]>::from_iter(std::iter::once(first.clone()).chain(alike));
         shared.push((jobs.clone(), Instant::now()));
         Some(jobs)
     }
 
-    /// Those that are not `done` each get a transaction of their own, in any slot. Only the first
-    /// call counts.
-    pub fn end_sharing(&self, jobs: &Arc<[Job]>, done: &[i64]) {
-        if self
-            .lock()
-            .shared
-            .extract_if(.., |(other, _)| Arc::ptr_eq(other, jobs))
-            .count()
-            == 0
-        {
+    /// Those that are `opened` have their external handlers run next. Those that are not `done`
+    /// either each get a transaction of their own, in any slot. Only the first call counts.
+    pub fn end_sharing(&self, jobs: &Arc<[Job]>, done: &[i64], opened: &[i64]) {
+        let mut state = self.lock();
+        let is_these = |(other, _): &mut (Arc<[Job]>, _)| Arc::ptr_eq(other, jobs);
+        if state.shared.extract_if(.., is_these).count() == 0 {
             return;
         }
         for job in jobs.iter() {
             if done.contains(&job.0.id) {
-                self.finish(job, false);
+                state.forget(job);
                 continue;
             }
-            let mut state = self.lock();
-            state
-                .held
-                .entry(job.0.id)
-                .and_modify(|held| held.runs_alone = true);
+            if let Some(held) = state.held.get_mut(&job.0.id) {
+                held.is_open = opened.contains(&job.0.id);
+                held.runs_alone = !held.is_open;
+            }
             state.waiting.push_back(job.clone());
-            self.for_slots.notify_additional(1);
         }
+        self.for_slots.notify_additional(jobs.len() - done.len());
+        self.note_progress(state, done.len());
     }
 
     /// Frees the messages that a slow one holds up.
@@ -342,37 +417,37 @@ impl Queue {
             .iter()
             .filter(|(_, since)| since.elapsed() > PATIENCE)
         {
-            self.end_sharing(jobs, &[]);
+            self.end_sharing(jobs, &[], &[]);
         }
     }
 
-    /// A message leaves its slot, for an async external handler.
-    pub fn begin_call(&self) {
+    /// Ends a slot's work. With a verdict, its messages are handed back, or its batch is split.
+    pub fn end_work(&self, work: Work, verdict: Option<Verdict>) {
         let mut state = self.lock();
-        state.calls += 1;
-        self.note_progress(state);
-    }
-
-    /// With no result, the call never began.
-    pub fn end_call(&self, result: Option<(Job, CallResult)>) {
-        let mut state = self.lock();
-        state.calls -= 1;
-        state.results.extend(result);
-        // After the last call of a stopping worker, every slot can exit.
-        self.for_slots
-            .notify_additional(if state.is_stopping { usize::MAX } else { 1 });
-    }
-
-    /// For the result of an external handler whose slot was abandoned while it recorded that.
-    pub fn record_again(&self, job: Job, reply: Reply) {
-        self.lock().results.push_back((job, Ok(reply)));
-        self.for_slots.notify_additional(1);
-    }
-
-    /// For the message of an abandoned slot.
-    pub fn give_up(&self, job: &Job, verdict: Verdict) {
-        self.lock().to_hand_back.push((job.clone(), verdict));
-        self.finish(job, false);
+        let jobs = work
+            .batch
+            .as_ref()
+            .map_or(std::slice::from_ref(&work.job), |batch| &batch.jobs);
+        let is_split = jobs.len() > 1 && matches!(verdict, Some(Verdict::Failed(_)));
+        if let Some(batch) = &work.batch
+            && let Some(lane) = state.lanes.get_mut(&batch.name)
+        {
+            lane.end(batch, is_split);
+            if lane.ready_since().is_some() {
+                self.for_slots.notify_additional(1);
+            }
+        }
+        for job in jobs.iter().filter(|_| !is_split) {
+            state.forget(job);
+            // A follower has no claim to hand back.
+            let is_needed =
+                |verdict: &Verdict| !job.0.is_follower() || matches!(verdict, Verdict::Unknown);
+            let verdict = verdict.clone().filter(is_needed);
+            state
+                .to_hand_back
+                .extend(verdict.map(|verdict| (job.clone(), verdict)));
+        }
+        self.note_progress(state, 1);
     }
 
     /// The dispatcher has lost the database. Returns whether the worker can end without it.
@@ -385,22 +460,15 @@ impl Queue {
     /// Stops renewing a claim.
     pub fn finish(&self, job: &Job, hand_back: bool) {
         let mut state = self.lock();
-        // The row may have been claimed again meanwhile.
-        if state
-            .held
-            .get(&job.0.id)
-            .is_some_and(|held| Arc::ptr_eq(&held.job, job))
-        {
-            state.held.remove(&job.0.id);
-        }
+        state.forget(job);
         if hand_back {
             state.to_hand_back.push((job.clone(), Verdict::NoFault));
         }
-        self.note_progress(state);
+        self.note_progress(state, 1);
     }
 
-    fn note_progress(&self, mut state: MutexGuard<'_, State>) {
-        state.finished += 1;
+    fn note_progress(&self, mut state: MutexGuard<'_, State>, finished: usize) {
+        state.finished += finished;
         let runs_low = state.load().runs_low();
         drop(state);
         if runs_low {

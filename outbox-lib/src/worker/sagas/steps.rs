@@ -9,15 +9,19 @@
 //!    the saga's row, since a user's transaction may hold it and wait for the step's own writes.
 //!
 //! So a direct step has run if, and only if, its saga says so.
+//!
+//! If another direct step follows, the same slot goes straight on to it, and needs no new reading.
 
 use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use futures_lite::FutureExt;
 use outbox_core::{
-    Error,
+    Error, context,
     database::Driver,
-    inbox,
+    inbox::{self, Claimed},
+    locks,
     saga::{
+        children,
         code::Input,
         data::{self, Stored},
         moves::Moves,
@@ -33,7 +37,10 @@ use outbox_core::{
 use super::moves::runs_hook;
 use crate::{
     Context, Failure,
-    handler::{context::StepState, erased::Handler},
+    handler::{
+        context::{NextStep, StepState},
+        erased::Handler,
+    },
     saga::definition::{Definition, OwnStep, Work},
 };
 
@@ -122,7 +129,9 @@ pub async fn prepare(
 /// In place of the barrier, for a direct step. Returns whether it should run.
 pub async fn begin(conn: &mut dyn Driver, saga: &Definition, cx: &Context) -> Result<bool, Error> {
     let (job, code) = (&cx.0, &saga.code);
-    let may_go_on = cx.step().may_go_on;
+    let StepState {
+        may_go_on, carried, ..
+    } = std::mem::take(&mut *cx.step());
     *cx.step() = StepState {
         may_go_on,
         blames_saga: true,
@@ -132,7 +141,11 @@ pub async fn begin(conn: &mut dyn Driver, saga: &Definition, cx: &Context) -> Re
         .awaited
         .as_ref()
         .and_then(|awaited| Call::in_plan(&awaited.call, &code.plan));
-    let begun = store::begin_local_step(conn, code, job).await?.zip(call);
+    let record = match carried {
+        Some(record) => Some(record),
+        None => store::begin_local_step(conn, code, job).await?,
+    };
+    let begun = record.zip(call);
     let Some((mut record, call)) = begun.filter(|(record, call)| may_run(record, *call)) else {
         inbox::complete(conn, job, Some(b"null")).await?;
         return Ok(false);
@@ -167,16 +180,30 @@ async fn save(
     {
         record = fresh;
     }
-    let mut moves = decide(conn, saga, cx, &record, call, reply).await?;
+    let mut moves = decide(conn, saga, cx, &mut record, call, reply).await?;
     // A loop could keep a worker to itself, so its steps queue with all other messages.
     let may_go_on = cx.step().may_go_on;
     let next = moves
         .local_steps
         .pop_if(|step| may_go_on && step.typed_call.id.indexes.is_empty());
-    let next = next.as_ref().map(|step| (step, cx.0.claim.as_str()));
-    let next = store::write_if_unchanged(conn, &record, &moves, next).await?;
-    cx.step().next = next;
+    let next = store::write_if_unchanged(conn, &mut record, &moves, &cx.0, next.as_ref()).await?;
+    let mut state = cx.step();
+    state.is_completed = true;
+    state.next = next.map(|job| NextStep {
+        at_once: setup_at_once(&record, &job).map(|setup| (record, setup)),
+        job,
+    });
     Ok(())
+}
+
+/// What stands in for `begin_local_step`, if the saga is plain enough for that. Other branches may
+/// move it at any time, its items' cache is not kept up, and a context is set by SQL.
+fn setup_at_once(record: &Record, next: &Claimed) -> Option<String> {
+    let is_plain = record.progress.open().len() == 1
+        && record.progress.items == 0
+        && context::headers_of(next).is_none();
+    let owner = children::root_of(record).unwrap_or(record.id.clone());
+    locks::act_for(&owner, &next.awaited.as_ref()?.call.direction, next.id).filter(|_| is_plain)
 }
 
 /// Begins what comes next, unless that fails or would run a hook. Those then get a transaction of
@@ -185,17 +212,17 @@ async fn decide(
     conn: &mut dyn Driver,
     saga: &Definition,
     cx: &Context,
-    record: &Record,
+    after: &mut Record,
     call: Call,
     reply: &[u8],
 ) -> Result<Moves, Error> {
     let (code, event) = (Some(&saga.code), Event::Reply(call, Outcome::Ok));
-    let after = &mut record.clone();
+    let before = after.clone();
     let whole = Moving::new(conn, after, code).only(event.clone(), reply);
     match AssertUnwindSafe(whole).catch_unwind().await {
         Ok(Ok(moves)) if !runs_hook(saga, after, &moves) => return Ok(moves),
         Ok(Err(error @ Error::Database(_))) => return Err(error),
-        _ => *after = record.clone(),
+        _ => *after = before,
     }
     cx.step().blames_saga = true;
     let moves = Moving::new(conn, after, code)

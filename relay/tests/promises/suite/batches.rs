@@ -71,7 +71,7 @@ fn an_event_whose_claim_has_passed_to_another_worker_is_not_marked_done() {
          FROM generate_series(1, 2)",
     );
     let stale =
-        "SELECT outbox.complete_saga_events(array_agg(id), array_agg(CASE id WHEN 1 THEN claim
+        "SELECT outbox.remove_all_from_inbox(array_agg(id), array_agg(CASE id WHEN 1 THEN claim
          ELSE gen_random_uuid() END))
         FROM outbox.claim('{n}', 2, protocol => 2)";
     assert!(

@@ -4,6 +4,7 @@
 
 mod accounts;
 mod barrier;
+mod batch_handlers;
 mod batches;
 mod blocks;
 mod changes;

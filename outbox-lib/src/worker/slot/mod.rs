@@ -1,5 +1,8 @@
 //! A slot: a thread or a task that takes messages from the queue, one at a time.
 
+mod batches;
+mod calls;
+
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -10,12 +13,12 @@ use outbox_core::{Error, ErrorClass};
 use super::{
     activity::{Activity, Wait, Work},
     attempt::{Failed, Handling},
-    queue::{Job, Queue, Task},
+    queue::{Job, Queue, Task, Verdict},
     registry::Registry,
     sagas,
     session::{IDLE_LIMIT, Session},
 };
-use crate::drivers::ConnectionPool;
+use crate::{drivers::ConnectionPool, handler::context::NextStep};
 
 /// A slot keeps its connection over a gap this short.
 const SHORT_GAP: Duration = Duration::from_millis(10);
@@ -49,15 +52,14 @@ pub async fn run(
             task = queue.pop(activity.is_spare, None).await;
         }
         match task {
-            Some(Task::Handle(job)) => slot.handle(job).await,
-            Some(Task::Record(job, result)) => {
-                let Some(handling) = handling(&registry, &job) else {
-                    continue;
-                };
-                slot.begin(&job);
-                let recorded = handling.record_call(&mut slot.session, result).await;
-                slot.finish(handling, recorded.map(drop)).await;
+            Some(Task::Handle(mut job)) => {
+                while let Some(next) = slot.handle(job).await {
+                    job = next;
+                }
             }
+            Some(Task::HandleBatch(batch)) => slot.handle_batch(batch).await,
+            Some(Task::RecordAlone(job, result)) => slot.record_alone(job, result).await,
+            Some(Task::RecordTogether(replies)) => slot.record_together(replies).await,
             Some(Task::Exit) | None => break,
         }
         activity.lock().work = None;
@@ -71,6 +73,7 @@ fn handling<'a>(registry: &'a Registry, job: &'a Job) -> Option<Handling<'a>> {
         registry,
         handler: registry.handlers.get(job.handler_name())?,
         cx: job,
+        batch: &[],
     })
 }
 
@@ -81,24 +84,28 @@ struct Slot<'a> {
 }
 
 impl Slot<'_> {
-    fn begin(&self, job: &Job) {
-        let outages = self.queue.lock().outages;
-        self.session.activity.lock().work = Some(Work {
+    fn begin_work(&self, job: &Job, add: impl FnOnce(&mut Work)) {
+        let mut work = Work {
             job: job.clone(),
             since: Instant::now(),
-            outages,
-            reply: None,
-        });
+            outages: self.queue.lock().outages,
+            batch: None,
+            replies: Arc::default(),
+        };
+        add(&mut work);
+        self.session.activity.lock().work = Some(work);
     }
 
-    async fn handle(&mut self, job: Job) {
+    /// Returns the saga's next step, if this slot goes straight on to that.
+    async fn handle(&mut self, job: Job) -> Option<Job> {
         let registry = self.registry;
-        let Some(handling) = handling(registry, &job) else {
-            return;
-        };
-        self.begin(&job);
-        if let Some(saga) = registry.sagas.get(job.handler_name())
-            && let Some(jobs) = self.queue.gather(&job)
+        let handling = handling(registry, &job)?;
+        self.begin_work(&job, |_| {});
+        let is_alike = |other: &Job| other.handler_name() == job.handler_name();
+        if handling.handler.is_external() {
+            self.call(handling, &job).await;
+        } else if let Some(saga) = registry.sagas.get(job.handler_name())
+            && let Some(jobs) = self.queue.gather(&job, usize::MAX, is_alike)
         {
             let activity = self.session.activity.clone();
             let waiting = activity.waiting(Wait::Transaction);
@@ -108,40 +115,40 @@ impl Slot<'_> {
                 self.session.release().await;
             }
             // After an error, each message is tried alone, and that finds the one at fault.
-            return self.queue.end_sharing(&jobs, &done.unwrap_or_default());
-        }
-        let recorded = if handling.handler.is_external() && registry.runtime.is_async() {
-            match handling.begin_call(&mut self.session, true).await {
-                Ok(true) => return self.spawn_call(job),
-                other => other.map(drop),
-            }
+            self.queue
+                .end_sharing(&jobs, &done.unwrap_or_default(), &[]);
         } else {
-            job.step().may_go_on = true;
+            // Only the dispatcher keeps a limit of this process.
+            job.step().may_go_on = handling.handler.concurrency.is_none();
             let handled = handling.run(&mut self.session).await;
-            let next = job.step().next.take();
-            if let (Ok(None), Some(next)) = (&handled, next) {
-                self.queue.push_after(&job, next);
-            }
-            handled.map(drop)
-        };
-        self.finish(handling, recorded).await;
-    }
-
-    /// The handler waits in a task of its own, and this slot goes on to the next message.
-    fn spawn_call(&self, job: Job) {
-        let (registry, queue, called) = (self.registry.clone(), self.queue.clone(), job.clone());
-        self.queue.begin_call();
-        let spawned = self.queue.spawn(async move {
-            let result = match handling(&registry, &called) {
-                Some(handling) => Some((called.clone(), handling.call().await)),
+            let next = job
+                .step()
+                .next
+                .take()
+                .filter(|_| matches!(handled, Ok(None)));
+            let next = match next {
+                Some(next) => self.go_on(&job, next).await,
                 None => None,
             };
-            queue.end_call(result);
-        });
-        if spawned.is_err() {
-            self.queue.end_call(None);
-            self.queue.finish(&job, true);
+            self.finish(handling, handled.map(drop)).await;
+            return next;
         }
+        None
+    }
+
+    /// Takes the step that `job`'s transaction has claimed. Returns it if its own has begun.
+    async fn go_on(&mut self, job: &Job, next: NextStep) -> Option<Job> {
+        let has_begun = self.session.open_transaction().is_some();
+        if let Some((saga, _)) = next.at_once.filter(|_| has_begun) {
+            if !self.session.activity.is_abandoned() && !self.queue.lock().is_stopping {
+                let next = self.queue.hold_after(job, next.job);
+                next.step().carried = Some(saga);
+                return Some(next);
+            }
+            self.session.roll_back().await;
+        }
+        self.queue.push_after(job, next.job);
+        None
     }
 
     async fn finish(&mut self, handling: Handling<'_>, recorded: Result<(), Error>) {
@@ -177,7 +184,8 @@ impl Slot<'_> {
                 !self.blame_handler(handling, &work).await
             }
         };
-        self.queue.finish(job, hand_back);
+        self.queue
+            .end_work(work, hand_back.then_some(Verdict::NoFault));
     }
 
     /// Returns whether the handler has broken its own connection. That is so if the dispatcher has
@@ -190,7 +198,7 @@ impl Slot<'_> {
         self.session.release().await;
         self.registry.runtime.sleep(OUTAGE_SHOWS_WITHIN).await;
         let is_to_blame = is_broken && self.queue.lock().outages == work.outages;
-        if is_to_blame && work.since.elapsed() > IDLE_LIMIT {
+        if is_to_blame && handling.batch.is_empty() && work.since.elapsed() > IDLE_LIMIT {
             // If this fails too, the claim runs out.
             drop(
                 handling
