@@ -157,20 +157,24 @@ pub fn is_installed(tool: &str) -> bool {
 /// Runs a command to its end, and returns what it printed.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {
-    let output = command
-        .stdin(Stdio::null())
-        .output()
-        .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
+    match try_output(command) {
+        Ok(printed) => printed,
+        Err(problem) => panic!("{problem}"),
+    }
+}
+
+pub fn try_output(command: &mut Command) -> Result<String, String> {
+    let program = command.get_program().to_owned();
+    let output = command.stdin(Stdio::null()).output();
+    let output = output.map_err(|error| format!("cannot run {program:?}: {error}"))?;
     let (out, err) = (
         String::from_utf8_lossy(&output.stdout),
         String::from_utf8_lossy(&output.stderr),
     );
-    assert!(
-        output.status.success(),
-        "{:?} failed:\n{out}{err}",
-        command.get_program()
-    );
-    out.into()
+    if !output.status.success() {
+        return Err(format!("{program:?} failed:\n{out}{err}"));
+    }
+    Ok(out.into())
 }
 
 const SETSID: &str = "/usr/bin/setsid";

@@ -56,10 +56,10 @@ impl Proxy {
         })
     }
 
-    /// Counts the pieces from the client that contain `text`.
+    /// Counts the pieces from the client that contain `text`. With an empty one, it counts all.
     pub fn counting(url: &str, text: &'static [u8], count: &'static AtomicUsize) -> Self {
         Self::start(url, Duration::ZERO, move |chunk| {
-            if chunk.windows(text.len()).any(|window| window == text) {
+            if (0..chunk.len()).any(|at| chunk[at..].starts_with(text)) {
                 count.fetch_add(1, SeqCst);
             }
         })

@@ -11,7 +11,7 @@ pub struct Chart {
 }
 
 impl Chart {
-    /// Adds bars on one scale. Those whose labels start with "outbox" are coloured.
+    /// Adds bars on one scale. Ours are coloured: their labels name the product or a driver.
     pub fn panel(&mut self, title: &str, bars: &[(&str, f64)]) {
         self.height += 32;
         self.shapes += &format!(
@@ -19,27 +19,27 @@ impl Chart {
             self.height
         );
         let longest = bars.iter().map(|(_, value)| *value).fold(0.0, f64::max);
-        for (label, value) in bars {
+        for (label, value) in bars.iter().filter(|(_, value)| !value.is_nan()) {
             self.height += 24;
             let (y, length, number) = (self.height, WIDTH * value / longest, figure(*value));
-            let colour = if label.starts_with("outbox") {
+            let colour = if label.starts_with("outbox") || label.contains(" on ") {
                 "#1f6feb"
             } else {
                 "#9aa4af"
             };
             self.shapes += &format!(
-                "<text x='240' y='{y}' text-anchor='end'>{label}</text>\
-                 <rect x='250' y='{}' width='{length:.0}' height='17' fill='{colour}'/>\
+                "<text x='300' y='{y}' text-anchor='end'>{label}</text>\
+                 <rect x='310' y='{}' width='{length:.0}' height='17' fill='{colour}'/>\
                  <text x='{:.0}' y='{y}'>{number}</text>\n",
                 y - 13,
-                256.0 + length
+                316.0 + length
             );
         }
     }
 
     pub fn svg(&self) -> String {
         format!(
-            "<svg xmlns='http://www.w3.org/2000/svg' width='660' height='{}' \
+            "<svg xmlns='http://www.w3.org/2000/svg' width='720' height='{}' \
              font-family='sans-serif' font-size='13'>\n\
              <rect width='100%' height='100%' fill='white'/>\n{}</svg>\n",
             self.height + 20,

@@ -161,11 +161,8 @@ pub fn against_peers(bench: &Bench, report: &mut Report) {
     let (mut keyed, mut unkeyed, mut peer, mut tuned, mut ceiling) =
         (vec![], vec![], vec![], vec![], vec![]);
     let mq_bridge = |more: &[&str]| {
-        peers::python(
-            &bench.sandbox("peer"),
-            "mq_bridge_outbox.py",
-            &[&["drain", &COUNT.to_string()], more].concat(),
-        )
+        let count = COUNT.to_string();
+        peers::mq_bridge(&bench.sandbox("peer"), &[&["drain", &count], more].concat())
     };
     for _ in 0..bench.rounds {
         peer.push(mq_bridge(&[]));
@@ -180,8 +177,8 @@ pub fn against_peers(bench: &Bench, report: &mut Report) {
         ));
         tuned.push(mq_bridge(&["4"]));
     }
-    let field = |rounds: &[serde_json::Value], name| {
-        Series::from_iter(rounds.iter().filter_map(|round| round[name].as_f64()))
+    let field = |rounds: &[peers::Timed], name| {
+        Series::from_iter(rounds.iter().map(|round| round.get(name)))
     };
     let peer_rate = field(&peer, "per_second").show("mq-bridge, defaults", "/s");
     let peer_cpu = field(&peer, "cpu_us").show("    its CPU a message", "µs");

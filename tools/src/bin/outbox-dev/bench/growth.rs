@@ -7,6 +7,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use outbox_dev::{
     Sandbox,
     client::table,
+    drivers::Driver,
     http,
     process::{Process, free_port},
     wait_until,
@@ -14,9 +15,9 @@ use outbox_dev::{
 
 use super::{
     Bench, drain,
-    handling::Sagas,
     latency::{every, probe},
     report::{Report, Series},
+    sagas::{Sagas, Services, Steps},
 };
 
 /// Quicker than enqueueing, for millions.
@@ -93,11 +94,14 @@ pub fn rates(bench: &Bench, report: &mut Report) {
     );
     report.at_most("the relay's memory under it, MiB", memory, 150.0);
 
-    let rate = |sagas: &Sagas, label| {
+    let rate = |sagas: &Services, label| {
         Series::from_iter((0..bench.rounds).map(|_| sagas.rate(1000))).show(label, "/s")
     };
-    let usual = rate(&Sagas::new::<true>(bench, 3), "sagas across two services");
-    let sagas = Sagas::new::<true>(bench, 3);
+    let usual = rate(
+        &Sagas::new(Driver::Diesel, Steps::Remote).start(bench),
+        "sagas across two services",
+    );
+    let sagas = Sagas::new(Driver::Diesel, Steps::Remote).start(bench);
     fill_sagas(&sagas.orders);
     settle(&sagas.orders);
     report.at_least(

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Bench,
-    handling::{PATIENCE, SLOTS, pool, worker},
     report::{Report, Series},
+    service::{PATIENCE, pool, worker},
 };
 
 /// Each runs one saga after another, so both sizes have as many items in flight.
@@ -69,12 +69,9 @@ fn costs(bench: &Bench, driver: Driver, is_local: bool, is_refused: bool) -> [f6
     let other = orders.neighbour("other");
     let _relays = [&orders, &other].map(|service| bench.relay(service));
     let participant =
-        worker(driver, &other.database_url, SLOTS).command(|_, Measure(text), _| Ok(text.len()));
-    let _workers = [
-        worker(driver, &orders.database_url, SLOTS).saga(saga),
-        participant,
-    ]
-    .map(|worker| worker.start().expect("a worker"));
+        worker(driver, &other.database_url).command(|_, Measure(text), _| Ok(text.len()));
+    let _workers = [worker(driver, &orders.database_url).saga(saga), participant]
+        .map(|worker| worker.start().expect("a worker"));
     let (url, pool) = (
         &orders.database_url,
         &pool(driver, &orders.database_url, CLIENTS),

@@ -89,13 +89,7 @@ pub fn idle(bench: &Bench, report: &mut Report) {
     })
     .show("outbox-relay, after an idle minute", "ms");
     drop(relay);
-    let peer = peers::python(
-        &bench.sandbox("peer"),
-        "mq_bridge_outbox.py",
-        &["idle", "20"],
-    )["median_ms"]
-        .as_f64()
-        .unwrap_or(f64::NAN);
+    let peer = peers::mq_bridge(&bench.sandbox("peer"), &["idle", "20"]).get("median_ms");
     Series::from_iter([peer]).show("mq-bridge, idle", "ms");
     report.at_least("from idle, × sooner than mq-bridge", peer / ours, 3.0);
 }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Bench,
-    handling::PATIENCE,
     report::{Report, Series},
+    service::PATIENCE,
 };
 
 const OTHERS: u32 = 20_000;

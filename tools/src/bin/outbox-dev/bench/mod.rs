@@ -1,23 +1,29 @@
 //! `./dev bench`: times the product and its peers in one run, in alternating rounds.
 
 mod chart;
+mod counts;
 mod drain;
 mod drivers;
 mod growth;
-mod handling;
+mod handlers;
+mod idle_workers;
 mod items;
 mod latency;
 pub mod limits;
 mod migration;
+mod network;
 mod peers;
 mod report;
+mod sagas;
+mod service;
 mod strain;
 mod wide;
 mod writer;
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{fs, path::PathBuf};
 
-use outbox_dev::{Sandbox, process::Process, proxy::Proxy, servers::Servers};
+use network::{Links, Network};
+use outbox_dev::{Sandbox, process::Process, servers::Servers};
 use report::Report;
 
 #[derive(clap::Args)]
@@ -28,7 +34,7 @@ pub struct Args {
     /// Fail if a goal is missed
     #[arg(long)]
     check: bool,
-    /// Draw the drain and the sagas in this SVG file
+    /// Draw the rates beside the peers in this SVG file
     #[arg(long, value_name = "PATH")]
     chart: Option<PathBuf>,
     #[arg(long, default_value = "3", value_parser = clap::value_parser!(u8).range(1..))]
@@ -37,14 +43,18 @@ pub struct Args {
 
 type Benchmark = fn(&Bench, &mut Report);
 
-const BENCHMARKS: [(&str, Benchmark); 18] = [
+const BENCHMARKS: [(&str, Benchmark); 22] = [
     ("drain", drain::against_peers),
     ("latency", latency::steady),
     ("idle", latency::idle),
     ("writer", writer::transaction),
     ("version", writer::versioned_update),
-    ("inbox", handling::inbox),
-    ("sagas", handling::sagas),
+    ("handlers", handlers::against_peers),
+    ("pipeline", handlers::through_the_broker),
+    ("sagas", sagas::in_one_process),
+    ("services", sagas::across_services),
+    ("counts", counts::run),
+    ("workers", idle_workers::run),
     ("items", items::run),
     ("limits", limits::run),
     ("drivers", drivers::run),
@@ -66,7 +76,7 @@ pub struct Bench {
 impl Bench {
     /// One with default settings, once it is publishing.
     fn relay(&self, sandbox: &Sandbox) -> Process {
-        self.relay_over(sandbox, &Links::new(sandbox, Duration::ZERO))
+        self.relay_over(sandbox, &Links::new(sandbox, Network::Direct))
     }
 
     fn relay_over(&self, sandbox: &Sandbox, links: &Links) -> Process {
@@ -81,36 +91,6 @@ impl Bench {
 
     fn sandbox(&self, service: &str) -> Sandbox {
         Sandbox::on(self.servers.addresses.clone(), service)
-    }
-}
-
-/// A service's links to both servers, with a delay each way, or direct if that is zero.
-struct Links {
-    database_url: String,
-    amqp_url: String,
-    _proxies: Option<[Proxy; 2]>,
-}
-
-impl Links {
-    fn new(sandbox: &Sandbox, delay: Duration) -> Self {
-        let direct = [&sandbox.database_url, &sandbox.amqp_url];
-        let proxies = (!delay.is_zero()).then(|| direct.map(|url| Proxy::with_delay(url, delay)));
-        let [database_url, amqp_url] = proxies
-            .as_ref()
-            .map_or(direct, |[database, broker]| [&database.url, &broker.url])
-            .map(String::clone);
-        Self {
-            database_url,
-            amqp_url,
-            _proxies: proxies,
-        }
-    }
-
-    fn settings(&self) -> [(&str, &str); 2] {
-        [
-            ("DATABASE_URL", &self.database_url),
-            ("AMQP_URL", &self.amqp_url),
-        ]
     }
 }
 

@@ -1,6 +1,6 @@
 //! Other shapes of work. They have no goals, and are here to show the worst gaps.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use diesel::Connection;
 use lapin::types::FieldTable;
@@ -9,11 +9,13 @@ use outbox_dev::drivers::Driver;
 use outbox_lib::Outgoing;
 
 use super::{
-    Bench, Links,
+    Bench,
     drain::{self, Backlog},
-    handling::{Inbox, Sagas},
+    handlers::{Handlers, Work},
     latency::{every, probe},
+    network::{Links, Network},
     report::{Report, Series},
+    sagas::{Sagas, Steps},
 };
 
 pub fn run(bench: &Bench, _: &mut Report) {
@@ -30,11 +32,11 @@ pub fn run(bench: &Bench, _: &mut Report) {
             &[drain::drain(bench, Backlog { count, bytes, keys })],
         );
     }
-    let shaped = |label, backlog: Backlog, prepare: &str, queue: FieldTable, delay: Duration| {
+    let shaped = |label, backlog: Backlog, prepare: &str, queue: FieldTable, network| {
         let sandbox = bench.sandbox("orders");
         backlog.enqueue(&sandbox);
         sandbox.run(prepare);
-        let links = Links::new(&sandbox, delay);
+        let links = Links::new(&sandbox, network);
         drain::show(
             label,
             &[drain::time(
@@ -46,16 +48,12 @@ pub fn run(bench: &Bench, _: &mut Report) {
             )],
         );
         drain::check_arrivals(&sandbox, backlog);
-        if !delay.is_zero() {
+        if network == Network::Far {
             let _relay = sandbox.relay_with(&links.settings());
             probe(&sandbox, 200, every(5)).show("    commit to consumer", "ms");
         }
     };
-    let (classic, direct, cloud) = (
-        FieldTable::default,
-        Duration::ZERO,
-        Duration::from_millis(1),
-    );
+    let (classic, direct, cloud) = (FieldTable::default, Network::Direct, Network::Far);
     shaped(
         "drain, to a quorum queue",
         Backlog::USUAL,
@@ -109,32 +107,48 @@ pub fn run(bench: &Bench, _: &mut Report) {
     );
     assert_eq!(sandbox.count("outbox.message"), 120_000);
 
-    for (links, delay) in [("", direct), (", 1 ms each way", cloud)] {
+    for (links, network) in [("", direct), (", 1 ms each way", cloud)] {
         for threads in [1, 8, 64] {
-            let count = if delay.is_zero() {
+            let count = if network == direct {
                 10_000
             } else {
                 (300 * threads).min(10_000) as u32
             };
+            let handlers = Handlers {
+                slots: Some(threads),
+                network,
+                ..Handlers::new(Driver::Diesel, Work::Insert)
+            };
             show(
-                &format!("queue to handler, {threads} threads{links}"),
-                Inbox {
-                    slots: threads,
-                    delay,
-                    ..Inbox::default()
-                }
-                .rate(bench, count),
+                &format!("a handler on {threads} threads{links}"),
+                handlers.rate(bench, count),
             );
         }
     }
-    let far = Sagas::on::<true>(bench, Driver::Diesel, 3, cloud);
-    show("sagas across two services, 1 ms each way", far.rate(600));
-    Series::from_iter([far.alone()]).show("    one at a time", "ms");
-    drop(far);
-    for (steps, count) in [(1, 2000), (20, 200)] {
-        show(
-            &format!("sagas across two services, {steps} steps"),
-            Sagas::new::<true>(bench, steps).rate(count),
-        );
+    for work in Work::ALL {
+        for keys in [1, 100, 10_000] {
+            let count = if keys == 1 && work != Work::Batch {
+                2000
+            } else {
+                20_000
+            };
+            let handlers = Handlers {
+                keys,
+                ..Handlers::new(Driver::Sqlx, work)
+            };
+            show(
+                &format!("{}, ordering keys: {keys}", handlers.label()),
+                handlers.rate(bench, count),
+            );
+        }
+    }
+    for steps in Steps::ALL {
+        for (length, count) in [(1, 2000), (20, 200), (100, 40)] {
+            let sagas = Sagas {
+                length,
+                ..Sagas::new(Driver::Sqlx, steps)
+            };
+            show(&sagas.label(), sagas.start(bench).rate(count));
+        }
     }
 }
