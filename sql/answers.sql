@@ -122,10 +122,27 @@ BEGIN
     END IF;
 END $$;
 
--- Records the successes of many external handlers. A NULL reply is deferred.
+-- `complete` for a row that needs no reply. A worker sends it together with its COMMIT, so it must fail if the handler
+-- has ended the worker's transaction.
+CREATE OR REPLACE FUNCTION @schema@.complete_event(id bigint, claim uuid) RETURNS void
+LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    removed record;
+BEGIN
+    IF current_setting('outbox.worker', true) IS DISTINCT FROM 'on' THEN
+        RAISE 'outbox: the handler ended its own transaction' USING ERRCODE = 'OB006';
+    END IF;
+    removed := @schema@.remove_from_inbox(id, claim);
+END $$;
+
+-- Records the successes of many external handlers. A NULL reply is deferred. With no replies, none is wanted.
 CREATE OR REPLACE FUNCTION @schema@.complete_calls(ids bigint[], claims uuid[], replies bytea[]) RETURNS void
 LANGUAGE plpgsql @indexes_only@ @shared_waits@ AS $$
 BEGIN
+    IF replies = '{}' THEN
+        PERFORM @schema@.remove_all_from_inbox(ids, claims);
+        RETURN;
+    END IF;
     PERFORM CASE WHEN reply IS NULL THEN @schema@.defer(id, claim) ELSE @schema@.complete(id, claim, reply) END
     FROM unnest(ids, claims, replies) done (id, claim, reply);
 END $$;
@@ -141,8 +158,8 @@ BEGIN
     SET state = 'ok', reply = done.reply, content_type = 'application/json', saved_command = NULL
     FROM unnest(ids, replies) done (id, reply), LATERAL (
         SELECT @schema@.barrier_key(call) FROM @schema@.inbox WHERE id = done.id OFFSET 0) own (step)
-    WHERE b.step = ANY (ARRAY[own.step]) AND b.direction = 'do'
-      AND (b.state = 'open' AND b.attempt = done.id AND b.generation = 0 AND NOT b.undone) IS TRUE;
+    WHERE b.step = ANY (ARRAY[own.step])
+      AND (b.direction = 'do' AND b.state = 'open' AND b.attempt = done.id AND b.generation = 0 AND NOT b.undone) IS TRUE;
     GET DIAGNOSTICS answered = ROW_COUNT;
     PERFORM @schema@.remove_all_from_inbox(ids, claims);
     RETURN answered = cardinality(ids);

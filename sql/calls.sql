@@ -9,12 +9,16 @@
 --   direction   `do`, `undo`, or `undo-again`, which the barrier sends when a step succeeds after its undo
 --   generation  rises when a person retries a refusal
 
--- The only place that reads a call id's text. Returns NULL for any other text.
+-- The only place that reads a call id's text. It is for text that this service has written.
+CREATE OR REPLACE FUNCTION @schema@.split_call(call text) RETURNS @schema@.call_id LANGUAGE sql IMMUTABLE
+RETURN (split_part(call, ':', 1), split_part(call, ':', 2)::uuid, split_part(call, ':', 3), split_part(call, ':', 4),
+    split_part(call, ':', 5)::integer)::@schema@.call_id;
+
+-- The same for anyone's text. Returns NULL if that is no call id.
 CREATE OR REPLACE FUNCTION @schema@.parse_call(call text) RETURNS @schema@.call_id LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN call ~ '^(saga|request):[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}:[^:]+:(do|undo|undo-again):[0-9]{1,9}$'
-    THEN (split_part(call, ':', 1), split_part(call, ':', 2)::uuid, split_part(call, ':', 3), split_part(call, ':', 4),
-          split_part(call, ':', 5)::integer)::@schema@.call_id
+    THEN @schema@.split_call(call)
 END;
 
 CREATE OR REPLACE FUNCTION @schema@.format_call(call @schema@.call_id) RETURNS text LANGUAGE sql IMMUTABLE

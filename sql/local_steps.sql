@@ -4,23 +4,20 @@
 -- stored command. It is only an inbox row of the kind `step`, which gives it a claim, retries, and a place in
 -- the line for a lock. Nothing can lose that row, so the step needs no deadline until a try has not succeeded.
 
--- With a `claim`, the rows are claimed from the start.
-CREATE OR REPLACE FUNCTION @schema@.post_local_steps(
-    steps jsonb, claim uuid DEFAULT NULL, hold interval DEFAULT '0', OUT last_id bigint, OUT me text
+-- With a `claim`, the row is claimed from the start. Each step has a transaction to itself, so few are posted at once.
+CREATE OR REPLACE FUNCTION @schema@.post_local_step(
+    its_call text, its_name text, its_headers jsonb, its_claim uuid, hold interval, OUT posted bigint, OUT me text
 ) LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
-    claimed_at timestamptz := CASE WHEN claim IS NOT NULL THEN moment END;
+    since timestamptz := CASE WHEN its_claim IS NOT NULL THEN moment END;
 BEGIN
-    WITH posted AS (
-        INSERT INTO @schema@.inbox (run_at, claim, claimed_at, due_at, call, event_kind, sender, message_id, name,
-            exchange, routing_key, headers, payload)
-        SELECT moment + hold, claim, claimed_at, claimed_at, @schema@.parse_call(step.call), 'step', s.name, step.call,
-            step.name, 'outbox.commands', s.name, step.headers, ''
-        FROM jsonb_to_recordset(steps) step (call text, name text, headers jsonb), @schema@.service s
-        RETURNING id, sender)
-    SELECT max(id), max(sender) INTO last_id, me FROM posted;
-    IF last_id IS NULL THEN
+    INSERT INTO @schema@.inbox (run_at, claim, claimed_at, due_at, call, event_kind, sender, message_id, name,
+        exchange, routing_key, headers, payload)
+    SELECT moment + hold, its_claim, since, since, @schema@.split_call(its_call), 'step', s.name, its_call, its_name,
+        'outbox.commands', s.name, its_headers, ''
+    FROM @schema@.service s RETURNING id, sender INTO posted, me;
+    IF NOT FOUND THEN
         RAISE 'outbox: the schema has lost its own rows, as after a TRUNCATE: call migrate' USING ERRCODE = 'OB004';
     END IF;
 END $$;

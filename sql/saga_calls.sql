@@ -45,7 +45,7 @@ BEGIN
     ), to_own_inbox AS (
         INSERT INTO @schema@.inbox (run_at, call, sender, message_id, name, exchange, routing_key, content_type,
             headers, properties, payload)
-        SELECT moment, @schema@.parse_call(call), me, message_id, name, 'outbox.commands', me, content_type,
+        SELECT moment, @schema@.split_call(call), me, message_id, name, 'outbox.commands', me, content_type,
             all_headers, jsonb_build_object('correlation_id', call, 'reply_to', my_queue), payload
         FROM command WHERE place IS NULL
     ), to_outbox AS (

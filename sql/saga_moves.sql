@@ -39,6 +39,9 @@ END $$;
 -- Writes the moves of any number of locked sagas.
 CREATE OR REPLACE FUNCTION @schema@.save_moves(moves jsonb, payloads bytea[])
 RETURNS void LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    next_step jsonb;
+    posted record;
 BEGIN
     IF moves ? 'sagas' THEN
         UPDATE @schema@.saga s
@@ -65,7 +68,10 @@ BEGIN
         PERFORM @schema@.send_calls(moves -> 'sends', payloads);
     END IF;
     IF moves ? 'local_steps' THEN
-        PERFORM @schema@.post_local_steps(moves -> 'local_steps');
+        FOR i IN 0 .. jsonb_array_length(moves -> 'local_steps') - 1 LOOP
+            next_step := moves -> 'local_steps' -> i;
+            posted := @schema@.post_local_step(next_step ->> 'call', next_step ->> 'name', next_step -> 'headers', NULL, '0');
+        END LOOP;
     END IF;
     IF moves ?| '{waits,for_worker}' THEN
         PERFORM @schema@.wait_call(saga, step, call, make_interval(secs => seconds), signals, items)
@@ -104,26 +110,49 @@ END $$;
 -- Writes the move of a saga that was read without its lock. It never waits for that lock, and fails with OB005 if the
 -- saga is busy, or has changed since `as_of`.
 --
--- `finished` is the inbox row that this move completes. `next_step` is a local step that goes to the same worker,
--- under that row's `claim`.
+-- Such a move has a transaction to itself, where starting a statement costs more than running it. So the rows that
+-- every move has come as plain arguments, and `moves` has only the rest. With no `new_state`, the saga's row stays.
+--
+-- `finished` is the inbox row that this move completes. `next_call` is a local step that goes to the same worker,
+-- under that row's claim.
 CREATE OR REPLACE FUNCTION @schema@.save_if_unchanged(
-    the_saga uuid, INOUT as_of timestamptz, moves jsonb, payloads bytea[], finished bigint, claim uuid,
-    next_step jsonb, hold interval, OUT next_id bigint, OUT sender text
+    the_saga uuid, INOUT as_of timestamptz, new_state text, new_step text, new_progress jsonb, new_data text,
+    line_step text, line_event text, line_detail text, more_lines jsonb, closed_step text, moves jsonb, payloads bytea[],
+    finished bigint, its_claim uuid, next_call text, next_name text, next_headers jsonb, hold interval,
+    OUT next_id bigint, OUT sender text
 ) LANGUAGE plpgsql @indexes_only@ AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    result record;
 BEGIN
     PERFORM FROM @schema@.saga WHERE id = the_saga AND (updated_at = as_of) IS TRUE FOR UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
         RAISE 'outbox: another transaction is moving the saga' USING ERRCODE = 'OB005';
+    ELSIF new_state IS NOT NULL THEN
+        UPDATE @schema@.saga
+        SET state = new_state, step = new_step, progress = new_progress, data = coalesce(new_data, data),
+            data_changed_at = CASE WHEN new_data IS NULL THEN data_changed_at ELSE moment END, updated_at = moment,
+            ended_at = coalesce(ended_at, CASE WHEN new_state IN ('completed', 'compensated') THEN now() END)
+        WHERE id = the_saga;
+        as_of := moment;
     END IF;
-    PERFORM @schema@.save_moves(moves, payloads), @schema@.remove_from_inbox(finished, claim);
-    IF next_step IS NULL THEN
+    IF line_event IS NOT NULL THEN
+        INSERT INTO @schema@.saga_history (saga_id, step, event, detail, more)
+        VALUES (the_saga, line_step, line_event, line_detail, more_lines);
+    END IF;
+    IF moves IS NOT NULL THEN
+        PERFORM @schema@.save_moves(moves, payloads);
+    END IF;
+    UPDATE @schema@.saga_call SET deadline = NULL WHERE saga_id = the_saga AND step = closed_step;
+    result := @schema@.remove_from_inbox(finished, its_claim);
+    IF next_call IS NULL THEN
         RETURN;
-    ELSIF @schema@.is_controlled(next_step ->> 'name') THEN
+    ELSIF @schema@.is_controlled(next_name) THEN
         -- Only `claim` enforces a pause or a limit.
-        PERFORM @schema@.post_local_steps(jsonb_build_array(next_step));
+        result := @schema@.post_local_step(next_call, next_name, next_headers, NULL, '0');
     ELSE
-        SELECT posted.*, s.updated_at INTO next_id, sender, as_of
-        FROM @schema@.post_local_steps(jsonb_build_array(next_step), claim, hold) posted, @schema@.saga s
-        WHERE s.id = the_saga;
+        result := @schema@.post_local_step(next_call, next_name, next_headers, its_claim, hold);
+        next_id := result.posted;
+        sender := result.me;
     END IF;
 END $$;

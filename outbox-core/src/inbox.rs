@@ -315,6 +315,19 @@ pub async fn complete(
     marked.ok_or(Error::NoRow)
 }
 
+/// The SQLSTATE of a [`completion`] in a transaction that lacks the [mark](MARK_TRANSACTION).
+pub const UNMARKED: &str = "OB006";
+
+/// Like [`complete`], as a statement with no parameters, which can share a round trip with the
+/// commit. A reply is a payload, and must not get into the server's log that way. So a row that
+/// needs one has no such statement.
+pub fn completion(job: &Claimed) -> Option<String> {
+    let (schema, Claimed { id, claim, .. }) = (database::schema_name::quoted(), job);
+    job.awaited
+        .is_none()
+        .then(|| format!("SELECT {schema}.complete_event({id}, '{claim}')"))
+}
+
 /// Like [`complete`], for rows that need no reply.
 pub async fn complete_all(conn: &mut dyn Driver, jobs: &[&Claimed]) -> Result<(), Error> {
     let (ids, claims) = ids_and_claims(jobs);
@@ -329,18 +342,14 @@ pub async fn complete_calls(
     conn: &mut dyn Driver,
     replies: &[(&Claimed, Option<&[u8]>)],
 ) -> Result<(), Error> {
-    let (awaited, plain): (Vec<_>, Vec<_>) = replies
-        .iter()
-        .copied()
-        .partition(|(job, _)| job.awaited.is_some());
-    if !plain.is_empty() {
-        complete_all(conn, &Vec::from_iter(plain.iter().map(|(job, _)| *job))).await?;
-    }
-    if awaited.is_empty() {
+    if replies.is_empty() {
         return Ok(());
     }
-    let (jobs, replies): (Vec<_>, Vec<_>) = awaited.into_iter().unzip();
+    let (jobs, replies): (Vec<_>, Vec<_>) = replies.iter().copied().unzip();
     let (ids, claims) = ids_and_claims(&jobs);
+    // Without replies, the rows can go in one statement.
+    let is_awaited = jobs.iter().any(|job| job.awaited.is_some());
+    let replies = if is_awaited { replies } else { Vec::new() };
     let complete = "SELECT outbox.complete_calls($1, $2::uuid[], $3),
         set_config('idle_in_transaction_session_timeout', '3s', true)";
     database::run(conn, complete, &[&ids, &claims, &replies]).await

@@ -115,15 +115,26 @@ impl Transaction {
 
     /// Commits, and begins the next transaction with `setup`, in one round trip.
     /// Returns that one. A savepoint has no such next one.
+    ///
+    /// `last` is a statement that runs before the commit.
     pub async fn commit_and_chain(
         self,
         conn: &mut dyn Driver,
+        last: Option<&str>,
         setup: &str,
     ) -> Result<Option<Self>, Error> {
         if self.outer_depth != Some(0) || conn.depth() != 1 {
-            return self.commit(conn).await.map(|()| None);
+            let ran = match last {
+                Some(last) => conn.batch(last).await,
+                None => Ok(()),
+            };
+            return self.end(conn, ran).await.map(|()| None);
         }
-        match conn.batch(&format!("COMMIT AND CHAIN; {setup}")).await {
+        let last = last.unwrap_or_default();
+        match conn
+            .batch(&format!("{last}; COMMIT AND CHAIN; {setup}"))
+            .await
+        {
             Ok(()) => Ok(Some(self)),
             Err(error) => {
                 self.roll_back(conn).await;

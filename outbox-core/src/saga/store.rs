@@ -211,10 +211,15 @@ pub async fn write(conn: &mut dyn Driver, moves: &Moves) -> Result<(), Error> {
 pub async fn write_if_unchanged(
     conn: &mut dyn Driver,
     saga: &mut Record,
-    moves: &Moves,
+    mut moves: Moves,
     job: &Claimed,
     next: Option<&LocalStep>,
 ) -> Result<Option<Claimed>, Error> {
+    let (saved, lines) = (moves.sagas.pop(), moves.lines.pop());
+    let (saved, line) = (saved.as_ref(), lines.as_ref().map(|lines| &lines.first));
+    let more = lines.as_ref().map(|lines| &lines.more);
+    let closed = moves.closed.pop().map(|closed| closed.step);
+    let rest = Some(to_json(&moves)?).filter(|rest| rest != "{}");
     let (updated_at, posted): (_, Option<(i64, String)>) = database::one(
         conn,
         "SELECT as_of, next_id, sender
@@ -222,22 +227,37 @@ pub async fn write_if_unchanged(
              SELECT $1::uuid, outbox.run_deferred_checks(),
                  set_config('idle_in_transaction_session_timeout', '3s', true)
              WHERE current_setting('outbox.worker', true) = 'on' OFFSET 0) checked (saga),
-             outbox.save_if_unchanged(checked.saga, $2, $3::jsonb, $4, $5, $6::uuid, $7::jsonb,
-                 make_interval(secs => $8))",
+             outbox.save_if_unchanged(checked.saga, $2, $3, $4, $5::jsonb, $6, $7, $8, $9,
+                 $10::jsonb, $11, $12::jsonb, $13, $14, $15::uuid, $16, $17, $18::jsonb,
+                 make_interval(secs => $19))",
         &[
             &saga.id,
             &saga.updated_at,
-            &to_json(moves)?,
+            &saved.map(|saved| saved.state.as_str()),
+            &saved.and_then(|saved| saved.step.as_deref()),
+            &saved.map(|saved| to_json(&saved.progress)).transpose()?,
+            &saved.and_then(|saved| saved.data.as_deref()),
+            &line.and_then(|line| line.step.as_deref()),
+            &line.map(|line| line.event),
+            &line.and_then(|line| line.detail.as_deref()),
+            &more
+                .filter(|more| !more.is_empty())
+                .map(to_json)
+                .transpose()?,
+            &closed,
+            &rest,
             &moves.payloads,
             &job.id,
             &job.claim,
-            &next.map(to_json).transpose()?,
+            &next.map(|step| step.call.as_str()),
+            &next.map(|step| step.name.as_str()),
+            &next.map(|step| to_json(&step.headers)).transpose()?,
             &CLAIM_SECONDS,
         ],
     )
     .await?;
     saga.updated_at = updated_at;
-    write_side_effects(conn, moves).await?;
+    write_side_effects(conn, &moves).await?;
     Ok(next
         .zip(posted)
         .map(|(step, (id, sender))| as_claimed(saga, step, id, &job.claim, sender)))

@@ -117,6 +117,7 @@ impl Handling<'_> {
                 session,
                 stage: Stage::NotRun,
                 was_lost: false,
+                was_ended: false,
             };
             let result = self.through_middleware(&mut attempt).await;
             drop(waiting);
@@ -438,6 +439,8 @@ struct InTransaction<'a, 's> {
     stage: Stage,
     /// Its transaction was found to be gone while the handler still ran.
     was_lost: bool,
+    /// The same was found at its commit.
+    was_ended: bool,
 }
 
 impl InTransaction<'_, '_> {
@@ -448,14 +451,25 @@ impl InTransaction<'_, '_> {
     }
 
     async fn commit(&mut self, reply: Reply) -> Result<(), Error> {
-        let conn = self.session.begin().await?;
-        // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
         let (is_completed, next_setup) = {
             let mut step = self.handling.cx.step();
             let at_once = step.next.as_ref().and_then(|next| next.at_once.as_ref());
             let next_setup = at_once.map(|(_, setup)| setup.clone());
             (std::mem::take(&mut step.is_completed), next_setup)
         };
+        if !is_completed
+            && self.handling.batch.is_empty()
+            && self.session.goes_on()
+            && let Some(completion) = inbox::completion(&self.handling.cx.0)
+        {
+            let committed = self.session.commit_after(&completion).await;
+            self.was_ended = committed
+                .as_ref()
+                .is_err_and(|error| error.sqlstate() == Some(inbox::UNMARKED));
+            return committed;
+        }
+        let conn = self.session.begin().await?;
+        // This also fails if the handler swallowed an SQL error, which has aborted the transaction.
         match self.handling.batch {
             _ if is_completed => {}
             [] => inbox::complete(conn, &self.handling.cx.0, reply.as_deref()).await?,
@@ -481,6 +495,7 @@ impl InTransaction<'_, '_> {
         }
         let state = match self.session.open_transaction() {
             Some(conn) => inbox::transaction_state(conn).await,
+            None if self.was_ended => TransactionState::Ended,
             // The commit has failed.
             None => TransactionState::Aborted,
         };

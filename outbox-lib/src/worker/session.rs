@@ -128,10 +128,29 @@ impl<'a> Session<'a> {
             return Ok(());
         };
         if chains {
-            self.transaction = transaction.commit_and_chain(conn, &self.setup).await?;
+            self.transaction = transaction
+                .commit_and_chain(conn, None, &self.setup)
+                .await?;
             return Ok(());
         }
         transaction.commit(conn).await
+    }
+
+    /// Whether a commit would also begin the next transaction.
+    pub fn goes_on(&self) -> bool {
+        self.source.goes_on()
+    }
+
+    /// Runs `last`, commits, and begins the next transaction, in one round trip.
+    pub async fn commit_after(&mut self, last: &str) -> Result<(), Error> {
+        let (Some(transaction), Some(conn)) = (self.transaction.take(), self.source.connection())
+        else {
+            return Err(Error::NoRow);
+        };
+        self.transaction = transaction
+            .commit_and_chain(conn, Some(last), &self.setup)
+            .await?;
+        Ok(())
     }
 
     /// Commits. While its turn lasts, it also begins a transaction that has run `statement`. That
@@ -144,7 +163,7 @@ impl<'a> Session<'a> {
         ) {
             (Some(transaction), Some(conn)) => {
                 let setup = format!("{}; {statement}", self.setup);
-                self.transaction = transaction.commit_and_chain(conn, &setup).await?;
+                self.transaction = transaction.commit_and_chain(conn, None, &setup).await?;
                 Ok(())
             }
             _ => self.commit(false).await,

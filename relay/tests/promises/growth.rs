@@ -82,6 +82,18 @@ fn plans_made_while_the_tables_were_empty_stay_cheap_when_they_are_full() {
              SELECT outbox.begin_local_step(id, claim), outbox.note_local_failure(id, claim, '1 day')
              FROM outbox.claim('{{l}}', protocol => 2)"#
         ),
+        &format!(
+            r#"SELECT outbox.save_moves('{{"sends": [{{"saga": {id}, "step": "s", "call": "{call}", "seconds": 9, "sends_left": 1, "name": "c", "headers": {{}}}}]}}', '{{""}}');
+             SELECT outbox.complete_own_calls(outbox.begin_calls(ARRAY[id], ARRAY[claim]), ARRAY[claim], '{{""}}')
+             FROM outbox.claim('{{c}}', protocol => 2)"#
+        ),
+        "SELECT outbox.followers(ARRAY[id], 'n', 5), outbox.doubt_follower(id + 1, 'e')
+         FROM outbox.claim('{n}', protocol => 2)",
+        &format!(
+            "SELECT outbox.save_if_unchanged(s.id, updated_at, 'running', 's', '{{}}', '', 's', 'ok',
+                 NULL, NULL, 's', NULL, '{{}}', c.id, claim, '{call}', 'l', NULL, '1 day')
+             FROM outbox.read_saga({saga}) s, outbox.claim('{{n}}', protocol => 2) c"
+        ),
         "SELECT count(*) FROM outbox.due_calls(10)",
         "SELECT outbox.prune('1 day', '1 day', '1 day', 10), outbox.give_up_unhandled(10)",
     ];

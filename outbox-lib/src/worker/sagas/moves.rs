@@ -90,7 +90,7 @@ async fn apply_with_hook(
     if runs_hook(saga, &record, &moves) {
         run_hook(conn, saga, &mut record, state).await?;
     }
-    let written = store::write_if_unchanged(conn, &mut record, &moves, job, None).await;
+    let written = store::write_if_unchanged(conn, &mut record, moves, job, None).await;
     written.map_err(Failure::of_ours)?;
     cx.step().is_completed = true;
     Ok(())

@@ -186,7 +186,7 @@ async fn save(
     let next = moves
         .local_steps
         .pop_if(|step| may_go_on && step.typed_call.id.indexes.is_empty());
-    let next = store::write_if_unchanged(conn, &mut record, &moves, &cx.0, next.as_ref()).await?;
+    let next = store::write_if_unchanged(conn, &mut record, moves, &cx.0, next.as_ref()).await?;
     let mut state = cx.step();
     state.is_completed = true;
     state.next = next.map(|job| NextStep {

@@ -20,6 +20,7 @@ mod own_steps;
 pub mod races;
 mod requests;
 pub mod sagas;
+mod shared_work;
 mod signals;
 pub mod steps;
 mod transactions;
