@@ -215,6 +215,18 @@ pub async fn put_back(conn: &mut dyn Driver, job: &Claimed, delay: Duration) -> 
     database::run(conn, put_back, &[&job.id, &job.claim, &seconds(delay)]).await
 }
 
+/// The same for many rows.
+pub async fn put_back_all(
+    conn: &mut dyn Driver,
+    jobs: &[&Claimed],
+    delay: Duration,
+) -> Result<(), Error> {
+    let (ids, claims) = ids_and_claims(jobs);
+    let put_back = "SELECT outbox.put_back(id, claim, make_interval(secs => $3))
+        FROM set_config('lock_timeout', '10s', true), unnest($1, $2::uuid[]) held (id, claim)";
+    database::run(conn, put_back, &[&ids, &claims, &seconds(delay)]).await
+}
+
 /// Like [`put_back`], with an error for `status` to show. Returns whether that is new for this row.
 pub async fn wait_out(
     conn: &mut dyn Driver,

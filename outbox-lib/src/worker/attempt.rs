@@ -94,6 +94,12 @@ impl Handling<'_> {
             let conn = session.begin().await?;
             let gives_way = match self.ask_barrier(conn).await {
                 Ok(Some(gives_way)) => gives_way,
+                // That is said of the first message alone, whose claim is lost. So split the batch.
+                Ok(None) if !self.batch.is_empty() => {
+                    session.roll_back().await;
+                    let (failure, cause) = ("a claim is lost".into(), Some(ErrorClass::ClaimLost));
+                    return Ok(Err(Failed { failure, cause }));
+                }
                 Ok(None) => return session.commit(true).await.map(Ok),
                 Err(error) => {
                     session.roll_back().await;

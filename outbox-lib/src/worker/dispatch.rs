@@ -106,16 +106,31 @@ impl OwnConnection {
 
     async fn hand_back(
         &mut self,
-        job: &Claimed,
+        jobs: &[Job],
         verdict: &Verdict,
-        retries: RetryPolicy,
+        registry: &Registry,
     ) -> Result<(), Error> {
+        let jobs = Vec::from_iter(jobs.iter().map(|job| &job.0));
+        let Some(job) = jobs.first() else {
+            return Ok(());
+        };
+        let retries = registry
+            .handlers
+            .get(&job.name)
+            .map(|handler| handler.retries);
         let conn = &mut self.conn;
         let transaction = self.isolation.begin(conn).await?;
         let handed_back = match verdict {
-            Verdict::NoFault => inbox::put_back(conn, job, HAND_BACK_DELAY).await,
+            Verdict::NoFault => inbox::put_back_all(conn, &jobs, HAND_BACK_DELAY).await,
             Verdict::Failed(error) => {
-                count_attempt(conn, job, "handler_failed", error, retries).await
+                count_attempt(
+                    conn,
+                    job,
+                    "handler_failed",
+                    error,
+                    retries.unwrap_or_default(),
+                )
+                .await
             }
             Verdict::Unknown if job.is_follower() => inbox::doubt_follower(conn, job, ENDED).await,
             Verdict::Unknown => match inbox::mark_unknown(conn, job, ENDED).await {
@@ -236,6 +251,8 @@ struct Dispatcher<'a> {
     /// Set while suspects wait.
     pausing_since: Option<Instant>,
     last_claim: Instant,
+    /// No claim of this round is older, however late its answer comes.
+    asked_at: Instant,
     next_claim: Instant,
 }
 
@@ -263,6 +280,7 @@ impl<'a> Dispatcher<'a> {
             next_join: now,
             pausing_since: None,
             last_claim: now,
+            asked_at: now,
             next_claim: now,
         }
     }
@@ -293,6 +311,9 @@ impl<'a> Dispatcher<'a> {
                 transaction.end(conn, result).await?;
                 next_heartbeat = Instant::now() + HEARTBEAT;
             }
+            if !self.queue.lock().to_hand_back.is_empty() {
+                continue;
+            }
             let has_work = self.claim(database).await?;
             self.wait(pace.after(has_work.into())).await;
             self.registry
@@ -319,7 +340,9 @@ impl<'a> Dispatcher<'a> {
 
     /// Returns whether the worker is stopping, and holds nothing more.
     async fn hand_back(&self, database: &mut OwnConnection) -> Result<bool, Error> {
-        loop {
+        let began = Instant::now();
+        // A batch can leave thousands, and the claims that are still held must be renewed meanwhile.
+        while began.elapsed() < HEARTBEAT {
             // First, since such a session may have the message's row locked.
             let tags = self.queue.lock().sessions_to_end.clone();
             if !tags.is_empty() {
@@ -333,34 +356,35 @@ impl<'a> Dispatcher<'a> {
                     .sessions_to_end
                     .retain(|tag| !tags.contains(tag));
             }
-            let (job, verdict): (Job, _) = {
+            let (jobs, verdict) = {
                 let mut state = self.queue.lock();
                 if state.is_stopping {
                     state.hand_back(|_| true);
                 }
-                match state.to_hand_back.pop() {
-                    Some(job) => job,
+                match state.next_to_hand_back() {
+                    Some(next) => next,
                     None => return Ok(state.is_stopping && state.held.is_empty()),
                 }
             };
-            let handler = self.registry.handlers.get(job.handler_name());
-            let retries = handler.map(|handler| handler.retries).unwrap_or_default();
-            if let Err(failed) = database.hand_back(&job.0, &verdict, retries).await {
-                self.queue.lock().to_hand_back.push((job, verdict));
+            if let Err(failed) = database.hand_back(&jobs, &verdict, self.registry).await {
+                let again = jobs.into_iter().map(|job| (job, verdict.clone()));
+                self.queue.lock().to_hand_back.extend(again);
                 return Err(failed);
             }
         }
+        Ok(false)
     }
 
     async fn heartbeat(&mut self, conn: &mut dyn Driver) -> Result<(), Error> {
         self.queue.relieve();
-        let (ids, claims): (Vec<_>, Vec<_>) = self
-            .queue
-            .lock()
-            .held
-            .iter()
-            .map(|(id, held)| (*id, held.job.0.claim.clone()))
-            .unzip();
+        let (ids, claims): (Vec<_>, Vec<_>) = {
+            let state = self.queue.lock();
+            let held = state.held.values().map(|held| &held.job);
+            held.chain(state.to_hand_back.iter().map(|(job, _)| job))
+                .filter(|job| !job.0.is_follower())
+                .map(|job| (job.0.id, job.0.claim.clone()))
+                .unzip()
+        };
         if !ids.is_empty() {
             inbox::renew(conn, &ids, &claims).await?;
         }
@@ -466,6 +490,7 @@ impl<'a> Dispatcher<'a> {
 
     /// Returns whether there is any work about.
     async fn claim(&mut self, database: &mut OwnConnection) -> Result<bool, Error> {
+        self.asked_at = Instant::now();
         let Snapshot {
             load,
             busy,
@@ -507,7 +532,7 @@ impl<'a> Dispatcher<'a> {
             }
             has_work |= !jobs.is_empty();
             self.rated.note(index, &jobs);
-            self.queue.push(index, jobs);
+            self.queue.push(index, jobs, self.asked_at);
         }
         Ok(has_work)
     }
@@ -524,12 +549,17 @@ impl<'a> Dispatcher<'a> {
         });
         for (name, index) in due.into_iter().filter(|_| self.pausing_since.is_none()) {
             let names = erased::names(self.registry.handlers.get(&name));
-            let most = self.groups[index].room(0).min(self.slots);
+            let size = self
+                .registry
+                .handlers
+                .get(&name)
+                .and_then(Handler::batch_size);
+            let most = self.groups[index].room(0).min(size.unwrap_or(self.slots));
             let jobs = database
                 .claim(&names, Wanted::Batch { most, since: None })
                 .await?;
             self.rated.note(index, &jobs);
-            self.queue.push(index, jobs);
+            self.queue.push(index, jobs, self.asked_at);
         }
         Ok(())
     }
@@ -546,7 +576,7 @@ impl<'a> Dispatcher<'a> {
             }
             let suspect = database.claim(&group.names, Wanted::OneSuspect).await?;
             if !suspect.is_empty() {
-                self.queue.push(index, suspect);
+                self.queue.push(index, suspect, self.asked_at);
                 self.pausing_since = Some(Instant::now());
                 return Ok(true);
             }

@@ -58,7 +58,11 @@ fn a_link_that_goes_silent_is_replaced() {
                 });
                 let _relay =
                     sandbox.relay_with(&[("OUTBOX_MAX_ATTEMPTS", "1"), (variable, &link.url)]);
-                tick(&sandbox, 1);
+                // With one attempt, a tick must not come before the relay has bound its queue.
+                let client = sandbox.client();
+                wait_until("a route for ticks", || {
+                    client.publish("outbox.events", "tick", Default::default(), b"1")
+                });
                 sandbox.wait_for_count("outbox.inbox", 1);
                 link.freeze();
                 tick(&sandbox, 1);

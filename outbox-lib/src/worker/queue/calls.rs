@@ -50,10 +50,11 @@ impl Results {
         since.is_none_or(|since| since.elapsed() > SLOW_RECORDING)
     }
 
-    pub fn next_task(&mut self) -> Option<Task> {
+    /// A slot that `is_stopping` leaves nothing to the one that is recording, which may exit too.
+    pub fn next_task(&mut self, is_stopping: bool) -> Option<Task> {
         if let Some((job, result)) = self.alone.pop_front() {
             return Some(Task::RecordAlone(job, result));
-        } else if self.shared.is_empty() || !self.may_record() {
+        } else if self.shared.is_empty() || !is_stopping && !self.may_record() {
             return None;
         }
         let mut bytes = 0;
@@ -74,7 +75,7 @@ impl Queue {
     /// this new cannot have run out.
     pub fn may_call_at_once(&self, job: &Job) -> bool {
         self.lock().held.get(&job.0.id).is_some_and(|held| {
-            (job.0.awaited.is_none() || held.is_open) && held.since.elapsed() < PATIENCE
+            (job.0.awaited.is_none() || held.is_open) && held.asked_at.elapsed() < PATIENCE
         })
     }
 
@@ -101,12 +102,9 @@ impl Queue {
         }
     }
 
-    /// For a blocking handler. Its own slot looks for work next, unless that `is_abandoned`.
-    pub fn add_result(&self, job: Job, result: CallResult, is_abandoned: bool) {
+    /// For a blocking handler, whose own slot looks for work next.
+    pub fn add_result(&self, job: Job, result: CallResult) {
         self.lock().results.add(job, result);
-        if is_abandoned {
-            self.for_slots.notify_additional(1);
-        }
     }
 
     /// Ends a [`Task::RecordTogether`]. If that has failed, each result is recorded alone.

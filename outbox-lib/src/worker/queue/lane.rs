@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outbox_core::{context, inbox::Claimed};
+use outbox_core::{context, inbox::Claimed, policy::claim::MAX_BATCH};
 
 use super::Job;
 
@@ -24,7 +24,7 @@ pub struct Batch {
     /// How many followers it may take.
     pub room: usize,
     /// It is half of a batch that has failed.
-    is_retry: bool,
+    pub is_retry: bool,
     since: Instant,
 }
 
@@ -46,6 +46,7 @@ impl Alike {
     /// Messages may share a batch if this is equal.
     pub fn key(self, job: &Claimed) -> String {
         const OWN_HEADERS: [&str; 3] = ["outbox-ordering-key", "traceparent", "tracestate"];
+        const OWN_PROPERTIES: [&str; 2] = ["timestamp", "correlation_id"];
         if job.suspect || job.awaited.is_some() {
             return job.id.to_string();
         }
@@ -64,10 +65,15 @@ impl Alike {
                 let shared = headers.filter(|(name, _)| {
                     !OWN_HEADERS.contains(&name.as_str()) || context::includes(job, name)
                 });
-                format!(
-                    "{:?}",
-                    (&job.sender, &job.message_name, Vec::from_iter(shared))
-                )
+                let properties = job
+                    .properties
+                    .iter()
+                    .filter_map(|all| all.as_object())
+                    .flatten();
+                let properties =
+                    properties.filter(|(name, _)| !OWN_PROPERTIES.contains(&name.as_str()));
+                let origin = (&job.sender, &job.message_name, &job.content_type);
+                format!("{:?}", (origin, Vec::from_iter(shared.chain(properties))))
             }
         }
     }
@@ -75,6 +81,8 @@ impl Alike {
 
 pub struct Lane {
     size: usize,
+    /// Less than `size` while messages have too little in common to fill batches.
+    claim_size: usize,
     /// How many batches may run at once.
     concurrency: usize,
     alike: Alike,
@@ -95,6 +103,7 @@ impl Lane {
     pub fn new(size: usize, concurrency: usize, alike: Alike) -> Self {
         Self {
             size,
+            claim_size: size.min(MAX_BATCH),
             concurrency,
             alike,
             waiting: VecDeque::new(),
@@ -114,7 +123,7 @@ impl Lane {
     pub fn room(&self) -> usize {
         let is_due = self.running < self.concurrency || self.was_full && self.was_quick;
         if is_due && self.waiting.is_empty() {
-            self.size
+            self.claim_size
         } else {
             0
         }
@@ -122,7 +131,8 @@ impl Lane {
 
     /// Returns how many slots it can use now.
     pub fn push(&mut self, jobs: Vec<Job>) -> usize {
-        self.was_full = jobs.len() == self.size;
+        let count = jobs.len();
+        self.was_full = count == self.claim_size;
         let mut places = HashMap::new();
         for job in jobs {
             let place = *places
@@ -138,6 +148,10 @@ impl Lane {
                     since: Instant::now(),
                 }),
             }
+        }
+        // Each batch is a transaction, and a claim should bring no more of those than any other does.
+        if places.len() > 1 || self.was_full {
+            self.claim_size = self.size.min(MAX_BATCH * count / places.len().max(1));
         }
         self.waiting.len().min(self.concurrency - self.running)
     }

@@ -31,6 +31,7 @@ use crate::{Context, Error, drivers::runtime::Runtime};
 /// After this long, a message that has not begun goes to other processes, and those of a shared
 /// transaction go to other slots. The database has ended that transaction by then.
 const PATIENCE: Duration = Duration::from_secs(1);
+const MOST_HANDED_BACK_TOGETHER: usize = 500;
 
 pub type Job = Arc<Context>;
 
@@ -54,6 +55,8 @@ pub struct Held {
     /// The barrier has recorded that its external handler is about to run.
     is_open: bool,
     since: Instant,
+    /// Its claim is no older than this.
+    asked_at: Instant,
 }
 
 /// What a message that is handed back has done.
@@ -130,7 +133,18 @@ impl State {
         }
     }
 
-    fn hold(&mut self, group: usize, claimed: Claimed) -> Job {
+    /// One message, or many that are at no fault.
+    pub fn next_to_hand_back(&mut self) -> Option<(Vec<Job>, Verdict)> {
+        let (first, verdict) = self.to_hand_back.pop()?;
+        let is_alike = |(_, other): &mut (Job, Verdict)| {
+            matches!((&verdict, other), (Verdict::NoFault, Verdict::NoFault))
+        };
+        let others = std::iter::from_fn(|| self.to_hand_back.pop_if(is_alike));
+        let others = others.take(MOST_HANDED_BACK_TOGETHER).map(|(job, _)| job);
+        Some((std::iter::once(first).chain(others).collect(), verdict))
+    }
+
+    fn hold(&mut self, group: usize, claimed: Claimed, asked_at: Instant) -> Job {
         let job = Arc::new(Context::new(claimed));
         let held = Held {
             job: job.clone(),
@@ -138,6 +152,7 @@ impl State {
             runs_alone: job.0.suspect,
             is_open: false,
             since: Instant::now(),
+            asked_at,
         };
         self.held.insert(job.0.id, held);
         job
@@ -184,7 +199,7 @@ impl State {
     /// Results come first, so that the outside world's work is soon safe.
     fn next_task(&mut self) -> Option<Task> {
         self.stuck_names.clear();
-        if let Some(task) = self.results.next_task() {
+        if let Some(task) = self.results.next_task(self.is_stopping) {
             return Some(task);
         } else if self.is_stopping {
             return (self.calls == 0).then_some(Task::Exit);
@@ -206,10 +221,10 @@ impl State {
 
     fn next_spare_task(&mut self) -> Option<Task> {
         if self.is_stopping {
-            return Some(Task::Exit);
+            return self.results.next_task(true).or(Some(Task::Exit));
         } else if self.stuck_names.is_empty() {
             return None;
-        } else if let Some(task) = self.results.next_task() {
+        } else if let Some(task) = self.results.next_task(false) {
             return Some(task);
         }
         let is_free = |job: &Job| {
@@ -275,11 +290,11 @@ impl Queue {
         }
     }
 
-    pub fn push(&self, group: usize, claimed: Vec<Claimed>) {
+    pub fn push(&self, group: usize, claimed: Vec<Claimed>, asked_at: Instant) {
         let (mut count, mut for_lane) = (claimed.len(), Vec::new());
         let mut state = self.lock();
         for claimed in claimed {
-            let job = state.hold(group, claimed);
+            let job = state.hold(group, claimed, asked_at);
             if state.lanes.contains_key(job.handler_name()) {
                 for_lane.push(job);
             } else if job.0.next_start_in.is_some() {
@@ -309,7 +324,7 @@ impl Queue {
         let group = self.lock().held.get(&job.0.id).map(|held| held.group);
         // Otherwise the slot has been abandoned, and the claim runs out.
         if let Some(group) = group {
-            self.push(group, vec![next]);
+            self.push(group, vec![next], Instant::now());
         }
     }
 
@@ -317,7 +332,7 @@ impl Queue {
     pub fn hold_after(&self, job: &Job, next: Claimed) -> Job {
         let mut state = self.lock();
         let group = state.held.get(&job.0.id).map_or(0, |held| held.group);
-        state.hold(group, next)
+        state.hold(group, next, Instant::now())
     }
 
     /// Every slot has a slow handler. Waiting messages of those names go to other processes.

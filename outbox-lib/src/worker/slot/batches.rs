@@ -45,6 +45,10 @@ impl Slot<'_> {
             Ok(Err(failed)) => Verdict::Failed(failed.failure.to_string()),
             other => return self.finish(handling, other.map(drop)).await,
         };
+        if !batch.is_retry {
+            // The error's text may quote a payload. It is stored if a message fails alone.
+            tracing::warn!(name = batch.name, size = batch.jobs.len(), "a batch failed");
+        }
         let work = self.session.activity.lock().work.take();
         if let Some(work) = work {
             self.queue.end_work(work, Some(verdict));

@@ -49,8 +49,11 @@ impl Slot<'_> {
             let _waiting = self.session.activity.waiting(Wait::Call);
             handling.call().await
         };
-        let is_abandoned = self.session.activity.is_abandoned();
-        self.queue.add_result(job.clone(), result, is_abandoned);
+        if self.session.activity.is_abandoned() || self.session.activity.is_spare {
+            // This slot may not look for work again, and those of a stopping worker may have gone.
+            return self.record_alone(job.clone(), result).await;
+        }
+        self.queue.add_result(job.clone(), result);
     }
 
     /// The handler waits in a task of its own, and this slot goes on to the next message.

@@ -284,3 +284,18 @@ fn a_batch_listener_takes_a_pattern_and_mistakes_are_named() {
     assert_eq!(recorded(&sandbox), json!([70, 80, 90]));
     assert_eq!(batches_of(&sandbox), 2);
 }
+
+#[test]
+fn middleware_that_checks_a_property_decides_for_each_message() {
+    let sandbox = ticking();
+    deliver_ticks(&sandbox, 10, "NULL");
+    sandbox
+        .run("UPDATE outbox.inbox SET properties = jsonb_build_object('user_id', (id = 1)::text)");
+    let worker = Worker::new(sandbox.pool()).middleware(|next, cx| match cx.property("user_id") {
+        Some(user) if user == "true" => next.run(),
+        _ => Err(Failure::never("who is that")),
+    });
+    let _worker = start(AnyWorker::from(worker).event_batch(10, record_all));
+    sandbox.wait_for_count("outbox.inbox WHERE NOT dead", 0);
+    assert_eq!(recorded(&sandbox), json!([1]));
+}

@@ -1,6 +1,6 @@
 //! What a busy worker does in fewer transactions and round trips keeps the same promises.
 
-use std::sync::Mutex;
+use std::{sync::Mutex, time::Duration};
 
 use outbox_dev::{
     drivers::{Conn, DefineOnAny, Driver, SagaOnAny},
@@ -167,4 +167,22 @@ fn a_state_that_does_not_exist_cannot_be_stored() {
     ] {
         assert!(sandbox.try_run(insert).unwrap_err().contains("state_check"));
     }
+}
+
+#[test]
+fn an_overdue_call_that_succeeds_while_its_worker_stops_is_recorded() {
+    let sandbox = ticking();
+    deliver_ticks(&sandbox, 1, "NULL");
+    let (lock, url) = (
+        sandbox.hold("SELECT pg_advisory_lock(1)"),
+        sandbox.database_url.clone(),
+    );
+    let worker = sandbox.worker().external_event(move |_: Tick, _| {
+        Ok(Conn::open(Driver::Diesel, &url).run("SELECT pg_advisory_lock(1)")?)
+    });
+    let mut worker = start(worker.timeout(Duration::from_millis(100)));
+    sandbox.wait_for_count("outbox.failure WHERE reason = 'handler_overdue'", 1);
+    assert!(!worker.stop(Duration::from_millis(100)));
+    drop(lock);
+    sandbox.wait_for_count("outbox.inbox", 0);
 }

@@ -282,7 +282,7 @@ impl Running {
             .block_on(async {
                 let mut connections = join_all((0..CLIENTS).map(|_| connect())).await;
                 let start = Instant::now();
-                join_all(connections.iter_mut().map(|conn| client(conn))).await;
+                join_all(connections.iter_mut().map(&client)).await;
                 start
             })
     }
