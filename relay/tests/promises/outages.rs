@@ -61,7 +61,8 @@ fn a_link_that_goes_silent_is_replaced() {
                 // With one attempt, a tick must not come before the relay has bound its queue.
                 let client = sandbox.client();
                 wait_until("a route for ticks", || {
-                    client.publish("outbox.events", "tick", Default::default(), b"1")
+                    let first = lapin::BasicProperties::default().with_message_id("first".into());
+                    client.publish("outbox.events", "tick", first, b"1")
                 });
                 sandbox.wait_for_count("outbox.inbox", 1);
                 link.freeze();
